@@ -1,0 +1,1 @@
+"""Hydra config groups. Imported as `recall.conf` only."""

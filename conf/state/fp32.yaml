@@ -1,0 +1,3 @@
+# Nothing is rounded: a control.
+name: fp32
+dense: fp32

@@ -1,0 +1,3 @@
+# The carry is rounded to FP16: the teacher and the baseline.
+name: s16
+dense: fp16

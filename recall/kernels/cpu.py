@@ -1,0 +1,68 @@
+"""The scan on the CPU: buffers and autograd around the Numba kernels."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from recall.kernels.cpu_backward import backward
+from recall.kernels.cpu_forward import FP16, FP32, SCALE_ROWS, SPAN, TIERED, forward
+from recall.kernels.lanes import W
+from recall.kernels.launch import launch
+from recall.state.packing import State
+
+_KINDS = {"fp32": FP32, "fp16": FP16, None: TIERED}
+_TEAM_CHANNELS = 64  # larger teams need less memory for their sums; smaller ones feed more threads
+
+
+class _Scan(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, u: Tensor, decay: Tensor, B: Tensor, C: Tensor, old: State, new: State, save: bool
+    ) -> tuple[Tensor, bool]:
+        batch, T, H, P = u.shape
+        G, N = B.shape[2:]
+        live, blocks = old.format.live(N), batch * H * P // W
+        ctx.shape, ctx.layout = (batch, T, H, P, G, N), (_KINDS[old.format.dense], old.format.int8, live)
+        y, passing, poison = torch.empty_like(u), u.new_empty(batch, T, G), u.new_empty(blocks)
+        saved = u.new_empty(blocks * -(-T // SPAN) * (live + SCALE_ROWS) * W if save else 0)
+        outputs = (*new.tensors, y, passing, saved, poison)
+        launch(forward, u, decay, B, C, *old.tensors, *outputs, ctx.shape, ctx.layout)
+        ctx.save_for_backward(u, decay, B, C, passing, saved)
+        return y, not poison.any()
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dy: Tensor, _: None) -> tuple[Tensor | None, ...]:
+        u, _, B, C, *_ = kept = ctx.saved_tensors
+        batch, T, H, P, G, _ = ctx.shape
+        live = ctx.layout[2]
+        team_size = max(k for k in range(1, max(1, _TEAM_CHANNELS // P) + 1) if H // G % k == 0)
+        teams = (batch, G, H // G // team_size, T)
+        du, ddecay = torch.empty_like(u), u.new_zeros(batch, H, T)
+        sums = [u.new_zeros(*teams, width) for width in (live + -live % W, live + -live % W, 1)]
+        launch(backward, *kept, dy.contiguous(), du, ddecay, *sums, ctx.shape, ctx.layout, team_size)
+        live_B, live_C, direct = (part.sum(2).transpose(1, 2) for part in sums)
+        dB, dC = torch.cat([live_B[..., :live], direct * C[..., live:]], dim=-1), direct * B
+        dC[..., :live] += live_C[..., :live]
+        return du, ddecay.transpose(1, 2), dB, dC, None, None, None
+
+
+def _with_channels(state: State, P: int) -> State:
+    extra = P - state.shape[2]
+    return State(state.format, *(F.pad(x, (0, extra)) for x in state.tensors)) if extra else state
+
+
+def scan(u: Tensor, decay: Tensor, B: Tensor, C: Tensor, state: State) -> tuple[Tensor, State, bool]:
+    """As `reference.scan`. Heads are padded with idle channels to a whole number of lanes."""
+    P = u.shape[-1]
+    if P % W:
+        u = F.pad(u, (0, -P % W))
+    old = _with_channels(state, u.shape[-1])
+    new = State(state.format, *map(torch.empty_like, old.tensors))
+    inputs = [x.contiguous() for x in (u, decay, B, C)]
+    save = torch.is_grad_enabled() and any(x.requires_grad for x in inputs)
+    y, finite = _Scan.apply(*inputs, old, new, save)
+    return y[..., :P] if P % W else y, _with_channels(new, P), finite

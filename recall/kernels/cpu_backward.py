@@ -1,0 +1,101 @@
+"""The scan's backward kernel: the surrogate gradient, over the carries that the forward really saw.
+
+Each span's carries are recomputed from the block saved at its start. The heads of a group share B and C,
+so each team of heads sums into its own buffer and the buffers are added in order afterwards. Teams depend
+on the shape alone, which makes the result independent of the thread count.
+"""
+
+import numpy as np
+from numba import prange
+
+from recall.kernels.cpu_forward import SCALE_ROWS, SPAN, Layout, Shape, advance, copy_block
+from recall.kernels.lanes import W, load, multiply_add, row_totals, splat, splat_at, store, total
+from recall.kernels.launch import Array, inner, threaded
+
+
+@inner
+def _reverse_block(
+    inputs: tuple[Array, Array, Array, Array, Array],
+    saved: Array,
+    gradients: tuple[Array, Array, Array],
+    sums: tuple[Array, Array, Array],
+    shape: Shape,
+    layout: Layout,
+    place: tuple[int, int, int],
+    team: int,
+) -> None:
+    u, decay, B, C, passing = inputs
+    dy, du, ddecay = gradients
+    team_B, team_C, team_direct = sums
+    _, T, H, P, G, N = shape
+    live = layout[2]
+    b, head, p = place
+    block, group = ((b * H + head) * P + p) // W, head // (H // G)
+    spans, size, padded = (T + SPAN - 1) // SPAN, (live + SCALE_ROWS) * W, (live + W - 1) // W * W
+    h, carries = np.empty(size, np.float32), np.empty(SPAN * live * W, np.float32)
+    dcarry = np.zeros(live * W, np.float32)
+    for_B, for_C = np.zeros(padded * W, np.float32), np.zeros(padded * W, np.float32)
+    for span in range(spans - 1, -1, -1):
+        start = span * SPAN
+        copy_block(saved, (block * spans + span) * size, h, 0, size)
+        advance(h, inputs, shape, layout, place, start, None, carries)
+        for t in range(min(start + SPAN, T) - 1, start - 1, -1):
+            row, shared, slot = (b * T + t) * H + head, (b * T + t) * G + group, (t - start) * live
+            x, a, dout = load(u, row * P + p), splat_at(decay, row), load(dy, row * P + p)
+            dx, da, dout_a = dout * splat_at(passing, shared), splat(0), dout * a
+            for n in range(live):
+                carry = load(carries, (slot + n) * W)
+                dh = multiply_add(dout, splat_at(C, shared * N + n), load(dcarry, n * W))
+                dx = multiply_add(dh, splat_at(B, shared * N + n), dx)
+                da = multiply_add(dh, carry, da)
+                store(for_B, n * W, dh * x)
+                store(for_C, n * W, dout_a * carry)
+                store(dcarry, n * W, dh * a)
+            for n in range(0, padded, W):
+                at = (team * T + t) * padded + n
+                store(team_B, at, load(team_B, at) + row_totals(for_B, n * W))
+                store(team_C, at, load(team_C, at) + row_totals(for_C, n * W))
+            store(du, row * P + p, dx)
+            ddecay[(b * H + head) * T + t] += total(da)
+            team_direct[team * T + t] += total(dout * x)
+
+
+@threaded
+def backward(
+    u: Array,
+    decay: Array,
+    B: Array,
+    C: Array,
+    passing: Array,
+    saved: Array,
+    dy: Array,
+    du: Array,
+    ddecay: Array,
+    team_B: Array,
+    team_C: Array,
+    team_direct: Array,
+    shape: Shape,
+    layout: Layout,
+    team_size: int,
+) -> None:
+    """Fills du and adds to ddecay [batch, H, T] and to the teams' sums [teams, T, ...].
+
+    `team_C` leaves out the current token's own write, and `team_B` the dropped coordinates:
+    both are multiples of `team_direct`, the sum of dy * u.
+    """
+    batch, T, H, P, G, N = shape
+    kind, int8, live = layout
+    for item in prange(batch * H // team_size):
+        team = np.int64(item)
+        for head in range(team * team_size, (team + 1) * team_size):
+            for p in range(0, P, W):
+                _reverse_block(
+                    (u, decay, B, C, passing),
+                    saved,
+                    (dy, du, ddecay),
+                    (team_B, team_C, team_direct),
+                    (batch, T, H, P, G, N),
+                    (kind, int8, live),
+                    (head // H, head % H, p),
+                    team,
+                )

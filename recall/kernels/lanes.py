@@ -1,0 +1,186 @@
+"""Sixteen FP32 lanes as a Numba type.
+
+LLVM maps the type onto whatever vectors the machine has (one AVX-512 register, two of AVX2, four of
+NEON). No fast-math flag is set, so every operator rounds once, exactly as it does in torch.
+Loads and stores index a contiguous array by flat position and do not check bounds.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, models, overload, register_model
+
+W = 16
+
+Lanes: TypeAlias = Any  # in a kernel's annotations
+Typed: TypeAlias = tuple[Any, Callable[..., Any]]  # an intrinsic's signature and its code generator
+
+_INT = ir.IntType(32)
+_FLOATS = ir.VectorType(ir.FloatType(), W)
+_HALVES = ir.VectorType(ir.HalfType(), W)
+_BYTES = ir.VectorType(ir.IntType(8), W)
+_INTS = ir.VectorType(_INT, W)
+# Numba has no FP16 arrays on the CPU, so they arrive as int16.
+_STORED = {types.float32: _FLOATS, types.int16: _HALVES, types.int8: _BYTES}
+
+
+class _LanesType(types.Type):
+    def __init__(self) -> None:
+        super().__init__(name="Lanes")
+
+
+_lanes = _LanesType()
+
+
+@register_model(_LanesType)
+class _LanesModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, numba_type: Any) -> None:
+        super().__init__(manager, numba_type, _FLOATS)
+
+
+def _call(builder: Any, name: str, *args: Any) -> Any:
+    kind = ir.FunctionType(_FLOATS, [_FLOATS] * len(args))
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, f"llvm.{name}.v{W}f32"), args)
+
+
+def _shuffle(builder: Any, a: Any, b: Any, picks: list[int]) -> Any:
+    return builder.shuffle_vector(a, b, ir.Constant(_INTS, picks))
+
+
+def _broadcast(builder: Any, scalar: Any) -> Any:
+    first = builder.insert_element(ir.Constant(_FLOATS, None), scalar, _INT(0))
+    return _shuffle(builder, first, first, [0] * W)
+
+
+def _element(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    """The address of `array[index]`, an intrinsic's first two arguments."""
+    data = context.make_array(signature.args[0])(context, builder, args[0]).data
+    return builder.gep(data, [context.cast(builder, args[1], signature.args[1], types.intp)])
+
+
+def _unary(emit: Callable[..., Any]) -> Any:
+    def typed(typing: Any, a: Any) -> Typed:
+        return _lanes(_lanes), lambda context, builder, signature, args: emit(builder, *args)
+
+    return intrinsic(typed)
+
+
+def _binary(emit: Callable[..., Any]) -> Any:
+    def typed(typing: Any, a: Any, b: Any) -> Typed:
+        return _lanes(_lanes, _lanes), lambda context, builder, signature, args: emit(builder, *args)
+
+    return intrinsic(typed)
+
+
+def _operator(symbol: Any, instruction: str) -> None:
+    apply = _binary(lambda builder, a, b: getattr(builder, instruction)(a, b))
+    overload(symbol)(lambda a, b: (lambda a, b: apply(a, b)) if a == b == _lanes else None)
+
+
+_operator(operator.add, "fadd")
+_operator(operator.sub, "fsub")
+_operator(operator.mul, "fmul")
+_operator(operator.truediv, "fdiv")
+
+
+def _round_half_away(builder: Any, z: Any) -> Any:
+    # The float just under 0.5: with 0.5 itself, that very float would round to 1.
+    nudge = _call(builder, "copysign", ir.Constant(_FLOATS, [0.5 - 2.0**-25] * W), z)
+    return _call(builder, "trunc", builder.fadd(z, nudge))
+
+
+def _power_of_two(builder: Any, n: Any) -> Any:
+    biased = builder.add(builder.fptosi(n, _INTS), ir.Constant(_INTS, [127] * W))
+    return builder.bitcast(builder.shl(biased, ir.Constant(_INTS, [23] * W)), _FLOATS)
+
+
+round_half_away = _unary(_round_half_away)
+power_of_two = _unary(_power_of_two)  # of whole numbers from -126 to 127
+absolute = _unary(lambda builder, a: _call(builder, "fabs", a))
+through_fp16 = _unary(lambda builder, a: builder.fpext(builder.fptrunc(a, _HALVES), _FLOATS))
+# Both give their second argument when either is NaN.
+larger = _binary(lambda builder, a, b: builder.select(builder.fcmp_ordered(">", a, b), a, b))
+smaller = _binary(lambda builder, a, b: builder.select(builder.fcmp_ordered("<", a, b), a, b))
+
+
+@intrinsic
+def multiply_add(typing: Any, a: Any, b: Any, c: Any) -> Typed:
+    """a * b + c, fused where the machine can. Not for the state, whose rounding order is fixed."""
+    return _lanes(a, b, c), lambda context, builder, signature, args: _call(builder, "fmuladd", *args)
+
+
+@intrinsic
+def splat(typing: Any, value: Any) -> Typed:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return _broadcast(builder, context.cast(builder, args[0], value, types.float32))
+
+    return _lanes(value), emit
+
+
+@intrinsic
+def splat_at(typing: Any, array: Any, index: Any) -> Typed:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return _broadcast(builder, builder.load(_element(context, builder, signature, args)))
+
+    return _lanes(array, index), emit
+
+
+@intrinsic
+def load(typing: Any, array: Any, index: Any) -> Typed:
+    stored = _STORED[array.dtype]
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        address = builder.bitcast(_element(context, builder, signature, args), stored.as_pointer())
+        value = builder.load(address, align=1)
+        return (builder.sitofp if stored is _BYTES else builder.fpext)(value, _FLOATS)
+
+    return _lanes(array, index), emit
+
+
+@intrinsic
+def store(typing: Any, array: Any, index: Any, value: Any) -> Typed:
+    stored = _STORED[array.dtype]
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        address = builder.bitcast(_element(context, builder, signature, args), stored.as_pointer())
+        narrow = (builder.fptosi if stored is _BYTES else builder.fptrunc)(args[2], stored)
+        builder.store(narrow, address, align=1)
+
+    return types.void(array, index, value), emit
+
+
+@intrinsic
+def total(typing: Any, a: Any) -> Typed:
+    """The sum of the lanes, as a fixed tree."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        value = args[0]
+        for width in (8, 4, 2, 1):
+            value = builder.fadd(value, _shuffle(builder, value, value, [i ^ width for i in range(W)]))
+        return builder.extract_element(value, _INT(0))
+
+    return types.float32(a), emit
+
+
+@intrinsic
+def row_totals(typing: Any, array: Any, index: Any) -> Typed:
+    """Lane i is the sum of row i of the 16 x 16 block at `index`. Far cheaper than 16 `total`s."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        first = builder.bitcast(_element(context, builder, signature, args), _FLOATS.as_pointer())
+
+        def fold(row: int, width: int) -> Any:
+            if width == W:
+                return builder.load(builder.gep(first, [_INT(row)]), align=1)
+            a, b = fold(row, 2 * width), fold(row + width, 2 * width)
+            kept = _shuffle(builder, a, b, [W + i if i & width else i for i in range(W)])
+            moved = _shuffle(builder, a, b, [W + i - width if i & width else i + width for i in range(W)])
+            return builder.fadd(kept, moved)
+
+        return fold(0, 1)
+
+    return _lanes(array, index), emit

@@ -1,0 +1,38 @@
+"""Compiling Numba kernels, and calling them on torch tensors with torch's thread count."""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import numba
+import numpy.typing as npt
+import torch
+from torch import Tensor
+
+Array: TypeAlias = npt.NDArray[Any]
+Kernel: TypeAlias = Callable[..., Any]
+
+inner: Callable[[Kernel], Kernel] = numba.njit(
+    error_model="numpy", forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True
+)
+# Only explicit `prange` loops are threaded; they never reduce, so the thread count changes no bit.
+threaded: Callable[[Kernel], Kernel] = numba.njit(
+    error_model="numpy",
+    cache=True,
+    parallel=dict.fromkeys(("comprehension", "reduction", "inplace_binop", "setitem", "numpy"), False),
+)
+
+
+def _flat(argument: Any) -> Any:
+    if not isinstance(argument, Tensor):
+        return argument
+    array = argument.detach().view(-1).numpy()
+    return array.view("int16") if argument.dtype == torch.float16 else array
+
+
+def launch(kernel: Kernel, *arguments: Any) -> None:
+    """Run `kernel`. Tensors must be contiguous and arrive as flat arrays over the same memory."""
+    threads = torch.get_num_threads()
+    numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
+    kernel(*map(_flat, arguments))
+    if torch.get_num_threads() != threads:  # starting Numba's pool resets OpenMP's shared setting
+        torch.set_num_threads(threads)

@@ -1,0 +1,101 @@
+"""RMSNorm, plain or gated and per group: a reference, and a fused CPU kernel."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from numba import prange
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from recall.kernels import rowwise
+from recall.kernels.activation import sigmoid
+from recall.kernels.lanes import W, load, multiply_add, splat, store, total
+from recall.kernels.launch import Array, launch, threaded
+
+_TILE = 64  # rows that sum their weight gradient together
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float, gate: Tensor | None = None, groups: int = 1) -> Tensor:
+    """In FP32: x times silu(gate), then each of `groups` slices of the last axis is normed alone."""
+    x, weight = x.float(), weight.float()
+    gate = None if gate is None else gate.float().contiguous()
+    if x.is_cpu and x.shape[-1] // groups % W == 0:
+        return _Norm.apply(x.contiguous(), weight, eps, x.new_empty(0) if gate is None else gate, groups)
+    return reference(x, weight, eps, gate, groups)
+
+
+def reference(x: Tensor, weight: Tensor, eps: float, gate: Tensor | None, groups: int) -> Tensor:
+    x = (x if gate is None else x * rowwise.silu(gate)).unflatten(-1, (groups, -1))
+    return weight * (x * (x.square().mean(-1, keepdim=True) + eps).rsqrt()).flatten(-2)
+
+
+@threaded
+def _forward(x: Array, gate: Array, weight: Array, out: Array, factors: Array, eps: float) -> None:
+    width = x.size // factors.size
+    for item in prange(factors.size):
+        first = np.int64(item) * width
+        squares = splat(0)
+        for at in range(first, first + width, W):
+            v = load(x, at)
+            if gate.size:
+                v = v * (load(gate, at) * sigmoid(load(gate, at)))
+            store(out, at, v)
+            squares = multiply_add(v, v, squares)
+        factors[item] = 1 / np.sqrt(total(squares) / width + eps)
+        factor, column = splat(factors[item]), first % weight.size
+        for i in range(0, width, W):
+            store(out, first + i, load(weight, column + i) * (load(out, first + i) * factor))
+
+
+@threaded
+def _backward(
+    x: Array, gate: Array, weight: Array, factors: Array, dout: Array, dx: Array, dgate: Array, dweight: Array
+) -> None:
+    width = x.size // factors.size
+    for item in prange((factors.size + _TILE - 1) // _TILE):
+        tile = np.int64(item)
+        for row in range(tile * _TILE, min((tile + 1) * _TILE, factors.size)):
+            first, factor = row * width, splat(factors[row])
+            column = first % weight.size
+            along = splat(0)
+            for i in range(0, width, W):  # dx and dgate hold the normed value and the sigmoid meanwhile
+                at = first + i
+                normed = load(x, at) * factor
+                if gate.size:
+                    s = sigmoid(load(gate, at))
+                    store(dgate, at, s)
+                    normed = normed * load(gate, at) * s
+                store(dx, at, normed)
+                dw = load(dout, at) * normed
+                along = multiply_add(dw, load(weight, column + i), along)
+                if dweight.size:
+                    slot = tile * weight.size + column + i
+                    store(dweight, slot, load(dweight, slot) + dw)
+            mean = splat(total(along) / width)
+            for i in range(0, width, W):
+                at = first + i
+                dv = (load(dout, at) * load(weight, column + i) - load(dx, at) * mean) * factor
+                if gate.size:
+                    z, s = load(gate, at), load(dgate, at)
+                    store(dgate, at, dv * load(x, at) * (s + z * s * (splat(1) - s)))
+                    dv = dv * z * s
+                store(dx, at, dv)
+
+
+class _Norm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float, gate: Tensor, groups: int) -> Tensor:
+        out, factors = torch.empty_like(x), x.new_empty(x.numel() // len(weight) * groups)
+        launch(_forward, x, gate, weight, out, factors, float(eps))
+        ctx.save_for_backward(x, gate, weight, factors)
+        return out
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
+        x, gate, weight, factors = ctx.saved_tensors
+        tiles = -(-len(factors) // _TILE) if ctx.needs_input_grad[1] else 0
+        dx, dgate, dweight = torch.empty_like(x), torch.empty_like(gate), x.new_zeros(tiles, len(weight))
+        launch(_backward, x, gate, weight, factors, dout.contiguous(), dx, dgate, dweight)
+        return dx, dweight.sum(0), None, dgate, None

@@ -1,0 +1,28 @@
+"""The scan, one token at a time in plain torch: the definition that the kernels are held to."""
+
+import torch
+from torch import Tensor
+
+from recall.state.packing import State, encode
+
+
+def scan(u: Tensor, decay: Tensor, B: Tensor, C: Tensor, state: State) -> tuple[Tensor, State, bool]:
+    """Returns y, the state after the last token, and whether everything stayed finite."""
+    _, H, _, N = state.shape
+    B, C = (x.repeat_interleave(H // x.shape[2], dim=2) for x in (B, C))  # [batch, T, H, N]
+    live = torch.arange(N, device=u.device) < state.format.live(N)
+    finite = torch.tensor(True, device=u.device)
+    carry = state.decode()  # [batch, H, P, N]
+    outputs = []
+    for t in range(u.shape[1]):
+        # Two rounded products and one rounded sum; y is read before the state is rounded.
+        h = decay[:, t, :, None, None] * carry + u[:, t, :, :, None] * B[:, t, :, None, :]
+        outputs.append((h * C[:, t, :, None, :]).sum(-1))
+        state = encode(h, state.format)
+        finite &= state.floats.isfinite().all()
+        carry = state.decode()
+        if h.requires_grad:
+            # The surrogate: the value is the rounded carry, the derivative is 1 where it is live.
+            carry = carry + live * (h - h.detach())
+    y = torch.stack(outputs, dim=1)
+    return y, state, bool(finite & y.isfinite().all())

@@ -1,0 +1,1 @@
+"""State formats, their packed storage, and calibration."""

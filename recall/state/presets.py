@@ -1,0 +1,56 @@
+"""State formats by name, as `conf/state` defines them for the command line and for Python alike."""
+
+from importlib.resources import files
+from typing import Literal
+
+import yaml
+from pydantic import NonNegativeInt
+
+from recall.errors import InputError
+from recall.schema import Schema
+from recall.state.formats import StateFormat
+
+
+class Shares(Schema):
+    int8: NonNegativeInt
+    int4: NonNegativeInt
+    dropped: NonNegativeInt
+
+
+class StatePreset(Schema):
+    name: str
+    dense: Literal["fp32", "fp16"] | None = None
+    shares: Shares | None = None
+    int8: NonNegativeInt | None = None
+    int4: NonNegativeInt | None = None
+    dropped: NonNegativeInt | None = None
+
+    def format(self, size: int) -> StateFormat:
+        """The format for rows of `size` coordinates. Shares round down; the rest is dropped."""
+        tiers = {}
+        if self.shares is not None:
+            whole = max(sum(self.shares.plain().values()), 1)
+            int8, int4 = self.shares.int8 * size // whole, self.shares.int4 * size // whole
+            tiers = {"int8": int8, "int4": int4, "dropped": size - int8 - int4}
+        tiers |= self.model_dump(include={"int8", "int4", "dropped"}, exclude_none=True)
+        format = StateFormat(**tiers, dense=self.dense)
+        format.live(size)
+        return format
+
+
+def presets() -> dict[str, StatePreset]:
+    found = [
+        StatePreset.parse(yaml.safe_load(file.read_text(encoding="utf-8")), file.name)
+        for file in sorted((files("recall.conf") / "state").iterdir(), key=str)
+    ]
+    return {preset.name: preset for preset in found}
+
+
+def resolve(state: str | StateFormat, size: int) -> StateFormat:
+    if isinstance(state, StateFormat):
+        state.live(size)
+        return state
+    known = presets()
+    if not isinstance(state, str) or state not in known:
+        raise InputError(f"unknown state {state!r}; give a StateFormat or one of {', '.join(known)}")
+    return known[state].format(size)
