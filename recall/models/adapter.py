@@ -1,0 +1,49 @@
+"""The Resurface adapter: per layer, a gated mix across heads of what the state read out."""
+
+import torch
+from torch import Tensor, nn
+
+from recall.errors import InputError
+from recall.kernels import rowwise
+from recall.models.geometry import Geometry
+from recall.models.tensors import assign
+
+
+class AdapterLayer(nn.Module):
+    def __init__(self, geometry: Geometry, router_bias: float) -> None:
+        super().__init__()
+        self.V_read = nn.Parameter(torch.zeros(geometry.heads, geometry.heads))
+        self.g_read = nn.Parameter(torch.ones(geometry.heads))
+        self.router_w = nn.Parameter(torch.zeros(geometry.d_model))
+        self.router_b = nn.Parameter(torch.tensor(float(router_bias)))
+
+    def forward(self, y: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        """y is [batch, T, H, P] and v the mixer's input. Returns the new y, and gate logits [batch, T]."""
+        # Masters pass through FP16, so that what trains is exactly what the export holds.
+        V, g, w, b = (master.half().to(y.dtype) for master in (self.V_read, self.g_read, self.router_w, self.router_b))
+        logit = rowwise.linear(v, w[None], b).float()
+        mixed = rowwise.linear(y.transpose(2, 3), V).transpose(2, 3)
+        return y + (rowwise.sigmoid(logit).to(y.dtype) * g)[..., None] * mixed, logit[..., 0]
+
+
+class Adapter(nn.Module):
+    """Tensors are named `layer{i}.V_read` and so on."""
+
+    def __init__(self, geometry: Geometry, router_bias: float) -> None:
+        super().__init__()
+        for index in range(geometry.layers):
+            self.add_module(f"layer{index}", AdapterLayer(geometry, router_bias))
+
+    @classmethod
+    def frozen(cls, geometry: Geometry, tensors: dict[str, Tensor], source: str) -> "Adapter":
+        """An adapter for deployment, over the FP16 `tensors` read from `source`."""
+        with torch.device("meta"):
+            adapter = cls(geometry, 0.0)
+        assign(adapter, tensors, source)
+        for name, tensor in tensors.items():
+            if tensor.dtype != torch.float16 or not tensor.isfinite().all():
+                raise InputError(f"{source}: {name} must hold finite FP16 values")
+        return adapter
+
+    def exported(self) -> dict[str, Tensor]:
+        return {name: master.to("cpu", torch.float16) for name, master in self.state_dict().items()}

@@ -1,0 +1,46 @@
+"""What a batch of sequences carries from one token to the next."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from recall.models.geometry import Geometry
+from recall.state.formats import StateFormat
+from recall.state.packing import State
+
+
+@dataclass(frozen=True)
+class LayerCache:
+    history: Tensor  # [batch, taps, channels]: the convolution's last inputs
+    state: State
+
+    @classmethod
+    def zeros(cls, geometry: Geometry, format: StateFormat, batch: int, device: torch.device) -> "LayerCache":
+        g = geometry
+        history = torch.zeros(batch, g.conv_width, g.conv_channels, dtype=format.float_dtype, device=device)
+        return cls(history, State.zeros(format, (batch, g.heads, g.head_dim, g.state_size), device))
+
+
+@dataclass
+class Cache:
+    """A forward pass replaces `layers`. No dense copy of a packed state is kept."""
+
+    layers: list[LayerCache]
+    tables: Tensor | None  # shared by all sequences
+    torn: bool = False  # a forward pass failed part of the way through the layers
+
+    @property
+    def batch_size(self) -> int:
+        return len(self.layers[0].history)
+
+    @property
+    def sequence_bytes(self) -> int:
+        """What each further sequence costs."""
+        held = sum(layer.history.untyped_storage().nbytes() + layer.state.nbytes for layer in self.layers)
+        return held // self.batch_size
+
+    @property
+    def nbytes(self) -> int:
+        """Everything resident, read from the allocations: all sequences, and the tables once."""
+        return self.batch_size * self.sequence_bytes + (0 if self.tables is None else self.tables.nbytes)

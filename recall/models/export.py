@@ -1,0 +1,67 @@
+"""An export: everything that turns a base into a deployed model, in a folder that can be moved.
+
+A calibration is stored the same way, without an adapter.
+"""
+
+from dataclasses import asdict
+from pathlib import Path
+
+from safetensors.torch import save
+
+from recall.errors import InputError
+from recall.models.adapter import Adapter
+from recall.models.base import Base
+from recall.models.mamba2 import Variant
+from recall.models.tensors import read_safetensors
+from recall.provenance.binding import Binding
+from recall.provenance.documents import Document, read_manifest, write_manifest
+from recall.provenance.durable import write_bytes
+from recall.state.calibration import checked_tables
+from recall.state.formats import StateFormat
+
+MANIFEST, ADAPTER, TABLES = "manifest.json", "adapter.safetensors", "tables.safetensors"
+
+
+def write_export(folder: Path, base: Base, variant: Variant, binding: Binding) -> None:
+    files = {}
+    if variant.adapter is not None:
+        files[folder / ADAPTER] = save(variant.adapter.exported())
+    if variant.tables is not None:
+        files[folder / TABLES] = save({"permutations": variant.tables.cpu()})
+    for path, data in files.items():
+        write_bytes(path, data)
+    body = {
+        "base": {"sha256": base.sha256, "tokenizer_sha256": base.tokenizer_sha256, **base.origin},
+        "geometry": asdict(base.model.geometry),
+        "state": asdict(variant.format),
+        "binding": binding,
+    }
+    write_manifest(folder / MANIFEST, "export", body, files)
+
+
+def open_export(folder: Path) -> Document:
+    """The manifest, once the files are found to match it."""
+    return read_manifest(folder / MANIFEST, "export")
+
+
+def read_export(folder: Path, base: Base) -> Variant:
+    """Refuses any base but the one that the export was made for."""
+    manifest = open_export(folder)
+    for key, found, what in (
+        ("sha256", base.sha256, "weights or geometry"),
+        ("tokenizer_sha256", base.tokenizer_sha256, "tokenizer"),
+    ):
+        if manifest["base"][key] != found:
+            raise InputError(
+                f"{folder} was made for another base than {base.origin['source']}: the hash of its {what} "
+                f"is {manifest['base'][key][:12]}, not {found[:12]}"
+            )
+    geometry, device = base.model.geometry, base.model.head.device
+    tables = adapter = None
+    if TABLES in manifest["files"]:
+        stored = read_safetensors(folder / TABLES).get("permutations")
+        tables = checked_tables(stored, geometry.table_shape, str(folder / TABLES)).to(device, copy=True)
+    if ADAPTER in manifest["files"]:
+        tensors = {name: x.to(device, copy=True) for name, x in read_safetensors(folder / ADAPTER).items()}
+        adapter = Adapter.frozen(geometry, tensors, str(folder / ADAPTER))
+    return Variant(StateFormat(**manifest["state"]), tables, adapter)

@@ -1,0 +1,1 @@
+"""The three formats that Mamba-2 weights are published in."""

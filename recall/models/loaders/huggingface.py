@@ -1,0 +1,94 @@
+"""The format of transformers' `Mamba2ForCausalLM`: read, and written by `pretrain`."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from pydantic import ConfigDict
+from safetensors.torch import save
+
+from recall.errors import InputError
+from recall.models.geometry import Geometry
+from recall.models.loaders.layout import Layout, dt_limits, read_weights, require_options
+from recall.models.mamba2 import Mamba2
+from recall.models.source import Source
+from recall.models.tokenizer import JsonTokenizer
+from recall.provenance.durable import write_bytes
+from recall.schema import Schema
+
+# `norm_before_gate` is not here: transformers ignores that key and always gates first.
+_SUPPORTED = {"hidden_act": ("silu", "swish"), "rms_norm": (True,), "quantization_config": (None,)}
+_NAMES = {
+    "layers": "num_hidden_layers",
+    "d_model": "hidden_size",
+    "heads": "num_heads",
+    "head_dim": "head_dim",
+    "state_size": "state_size",
+    "groups": "n_groups",
+    "vocabulary": "vocab_size",
+    "conv_width": "conv_kernel",
+    "tied": "tie_word_embeddings",
+    "bias": "use_bias",
+    "conv_bias": "use_conv_bias",
+    "residual_in_fp32": "residual_in_fp32",
+    "eps": "layer_norm_epsilon",
+}
+
+
+class _Config(Schema):
+    """The keys that change the forward pass, with transformers' defaults."""
+
+    model_config = ConfigDict(extra="ignore")
+
+    num_hidden_layers: int = 64
+    hidden_size: int = 4096
+    num_heads: int = 128
+    head_dim: int = 64
+    state_size: int = 128
+    n_groups: int = 8
+    vocab_size: int = 32768
+    conv_kernel: int = 4
+    tie_word_embeddings: bool = False
+    use_bias: bool = False
+    use_conv_bias: bool = True
+    residual_in_fp32: bool = True
+    layer_norm_epsilon: float = 1e-5
+    eos_token_id: int | list[int] | None = 2
+
+
+def layout(source: Source, options: dict[str, Any], path: Path) -> Layout:
+    kind = options.get("model_type")
+    if kind != "mamba2":
+        what = "a Mamba-1" if kind in ("mamba", "falcon_mamba") else "a hybrid or another architecture"
+        raise InputError(f"{path} has model_type={kind!r}, {what}; only a pure Mamba-2 ('mamba2') loads")
+    require_options(options, _SUPPORTED, path)
+    config = _Config.parse(options, str(path))
+    low, high = dt_limits(options.get("time_step_limit"), path)
+    sizes = {ours: getattr(config, theirs) for ours, theirs in _NAMES.items()}
+    eos = config.eos_token_id
+    return Layout(
+        Geometry(**sizes, dt_min=low, dt_max=high),
+        read=lambda: read_weights(source),
+        stored_name=lambda name: name,
+        tokenizer=lambda: source.require("tokenizer.json"),
+        eos=None if eos is None else (eos,) if isinstance(eos, int) else tuple(eos),
+    )
+
+
+def write(folder: Path, model: Mamba2, tokenizer: JsonTokenizer) -> None:
+    g = model.geometry
+    config = {
+        "architectures": ["Mamba2ForCausalLM"],
+        "model_type": "mamba2",
+        **{theirs: getattr(g, ours) for ours, theirs in _NAMES.items()},
+        "expand": g.inner // g.d_model,
+        **dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"), tokenizer.eos),
+    }
+    if g.dt_min > 0 or g.dt_max is not None:
+        config["time_step_limit"] = [g.dt_min, float("inf") if g.dt_max is None else g.dt_max]
+    tokenizer_config = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<|endoftext|>"}
+    tensors = {name: tensor.cpu() for name, tensor in model.state_dict().items()}
+    write_bytes(folder / "model.safetensors", save(tensors, {"format": "pt"}))
+    write_bytes(folder / "tokenizer.json", tokenizer.backend.to_str().encode())
+    for name, data in (("tokenizer_config.json", tokenizer_config), ("config.json", config)):
+        write_bytes(folder / name, (json.dumps(data, indent=2) + "\n").encode())

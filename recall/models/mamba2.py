@@ -1,0 +1,171 @@
+"""Mamba-2. Training and deployment share this one forward pass; only the cache differs.
+
+Parameters carry the names of a Hugging Face checkpoint. Activations have the type of the projections;
+the convolution, the scan and the norms are FP32.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple, cast
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from recall.kernels import rowwise
+from recall.kernels.convolution import convolve
+from recall.kernels.norm import rms_norm
+from recall.kernels.scan import scan
+from recall.models.adapter import Adapter
+from recall.models.cache import Cache, LayerCache
+from recall.models.geometry import Geometry
+from recall.state.formats import StateFormat
+
+
+@dataclass(frozen=True)
+class Variant:
+    """One way to run a base: its state format, the tables that sort coordinates into tiers, an adapter."""
+
+    format: StateFormat
+    tables: Tensor | None = None  # [layers, G, N]
+    adapter: Adapter | None = None
+
+
+class Output(NamedTuple):
+    hidden: Tensor  # [batch, T, d_model], ready for the head
+    gate_logits: list[Tensor]  # [batch, T] for each adapted layer
+
+
+class Norm(nn.Module):
+    def __init__(self, width: int, eps: float, groups: int = 1) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(width))
+        self.eps, self.groups = eps, groups
+
+    def forward(self, x: Tensor, gate: Tensor | None = None) -> Tensor:
+        return rms_norm(x, self.weight, self.eps, gate, self.groups)
+
+
+class Mixer(nn.Module):
+    def __init__(self, geometry: Geometry, index: int) -> None:
+        super().__init__()
+        self.geometry = g = geometry
+        self.index = index
+        channels = g.conv_channels
+        self.in_proj = nn.Linear(g.d_model, g.inner + channels + g.heads, bias=g.bias)
+        self.conv1d = nn.Conv1d(channels, channels, g.conv_width, groups=channels, bias=g.conv_bias)
+        self.dt_bias = nn.Parameter(torch.zeros(g.heads))
+        self.A_log = nn.Parameter(torch.zeros(g.heads))
+        self.D = nn.Parameter(torch.ones(g.heads))
+        self.norm = Norm(g.inner, g.eps, g.groups)
+        self.out_proj = nn.Linear(g.inner, g.d_model, bias=g.bias)
+
+    def _project(self, v: Tensor) -> list[Tensor]:
+        """z, xBC and dt by one product each, which leaves each contiguous."""
+        g = self.geometry
+        widths = [g.inner, g.conv_channels, g.heads]
+        biases = self.in_proj.bias.split(widths) if g.bias else [None] * 3
+        return [rowwise.linear(v, w, b) for w, b in zip(self.in_proj.weight.split(widths), biases, strict=True)]
+
+    def forward(
+        self, v: Tensor, variant: Variant, past: LayerCache, mask: Tensor | None
+    ) -> tuple[Tensor, LayerCache, Tensor | None]:
+        g = self.geometry
+        batch, T, _ = v.shape
+        v = v.to(self.in_proj.weight.dtype)
+        z, xBC, dt = self._project(v)
+        dt = rowwise.softplus(dt.float() + self.dt_bias)  # [batch, T, H]
+        if g.dt_min > 0 or g.dt_max is not None:
+            dt = dt.clamp(g.dt_min, g.dt_max)
+        if mask is not None:  # leading padding leaves the history and the state at zero
+            xBC, dt = xBC * mask[..., None], dt * mask[..., None]
+
+        xBC, history = convolve(xBC, past.history, self.conv1d.weight[:, 0].T, self.conv1d.bias)
+        x, B, C = xBC.split([g.inner, g.groups * g.state_size, g.groups * g.state_size], dim=-1)
+        x = x.view(batch, T, g.heads, g.head_dim)
+        B, C = (part.view(batch, T, g.groups, g.state_size) for part in (B, C))
+        if variant.tables is not None:
+            order = variant.tables[self.index].long().expand_as(B)
+            B, C = B.gather(3, order), C.gather(3, order)
+
+        decay = (dt * -self.A_log.exp()).exp()
+        y, state = scan(dt[..., None] * x, decay, B, C, variant.format, past.state)
+        y = (y + self.D[:, None] * x).to(v.dtype)
+        gate_logits = None
+        if variant.adapter is not None:
+            y, gate_logits = variant.adapter.get_submodule(f"layer{self.index}")(y, v)
+        y = self.norm(y.flatten(2), gate=z).to(v.dtype)
+        out = rowwise.linear(y, self.out_proj.weight, self.out_proj.bias)
+        return out, LayerCache(history, state), gate_logits
+
+
+class Block(nn.Module):
+    def __init__(self, geometry: Geometry, index: int) -> None:
+        super().__init__()
+        self.norm = Norm(geometry.d_model, geometry.eps)
+        self.mixer = Mixer(geometry, index)
+
+    def forward(
+        self, residual: Tensor, variant: Variant, past: LayerCache, mask: Tensor | None
+    ) -> tuple[Tensor, LayerCache, Tensor | None]:
+        out, present, gate_logits = self.mixer(self.norm(residual), variant, past, mask)
+        return residual + out, present, gate_logits
+
+
+class Backbone(nn.Module):
+    def __init__(self, geometry: Geometry) -> None:
+        super().__init__()
+        self.embeddings = nn.Embedding(geometry.vocabulary, geometry.d_model)
+        self.layers = nn.ModuleList(Block(geometry, index) for index in range(geometry.layers))
+        self.norm_f = Norm(geometry.d_model, geometry.eps)
+
+
+class Mamba2(nn.Module):
+    def __init__(self, geometry: Geometry) -> None:
+        super().__init__()
+        self.geometry = geometry
+        self.backbone = Backbone(geometry)
+        self.lm_head = None if geometry.tied else nn.Linear(geometry.d_model, geometry.vocabulary, bias=False)
+
+    @property
+    def head(self) -> Tensor:
+        """[vocabulary, d_model]"""
+        return cast(Tensor, (self.lm_head or self.backbone.embeddings).weight)
+
+    def new_cache(self, variant: Variant, batch_size: int) -> Cache:
+        layers = [
+            LayerCache.zeros(self.geometry, variant.format, batch_size, self.head.device) for _ in self.backbone.layers
+        ]
+        return Cache(layers, variant.tables)
+
+    def forward(
+        self,
+        ids: Tensor,
+        variant: Variant,
+        cache: Cache | None = None,
+        mask: Tensor | None = None,
+        recompute: bool = False,
+    ) -> Output:
+        """`mask` is False on padding, which may only come before a sequence's first token.
+
+        `cache` is advanced layer by layer, so it is never held twice. `recompute` runs each layer again
+        in backward.
+        """
+        residual = self.backbone.embeddings(ids)
+        if self.geometry.residual_in_fp32:
+            residual = residual.float()
+        gate_logits = []
+        for index, block in enumerate(self.backbone.layers):
+            if cache is None:
+                past = LayerCache.zeros(self.geometry, variant.format, len(ids), ids.device)
+            else:
+                past = cache.layers[index]
+            inputs = (residual, variant, past, mask)
+            residual, present, logits = checkpoint(block, *inputs, use_reentrant=False) if recompute else block(*inputs)
+            if cache is not None:
+                cache.layers[index], cache.torn = present, index + 1 < len(cache.layers)
+            if logits is not None:
+                gate_logits.append(logits)
+        return Output(self.backbone.norm_f(residual).to(self.head.dtype), gate_logits)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return rowwise.linear(hidden, self.head).float()

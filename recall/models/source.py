@@ -1,0 +1,45 @@
+"""Where a base's files are: the bundled folder, a local folder, or a repository on the Hugging Face Hub."""
+
+import re
+from pathlib import Path
+
+from recall.errors import InputError
+
+BUNDLED = "bundled"
+_HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
+
+
+class Source:
+    """Hub files are fetched one by one as they are asked for, all from the commit of the first."""
+
+    def __init__(self, name: str | Path, revision: str | None = None) -> None:
+        path = Path(__file__).parents[1] / "base" if name == BUNDLED else Path(name).expanduser()
+        self.name, self.revision = str(name), revision
+        self.folder = path if self.name and path.is_dir() else None
+        if self.folder is None and (not _HUB_ID.fullmatch(self.name) or path.parent.is_dir()):
+            raise InputError(f"{self.name!r} is neither a folder nor a hub id such as state-spaces/mamba2-130m")
+        if self.folder is not None:
+            self.name, self.revision = BUNDLED if name == BUNDLED else str(path.resolve()), None
+
+    def find(self, file: str) -> Path | None:
+        if self.folder is not None:
+            return self.folder / file if (self.folder / file).is_file() else None
+        import huggingface_hub as hub  # slow to import, and most runs never need it
+
+        try:
+            path = Path(hub.hf_hub_download(self.name, file, revision=self.revision))
+        except hub.errors.RemoteEntryNotFoundError:
+            return None
+        except (OSError, ValueError, hub.errors.EntryNotFoundError) as error:
+            reason = str(error).strip().splitlines()[0]
+            raise InputError(
+                f"{self.name} is not a local folder, and {file} could not be fetched from the hub: {reason}"
+            ) from error
+        self.revision = path.parents[file.count("/")].name  # .../snapshots/<commit>/<file>
+        return path
+
+    def require(self, file: str) -> Path:
+        path = self.find(file)
+        if path is None:
+            raise InputError(f"{self.name} has no {file}")
+        return path

@@ -1,0 +1,42 @@
+"""Reading named tensors from a file, and putting them in a module, strictly."""
+
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor, nn
+
+from recall.errors import InputError
+
+_SHOWN = 5
+
+
+def read_safetensors(path: Path) -> dict[str, Tensor]:
+    """The tensors are views of the memory-mapped file."""
+    try:
+        return load_file(path)
+    except (SafetensorError, OSError) as error:
+        raise InputError(f"{path} is missing, truncated or not a safetensors file: {error}") from error
+
+
+def _listed(names: Iterable[str]) -> str:
+    ordered = sorted(names)
+    more = f" and {len(ordered) - _SHOWN} more" if len(ordered) > _SHOWN else ""
+    return ", ".join(ordered[:_SHOWN]) + more
+
+
+def check_names_and_shapes(expected: Mapping[str, Tensor], found: Mapping[str, Tensor], source: str) -> None:
+    if missing := expected.keys() - found.keys():
+        raise InputError(f"{source} lacks the tensor {_listed(missing)}")
+    if extra := found.keys() - expected.keys():
+        raise InputError(f"{source} has the unexpected tensor {_listed(extra)}")
+    for name, tensor in expected.items():
+        if found[name].shape != tensor.shape:
+            raise InputError(f"{source}: {name} has shape {list(found[name].shape)}, not {list(tensor.shape)}")
+
+
+def assign(module: nn.Module, tensors: Mapping[str, Tensor], source: str) -> None:
+    """Make `tensors` the frozen parameters of a module built on the meta device. Nothing is copied."""
+    check_names_and_shapes(module.state_dict(), tensors, source)
+    module.requires_grad_(False).load_state_dict(tensors, assign=True)

@@ -1,0 +1,68 @@
+"""One interface over `tokenizer.json` and SentencePiece. Nothing is added to text, and none of it is special."""
+
+from abc import ABC, abstractmethod
+from pathlib import Path
+
+import tokenizers
+
+from recall.errors import InputError
+
+
+class Tokenizer(ABC):
+    size: int
+    eos: int | None  # the file's own end of text, for configs that name none
+
+    @abstractmethod
+    def encode_all(self, texts: list[str]) -> list[list[int]]: ...
+
+    @abstractmethod
+    def decode(self, ids: list[int]) -> str: ...
+
+    def encode(self, text: str) -> list[int]:
+        return self.encode_all([text])[0]
+
+    def continuation(self, prompt: list[int], new: list[int]) -> str:
+        """Decoded after its prompt: SentencePiece would drop a leading space otherwise."""
+        return self.decode(prompt + new)[len(self.decode(prompt)) :]
+
+
+class JsonTokenizer(Tokenizer):
+    def __init__(self, text: str) -> None:
+        self.backend = tokenizers.Tokenizer.from_str(text)
+        self.backend.no_padding()
+        self.backend.no_truncation()
+        self.backend.encode_special_tokens = True
+        self.size, self.eos = self.backend.get_vocab_size(), self.backend.token_to_id("<|endoftext|>")
+
+    def encode_all(self, texts: list[str]) -> list[list[int]]:
+        return [encoding.ids for encoding in self.backend.encode_batch_fast(texts, add_special_tokens=False)]
+
+    def decode(self, ids: list[int]) -> str:
+        return str(self.backend.decode(ids, skip_special_tokens=False))
+
+
+class SentencePieceTokenizer(Tokenizer):
+    def __init__(self, model: bytes) -> None:
+        import sentencepiece
+
+        self.backend = sentencepiece.SentencePieceProcessor()
+        self.backend.LoadFromSerializedProto(model)
+        self.size = self.backend.GetPieceSize()
+        self.eos = self.backend.eos_id() if self.backend.eos_id() >= 0 else None
+
+    def encode_all(self, texts: list[str]) -> list[list[int]]:
+        return list(self.backend.Encode(texts))
+
+    def decode(self, ids: list[int]) -> str:
+        return str(self.backend.Decode(ids))
+
+
+def open_tokenizer(path: Path) -> Tokenizer:
+    try:
+        if path.suffix.lower() == ".model":
+            return SentencePieceTokenizer(path.read_bytes())
+        return JsonTokenizer(path.read_text(encoding="utf-8-sig"))
+    except ImportError as error:
+        raise InputError(f"{path} is a SentencePiece model; run: pip install sentencepiece") from error
+    except Exception as error:  # `tokenizers` raises the bare class
+        raise InputError(f"{path} is truncated or not a tokenizer: {error}") from error

@@ -1,0 +1,1 @@
+"""Hashes, bindings and durable writes."""

@@ -1,0 +1,50 @@
+"""A binding: every hash and setting that a result depends on, as one flat mapping.
+
+Keys are config keys where one exists, so that a refusal names something the user can change.
+"""
+
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from recall.errors import ProofError
+from recall.provenance.hashing import data_sha256
+
+Binding = dict[str, Any]
+
+_SHA256 = re.compile(r"\b([0-9a-f]{12})[0-9a-f]{52}\b")
+
+
+def flatten(nested: Mapping[str, Any], prefix: str = "") -> Binding:
+    flat = {}
+    for key, value in nested.items():
+        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {prefix + key: value}
+    return flat
+
+
+def under(key: str, names: Iterable[str]) -> bool:
+    """Whether `key` is one of `names` or lies beneath one."""
+    return any(key == name or key.startswith(f"{name}.") for name in names)
+
+
+def differences(before: Binding, now: Binding) -> dict[str, list[Any]]:
+    keys = sorted(before.keys() | now.keys())
+    return {key: [before.get(key), now.get(key)] for key in keys if before.get(key) != now.get(key)}
+
+
+def describe(changes: Mapping[str, list[Any]]) -> str:
+    text = "; ".join(f"{key} was {before} and is now {now}" for key, (before, now) in changes.items())
+    return _SHA256.sub(r"\1", text)
+
+
+def receipt(binding: Binding, **evidence: Any) -> dict[str, Any]:
+    """What a guard leaves when it passes. One that fails raises instead."""
+    return {"passed": True, "binding": data_sha256(binding), **evidence}
+
+
+def require_receipts(receipts: Mapping[str, Any], names: Iterable[str], binding: Binding, where: str) -> None:
+    for name in names:
+        if not receipts.get(name, {}).get("passed"):
+            raise ProofError(f"{where} has no receipt that the {name} check passed")
+        if receipts[name]["binding"] != data_sha256(binding):
+            raise ProofError(f"{where}: the {name} check passed under another binding")

@@ -1,0 +1,91 @@
+"""Stored JSON. A document names its format and version, and is sealed with the hash of its own content.
+
+A document that lists `files` is a manifest: it is written after them, and vouches for them by hash.
+The seal shows damage and edits; it is not a signature.
+"""
+
+import json
+from collections.abc import Iterable
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from recall.errors import InputError, ProofError
+from recall.provenance.durable import write_bytes
+from recall.provenance.hashing import data_sha256, file_sha256
+
+Document = dict[str, Any]
+
+VERSIONS = {"report": 1, "stage": 1, "checkpoint": 1, "export": 1, "scores": 1}
+
+
+def seal(kind: str, body: Document) -> str:
+    document = {"format": f"recall.{kind}", "format_version": VERSIONS[kind], **body}
+    return json.dumps({**document, "seal": data_sha256(document)}, indent=1, allow_nan=False) + "\n"
+
+
+def unseal(kind: str, text: str | bytes, source: Path) -> Document:
+    try:
+        document = json.loads(text)
+    except ValueError as error:
+        raise ProofError(f"{source} is damaged: it is not JSON ({error})") from error
+    if not isinstance(document, dict) or document.get("format") != f"recall.{kind}":
+        raise InputError(f"{source} is not a Recall {kind}")
+    if document.get("format_version") != VERSIONS[kind]:
+        raise InputError(
+            f"{source} has format version {document.get('format_version')}, and this release reads "
+            f"version {VERSIONS[kind]}; upgrade Recall"
+        )
+    if document.pop("seal", None) != data_sha256(document):
+        raise ProofError(f"{source} has changed since it was written: it no longer matches its seal")
+    del document["format"], document["format_version"]
+    return document
+
+
+def read_bytes(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from error
+
+
+def write_document(path: Path, kind: str, body: Document) -> None:
+    write_bytes(path, seal(kind, body).encode())
+
+
+def read_document(path: Path, kind: str) -> Document:
+    return unseal(kind, read_bytes(path), path)
+
+
+def write_manifest(path: Path, kind: str, body: Document, files: Iterable[Path]) -> Document:
+    listed = {file.relative_to(path.parent).as_posix(): file_sha256(file) for file in sorted(files)}
+    write_document(path, kind, manifest := {**body, "files": listed})
+    return manifest
+
+
+def read_manifest(path: Path, kind: str) -> Document:
+    """The document, once every file that it lists has been found unchanged."""
+    manifest = read_document(path, kind)
+    for name, expected in manifest["files"].items():
+        if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
+            raise ProofError(f"{path} lists {name}, which lies outside its folder")
+        file = path.parent / name
+        if not file.is_file():
+            raise ProofError(f"{file} is missing, though {path.name} lists it")
+        if file_sha256(file) != expected:
+            raise ProofError(f"{file} has changed or is truncated: its SHA-256 is not the one in {path.name}")
+    return manifest
+
+
+def write_rows(path: Path, rows: Iterable[Document]) -> None:
+    write_bytes(path, "".join(json.dumps(row, allow_nan=False) + "\n" for row in rows).encode())
+
+
+def read_rows(path: Path, count: int | None = None) -> list[Document]:
+    """The first `count` rows of a JSONL file, or all."""
+    rows = []
+    for number, line in enumerate(read_bytes(path).splitlines()[:count], start=1):
+        try:
+            rows.append(json.loads(line))
+        except ValueError as error:
+            raise ProofError(f"{path}, line {number}, is damaged: {error}") from error
+    return rows
