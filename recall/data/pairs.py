@@ -1,0 +1,106 @@
+"""The adapter's training data: pairs of one recall case and one prose segment."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import torch
+from pydantic import Field, NonNegativeInt, PositiveInt
+from torch import Tensor
+
+from recall.data.cases import Case
+from recall.data.stream import permutation
+from recall.errors import InputError
+from recall.models.tokenizer import Tokenizer
+from recall.schema import Schema
+
+_permutation = lru_cache(maxsize=8)(permutation)
+
+
+class OrderSettings(Schema):
+    case_seed: NonNegativeInt  # of the first pass over the cases; each further pass takes the next
+    prose_seed: NonNegativeInt
+    segment: int = Field(ge=2)
+    pairs: PositiveInt  # for each rank and update
+
+
+class Entry(NamedTuple):
+    case: int
+    window: int
+    start: int
+
+
+@dataclass(frozen=True)
+class PairOrder:
+    """Which pairs each update of a stage reads. It needs no text, so an audit can rebuild it."""
+
+    settings: OrderSettings
+    seed: int
+    ranks: int
+    case_ids: list[str]
+    windows: int
+    window_length: int
+    before: dict[str, int]  # `totals` of the parent
+
+    @property
+    def pairs(self) -> int:
+        return self.settings.pairs * self.ranks
+
+    def entries(self, update: int) -> list[Entry]:
+        """A stage opens a new pass over the cases, while the prose carries on where the parent left it."""
+        s, cases, entries = self.settings, len(self.case_ids), []
+        for i in range(update * self.pairs, (update + 1) * self.pairs):
+            j = self.before.get("pairs", 0) + i
+            case_seed = s.case_seed + self.before.get("passes", 0) + i // cases
+            case = _permutation(cases, case_seed, self.seed)[i % cases]
+            window = _permutation(self.windows, s.prose_seed, self.seed)[j % self.windows]
+            entries.append(Entry(case, window, s.segment * (j // self.windows % (self.window_length // s.segment))))
+        return entries
+
+    def totals(self, updates: int) -> dict[str, int]:
+        pairs = updates * self.pairs
+        passes = -(-pairs // len(self.case_ids))
+        return {"pairs": self.before.get("pairs", 0) + pairs, "passes": self.before.get("passes", 0) + passes}
+
+    def describe(self, update: int) -> dict[str, Any]:
+        """Single values when an update has one pair, else lists in the order of the ranks."""
+        cases, windows, starts = zip(*self.entries(update), strict=True)
+        columns: dict[str, list[Any]] = {
+            "case_id": [self.case_ids[case] for case in cases],
+            "prose_window": list(windows),
+            "prose_start": list(starts),
+        }
+        return {name: values[0] if self.pairs == 1 else values for name, values in columns.items()}
+
+
+class Example(NamedTuple):
+    tokens: Tensor  # the prompt, a space, the answer
+    prompt_length: int
+
+
+def encode_cases(cases: list[Case], tokenizer: Tokenizer) -> list[Example]:
+    examples = []
+    for case in cases:
+        prompt, whole = tokenizer.encode_all([case.prompt, f"{case.prompt} {case.answer}"])
+        if whole[: len(prompt)] != prompt or len(whole) == len(prompt):
+            raise InputError(f"this tokenizer merges the end of the prompt with the answer in {case.id}")
+        examples.append(Example(torch.tensor(whole), len(prompt)))
+    return examples
+
+
+Pair = tuple[Example, Tensor]
+
+
+@dataclass(frozen=True)
+class PairStream:
+    order: PairOrder
+    examples: list[Example]
+    windows: Tensor
+
+    def batch(self, index: int, rank: int) -> list[Pair]:
+        s = self.order.settings
+        mine = self.order.entries(index)[rank * s.pairs : (rank + 1) * s.pairs]
+        return [(self.examples[e.case], self.windows[e.window, e.start : e.start + s.segment]) for e in mine]
+
+    def describe(self, index: int) -> dict[str, Any]:
+        return self.order.describe(index)

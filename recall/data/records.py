@@ -1,0 +1,78 @@
+"""Rows with named fields from JSONL or CSV, as people really save them."""
+
+import csv
+import io
+import json
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from recall.data.text_files import MAX_BYTES, read_text
+from recall.errors import InputError
+
+JSON_SUFFIXES, TABLE_SUFFIXES = (".jsonl", ".ndjson"), (".csv", ".tsv")
+_SEPARATORS = ",;\t|"
+_TITLE_ROWS = 20  # how far down the header may stand
+
+Record = tuple[int, dict[str, str]]  # the line that it ends on, and its fields
+
+
+def _name(cell: str) -> str:
+    return cell.strip().lower()
+
+
+def read_records(path: Path, fields: Sequence[str]) -> Iterator[Record]:
+    """Field names match in any letter case; other fields and empty rows are passed over."""
+    text = read_text(path)
+    rows = _json_rows(text, path) if path.suffix.lower() in JSON_SUFFIXES else _table_rows(text, fields, path)
+    for line, pairs in rows:
+        record = {}
+        for field in fields:
+            values = [value for name, value in pairs if _name(name) == field]
+            if len(values) != 1:
+                raise InputError(f"{path}, line {line}: {'more than one' if values else 'no'} {field!r} field")
+            if type(values[0]) not in (str, int):
+                raise InputError(f"{path}, line {line}: {field!r} must be text, not {json.dumps(values[0])}")
+            record[field] = str(values[0])
+        yield line, record
+
+
+def _json_rows(text: str, path: Path) -> Iterator[tuple[int, list[tuple[str, object]]]]:
+    for line, content in enumerate(text.split("\n"), start=1):
+        if content.strip():
+            try:
+                row = json.loads(content)
+            except ValueError as error:
+                raise InputError(f"{path}, line {line}, is not one JSON object: {error}") from error
+            if not isinstance(row, dict):
+                raise InputError(f"{path}, line {line}, is not a JSON object")
+            yield line, list(row.items())
+
+
+def _table_rows(text: str, fields: Sequence[str], path: Path) -> Iterator[tuple[int, list[tuple[str, object]]]]:
+    """The separator is the one under which a header with all the fields appears."""
+    csv.field_size_limit(MAX_BYTES)
+    lines = text.split("\n", _TITLE_ROWS)[:_TITLE_ROWS]
+    found = (
+        (skipped, separator, header)
+        for skipped, line in enumerate(lines)
+        for separator in _SEPARATORS
+        for header in csv.reader([line], delimiter=separator, skipinitialspace=True)
+        if set(fields) <= set(map(_name, header))
+    )
+    skipped, separator, header = next(found, (0, "", []))
+    if not header:
+        raise InputError(
+            f"{path} has no header with the column(s) {', '.join(fields)} in its first {_TITLE_ROWS} lines"
+        )
+    padded = f"{separator} " in lines[skipped]  # as typed by hand: "id, prompt"
+    body = io.StringIO("".join(text.split("\n", skipped + 1)[skipped + 1 :]))
+    reader = csv.reader(body, delimiter=separator, skipinitialspace=padded, strict=True)
+    try:
+        for cells in reader:
+            line = skipped + 1 + reader.line_num
+            if any(cell.strip() for cell in cells[len(header) :]):
+                raise InputError(f"{path}, line {line}: more cells than columns; quote text that holds {separator!r}")
+            if any(cell.strip() for cell in cells) and cells != header:
+                yield line, list(zip(header, cells, strict=False))
+    except csv.Error as error:
+        raise InputError(f"{path}, line {skipped + 1 + reader.line_num}: broken quoting ({error})") from error

@@ -1,0 +1,40 @@
+"""Finding and reading users' text files."""
+
+import glob
+from pathlib import Path
+
+from recall.errors import InputError
+
+MAX_BYTES = 2**30
+_SUFFIXES = (".txt", ".md", ".text", ".raw", ".tokens")
+
+
+def find_files(pattern: str) -> list[Path]:
+    """A file; the text files anywhere in a folder, hidden ones aside; or what a glob matches."""
+    path = Path(pattern).expanduser()
+    if pattern and path.is_dir():
+        inside = glob.glob("**/*", root_dir=path, recursive=True)
+        found = [path / name for name in inside if name.lower().endswith(_SUFFIXES)]
+    else:
+        found = [path] if path.exists() else [Path(name) for name in glob.glob(str(path), recursive=True)]
+    files = sorted((file for file in found if file.is_file()), key=lambda file: (str(file).lower(), file))
+    if not files:
+        raise InputError(f"{pattern!r} names no file (a folder is searched for {', '.join(_SUFFIXES)})")
+    if (size := sum(file.stat().st_size for file in files)) > MAX_BYTES:
+        raise InputError(f"{pattern} holds {size:,} bytes, past the limit of {MAX_BYTES:,}; give a part of it")
+    return files
+
+
+def read_text(path: Path) -> str:
+    """UTF-8, with or without a BOM, and with any line ending."""
+    try:
+        if path.stat().st_size > MAX_BYTES:
+            raise InputError(f"{path} is past the limit of {MAX_BYTES:,} bytes")
+        text = path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path} is not UTF-8 text (byte {error.start}); save it as UTF-8") from error
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from error
+    if "\0" in text:
+        raise InputError(f"{path} holds NUL characters, so it is not UTF-8 text; save it as UTF-8")
+    return text

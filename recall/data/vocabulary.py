@@ -1,0 +1,40 @@
+"""Training the tokenizer of a new base."""
+
+import json
+from collections.abc import Iterable
+
+from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
+
+from recall.errors import InputError
+
+END_OF_TEXT = "<|endoftext|>"
+_TRIPLES = [f"{number:03}" for number in range(1000)]
+SMALLEST = 1 + 256 + len(_TRIPLES)
+
+
+def _splitter(digits: str) -> pre_tokenizers.PreTokenizer:
+    return pre_tokenizers.Sequence(
+        [pre_tokenizers.Split(Regex(digits), "isolated"), pre_tokenizers.ByteLevel(add_prefix_space=False)]
+    )
+
+
+def train_tokenizer(documents: Iterable[str], size: int) -> Tokenizer:
+    """Byte-level BPE plus every three-digit token, so that a six-digit number is always two tokens."""
+    if size < SMALLEST:
+        raise InputError(f"a vocabulary needs at least {SMALLEST} tokens (bytes and digits), not {size}")
+    learner = Tokenizer(models.BPE())
+    learner.pre_tokenizer = _splitter("[0-9]")  # no merge may hold a digit
+    trainer = trainers.BpeTrainer(
+        vocab_size=size - len(_TRIPLES),
+        special_tokens=[END_OF_TEXT],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    learner.train_from_iterator(documents, trainer)
+    learnt = json.loads(learner.to_str())["model"]
+    vocabulary = learnt["vocab"] | {triple: len(learnt["vocab"]) + i for i, triple in enumerate(_TRIPLES)}
+    tokenizer = Tokenizer(models.BPE(vocabulary, list(map(tuple, learnt["merges"])), ignore_merges=True))
+    tokenizer.pre_tokenizer = _splitter("[0-9]{1,3}")
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens([END_OF_TEXT])
+    return tokenizer

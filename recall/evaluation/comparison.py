@@ -1,0 +1,68 @@
+"""Arms compared case by case, and the gates that an adapted arm must pass."""
+
+from itertools import combinations
+
+import numpy as np
+from pydantic import Field, NonNegativeFloat, NonNegativeInt
+
+from recall.data.cases import is_correct
+from recall.errors import ProofError
+from recall.evaluation.evidence import Evidence
+from recall.provenance.documents import Document
+from recall.schema import Schema
+
+BASELINE, QUANTIZED = "s16", "quantized"
+_DRAWS_AT_ONCE = 1000
+
+
+class Statistics(Schema):
+    draws: int = Field(ge=1, le=10**6)
+    seed: NonNegativeInt
+    confidence: float = Field(gt=0, lt=1)
+    perplexity_margin: NonNegativeFloat
+
+
+def paired(candidate: dict[str, bool], reference: dict[str, bool], settings: Statistics) -> Document:
+    """The difference in recall, as a share of the cases, with a percentile bootstrap interval."""
+    if candidate.keys() != reference.keys():
+        raise ProofError("two arms were scored on different cases")
+    changes = np.array([candidate[case] - reference[case] for case in sorted(reference)])
+    rng, count = np.random.default_rng(settings.seed), len(changes)
+    means = [
+        changes[rng.integers(0, count, (min(_DRAWS_AT_ONCE, settings.draws - done), count))].mean(1)
+        for done in range(0, settings.draws, _DRAWS_AT_ONCE)
+    ]
+    tail = round((1 - settings.confidence) / 2, 12)
+    return {
+        "gains": int((changes > 0).sum()),
+        "regressions": int((changes < 0).sum()),
+        "difference": float(changes.mean()),
+        "interval": np.quantile(np.concatenate(means), [tail, 1 - tail]).tolist(),
+    }
+
+
+def gate(comparison: Document, settings: Statistics) -> Document:
+    rose = comparison["difference"] > 0 and comparison["interval"][0] > 0
+    held = comparison["perplexity_ratio"] <= 1 + settings.perplexity_margin
+    return {"passed": rose and held, "recall_rose": rose, "perplexity_held": held}
+
+
+def results(arms: dict[str, Evidence], settings: Statistics) -> Document:
+    """Every arm against each one before it. Gates apply to adapted arms against quantized ones."""
+    scores = {name: evidence.scores() for name, evidence in arms.items()}
+    verdicts = {
+        name: {row["id"]: is_correct(row["output"], row["answer"]) for row in evidence.cases if not row["removed"]}
+        for name, evidence in arms.items()
+    }
+    comparisons, gates = {}, {}
+    for reference, candidate in combinations(arms, 2):
+        name = f"{candidate}_vs_{reference}"
+        comparisons[name] = {
+            "candidate": candidate,
+            "reference": reference,
+            **paired(verdicts[candidate], verdicts[reference], settings),
+            "perplexity_ratio": scores[candidate]["perplexity"] / scores[reference]["perplexity"],
+        }
+        if reference != BASELINE:
+            gates[name] = gate(comparisons[name], settings)
+    return {"arms": scores, "comparisons": comparisons, "gates": gates}

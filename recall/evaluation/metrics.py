@@ -1,0 +1,54 @@
+"""Perplexity and recall as torchmetrics metrics."""
+
+import math
+
+import torch
+from torch import Tensor
+from torchmetrics import Metric
+
+from recall.data.cases import is_correct
+
+
+class Perplexity(Metric):
+    """exp(summed NLL / targets), accumulated in FP64."""
+
+    higher_is_better = False
+    full_state_update = False
+    nll: Tensor
+    targets: Tensor
+
+    def __init__(self) -> None:
+        super().__init__(sync_on_compute=False)  # evidence is gathered before it is scored
+        self.add_state("nll", torch.zeros((), dtype=torch.float64), "sum")
+        self.add_state("targets", torch.zeros((), dtype=torch.int64), "sum")
+
+    def update(self, nll: float, targets: int) -> None:
+        self.nll += nll
+        self.targets += targets
+
+    def compute(self) -> Tensor:
+        return torch.tensor(math.exp(self.nll / self.targets), dtype=torch.float64)
+
+
+class Recall(Metric):
+    """The share of outputs whose first standalone six-digit number is the answer."""
+
+    higher_is_better = True
+    full_state_update = False
+    correct: Tensor
+    count: Tensor
+
+    def __init__(self) -> None:
+        super().__init__(sync_on_compute=False)
+        self.add_state("correct", torch.zeros((), dtype=torch.int64), "sum")
+        self.add_state("count", torch.zeros((), dtype=torch.int64), "sum")
+
+    def update(self, output: str, answer: str) -> None:
+        self.correct += is_correct(output, answer)
+        self.count += 1
+
+    def compute(self) -> Tensor:
+        return self.correct / self.count
+
+    def tally(self) -> dict[str, int]:
+        return {"correct": int(self.correct), "count": int(self.count)}

@@ -1,0 +1,46 @@
+"""Running one arm on the packed cache. Every case and window leaves a row of evidence."""
+
+import math
+from collections.abc import Iterator
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from recall.data.cases import Case, is_correct
+from recall.models.base import Base
+from recall.models.generation import Sampling, generate, length_sorted_batches, prefill
+from recall.models.mamba2 import Mamba2, Variant
+from recall.provenance.documents import Document
+
+
+def case_batches(cases: list[Case], base: Base, size: int) -> list[list[tuple[Case, list[int]]]]:
+    prompts = [base.tokenizer.encode(case.prompt) for case in cases]
+    return [[(cases[i], prompts[i]) for i in batch] for batch in length_sorted_batches(prompts, size)]
+
+
+def answer_cases(
+    base: Base, variant: Variant, batch: list[tuple[Case, list[int]]], max_new_tokens: int
+) -> Iterator[Document]:
+    outputs = generate(base, variant, [prompt for _, prompt in batch], max_new_tokens, Sampling())
+    for (case, _), output in zip(batch, outputs, strict=True):
+        yield {
+            "id": case.id,
+            "prompt": case.prompt,
+            "answer": case.answer,
+            "output": output,
+            "correct": is_correct(output, case.answer),
+            "removed": case.removed,
+        }
+
+
+@torch.no_grad()
+def score_window(model: Mamba2, variant: Variant, index: int, window: Tensor, chunk: int) -> Document:
+    """From a fresh state."""
+    window = window.to(model.head.device)
+    hidden = torch.cat(list(prefill(model, variant, window[None, :-1], model.new_cache(variant, 1))), dim=1)[0]
+    losses = [
+        F.cross_entropy(model.logits(rows), targets, reduction="none")
+        for rows, targets in zip(hidden.split(chunk), window[1:].split(chunk), strict=True)
+    ]
+    return {"window": index, "targets": len(hidden), "nll": math.fsum(torch.cat(losses).tolist())}

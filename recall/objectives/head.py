@@ -1,0 +1,65 @@
+"""Losses over the output head, with logits for only a few tokens in memory at a time."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+Terms = Callable[[Tensor, slice], dict[str, Tensor]]  # (FP32 logits, their rows) -> each term's sum
+
+
+class Loss(NamedTuple):
+    total: Tensor  # what is differentiated
+    terms: dict[str, Tensor]  # what is logged: unweighted means
+    tokens: int = 0  # how many the model read for it
+
+    def shared_by(self, count: int) -> "Loss":
+        """This loss as one of `count` that an update averages."""
+        return Loss(self.total / count, {name: x / count for name, x in self.terms.items()}, self.tokens)
+
+
+class _Known(torch.autograd.Function):
+    """A value whose gradients, times `scale`, have been computed already."""
+
+    @staticmethod
+    def forward(ctx: Any, value: Tensor, scale: float, gradients: list[Tensor], *inputs: Tensor) -> Tensor:
+        ctx.scale, ctx.gradients = scale, gradients
+        return value.clone()
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, None, *(gradient * (upstream / ctx.scale) for gradient in ctx.gradients)
+
+
+def over_head(
+    hidden: Tensor, head: Tensor, terms: Terms, weights: Mapping[str, float], chunk: int, scale: float = 1.0
+) -> Loss:
+    """The weighted sum of the terms' means over `hidden` [rows, d_model].
+
+    Each chunk is differentiated at once and its logits dropped. `scale` is the loss scale that backward
+    will apply: it has to be applied here already, or small gradients would vanish in an FP16 head.
+    A term without a weight is only logged.
+    """
+    means: dict[str, Tensor] = {}
+    matrix = head.detach().requires_grad_(head.requires_grad)
+    hidden_gradients = []
+    for start in range(0, len(hidden), chunk):
+        rows = slice(start, start + chunk)
+        piece = hidden[rows].detach().requires_grad_(hidden.requires_grad)
+        sums = terms(F.linear(piece, matrix).float(), rows)
+        if hidden.requires_grad:
+            factor = scale / len(hidden)
+            torch.stack([sums[name] * (weight * factor) for name, weight in weights.items()]).sum().backward()
+            hidden_gradients.append(piece.grad)
+        for name, value in sums.items():
+            means[name] = means.get(name, 0) + value.detach() / len(hidden)
+    total = torch.stack([means[name] * weight for name, weight in weights.items()]).sum()
+    if not hidden.requires_grad:
+        return Loss(total, means)
+    known = [(hidden, torch.cat(hidden_gradients))]  # type: ignore[arg-type]
+    if matrix.grad is not None:
+        known.append((head, matrix.grad))
+    inputs, gradients = zip(*known, strict=True)
+    return Loss(_Known.apply(total, scale, list(gradients), *inputs), means)

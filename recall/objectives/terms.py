@@ -1,0 +1,36 @@
+"""Loss terms. Those over logits return sums; `over_head` makes them means."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from recall.objectives.head import Terms
+
+
+def cross_entropy(name: str, targets: Tensor) -> Terms:
+    return lambda logits, rows: {name: F.cross_entropy(logits, targets[rows], reduction="sum")}
+
+
+def distillation(targets: Tensor, teacher_hidden: Tensor, head: Tensor) -> Terms:
+    """`prose_ce`, and `kl`: KL(teacher || student) at temperature 1."""
+
+    def terms(logits: Tensor, rows: slice) -> dict[str, Tensor]:
+        student = logits.log_softmax(-1)
+        teacher = F.linear(teacher_hidden[rows], head).float().log_softmax(-1)
+        return {
+            "prose_ce": F.nll_loss(student, targets[rows], reduction="sum"),
+            "kl": (teacher.exp() * (teacher - student)).sum(),
+        }
+
+    return terms
+
+
+def closure(gate_logits: list[Tensor], budget: float, excess_weight: float) -> Tensor:
+    """Keeps the adapter's gates shut on prose."""
+    logits = torch.stack(gate_logits).flatten(1)  # [layers, tokens]
+    excess = F.relu(logits.sigmoid().mean(1) - budget)
+    return (F.softplus(logits).mean(1) + excess_weight * excess).mean()
+
+
+def openness(gate_logits: list[Tensor]) -> Tensor:
+    return torch.stack(gate_logits).detach().sigmoid().mean()

@@ -1,0 +1,1 @@
+"""The update rule and the LightningModules built on it."""

@@ -1,0 +1,120 @@
+"""Checkpoints: one safetensors file, with everything that is not a tensor as a sealed document inside it.
+
+Frozen weights are never saved, nothing is pickled, and equal states give equal bytes.
+"""
+
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
+from torch import Tensor
+
+from recall.errors import ProofError
+from recall.models.tensors import check_names_and_shapes
+from recall.provenance.documents import Document, seal, unseal
+from recall.provenance.durable import write_bytes
+from recall.provenance.hashing import tensors_sha256
+from recall.training.progress import Progress
+from recall.training.recipe import Recipe
+
+_MASTER, _MOMENT = "master/", "optimizer/"
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    tensors: dict[str, Tensor]  # master/<name> and optimizer/<name>/<moment>
+    record: Document
+
+    @classmethod
+    def of(cls, recipe: Recipe[Any]) -> "Checkpoint":
+        names = {master: name for name, master in recipe.masters.items()}
+        tensors = {_MASTER + name: master for name, master in recipe.masters.items()}
+        for optimizer in recipe.rules:
+            for master, moments in optimizer.state.items():
+                tensors |= {f"{_MOMENT}{names[master]}/{key}": value for key, value in moments.items()}
+        record = {
+            "stage": recipe.stage.name,
+            "binding": recipe.stage.binding,
+            "lineage": asdict(recipe.stage.lineage),
+            "progress": asdict(recipe.progress),
+            "totals": recipe.totals(),
+            "groups": [{**group, "params": [names[p] for p in group["params"]]} for group in recipe.groups],
+            "scaler": recipe.scaler_state._asdict(),
+            "receipts": recipe.receipts,
+        }
+        copies = {name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in tensors.items()}
+        return cls(copies, json.loads(json.dumps(record, sort_keys=True)))
+
+    @classmethod
+    def read(cls, path: Path) -> "Checkpoint":
+        try:
+            with safe_open(path, "pt") as file:
+                text = (file.metadata() or {}).get("recall", "")
+                tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+        except (SafetensorError, OSError) as error:
+            raise ProofError(f"{path} is missing or damaged: {error}") from error
+        record = unseal("checkpoint", text, path)
+        if record.pop("tensors_sha256") != tensors_sha256(tensors):
+            raise ProofError(f"{path} is damaged: its tensors do not match their hash")
+        return cls(tensors, record)
+
+    def write(self, path: Path) -> None:
+        document = seal("checkpoint", {**self.record, "tensors_sha256": tensors_sha256(self.tensors)})
+        write_bytes(path, save(self.tensors, {"recall": document}))
+
+    def _under(self, prefix: str) -> dict[str, Tensor]:
+        return {name.removeprefix(prefix): x for name, x in self.tensors.items() if name.startswith(prefix)}
+
+    @property
+    def masters(self) -> dict[str, Tensor]:
+        return self._under(_MASTER)
+
+    def continue_in(self, recipe: Recipe[Any]) -> None:
+        """Masters, moments, groups and scaler: the start of a new stage."""
+        check_names_and_shapes(recipe.masters, self.masters, "the checkpoint")
+        recipe.trained.load_state_dict(self.masters)
+        for optimizer in recipe.rules:
+            held = {master for group in optimizer.param_groups for master in group["params"]}
+            for name, master in recipe.masters.items():
+                if master in held:  # Adam keeps its step count on the CPU
+                    optimizer.state[master] = {
+                        key: value.to("cpu" if key == "step" else master.device, copy=True)
+                        for key, value in self._under(f"{_MOMENT}{name}/").items()
+                    }
+        for group, stored in zip(recipe.groups, self.record["groups"], strict=True):
+            group.update(stored, params=group["params"])
+        if recipe.stage.scaler is not None:
+            scale, counter = self.record["scaler"]["scale"], self.record["scaler"]["counter"]
+            recipe.scaler.load_state_dict({**recipe.scaler.state_dict(), "scale": scale, "_growth_tracker": counter})
+
+    def resume_in(self, recipe: Recipe[Any]) -> None:
+        """All of that, and the place within the stage."""
+        self.continue_in(recipe)
+        recipe.progress = Progress(**self.record["progress"])
+        recipe.receipts = dict(self.record["receipts"])
+
+    def difference(self, other: "Checkpoint", *keys: str) -> str | None:
+        """The first tensor, or entry among groups, scaler and `keys`, that is not the same in both."""
+        if name := first_difference(self.tensors, other.tensors):
+            return name
+        return next((key for key in ("groups", "scaler", *keys) if self.record[key] != other.record[key]), None)
+
+
+def first_difference(these: dict[str, Tensor], those: dict[str, Tensor]) -> str | None:
+    """The first name that is missing on one side, or differs in type, shape or any bit."""
+    for name in sorted(these.keys() | those.keys()):
+        if len({tensors_sha256({name: side[name]} if name in side else {}) for side in (these, those)}) > 1:
+            return name
+    return None
+
+
+def checkpoint_path(folder: Path, updates: int) -> Path:
+    return folder / "checkpoints" / f"update-{updates:07}.safetensors"
+
+
+def saved_checkpoints(folder: Path) -> list[Path]:
+    """Oldest first."""
+    return sorted((folder / "checkpoints").glob("update-*.safetensors"))

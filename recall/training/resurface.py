@@ -1,0 +1,127 @@
+"""The student that trains the adapter, and its frozen teacher, over one copy of the weights."""
+
+from collections.abc import Iterator
+from typing import Annotated
+
+import torch
+from lightning import LightningModule
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
+from torch import Tensor
+
+from recall.data.pairs import Example, OrderSettings, Pair, PairStream
+from recall.models.adapter import Adapter
+from recall.models.base import Base
+from recall.models.mamba2 import Output, Variant
+from recall.objectives.head import Loss, over_head
+from recall.objectives.terms import closure, cross_entropy, distillation, openness
+from recall.schema import Beta, Schema
+from recall.state.formats import S16
+from recall.training.recipe import Recipe, Stage
+from recall.training.scaling import ScalerSettings
+from recall.training.team import Team
+
+
+class Objective(Schema):
+    answer_ce: NonNegativeFloat
+    prose_ce: NonNegativeFloat
+    kl: NonNegativeFloat
+    closure: NonNegativeFloat
+    gate_budget: NonNegativeFloat
+    gate_excess: NonNegativeFloat
+
+
+class AdamSettings(Schema):
+    rate: PositiveFloat
+    router_rate: PositiveFloat
+    betas: tuple[Beta, Beta]
+    eps: PositiveFloat
+    weight_decay: NonNegativeFloat
+    clip: PositiveFloat
+
+
+class TrainingSettings(Schema):
+    objective: Objective
+    optimizer: AdamSettings
+    rate_multiplier: PositiveFloat | None
+    scaler: ScalerSettings
+    order: OrderSettings
+    router_bias: float
+    logit_chunk: PositiveInt
+    recompute: bool | None
+    probe_tokens: PositiveInt
+
+
+class Teacher(LightningModule):
+    """The unadapted base with an FP16 state."""
+
+    def __init__(self, base: Base) -> None:
+        super().__init__()
+        self.base = base
+
+    @torch.no_grad()
+    def forward(self, ids: Tensor) -> Tensor:
+        hidden: Tensor = self.base.model(ids, Variant(S16)).hidden
+        return hidden
+
+
+class Student(Recipe[list[Pair]]):
+    """The base with the `quantized` state and a trainable adapter."""
+
+    def __init__(
+        self, stage: Stage, stream: PairStream, base: Base, quantized: Variant, settings: TrainingSettings, team: Team
+    ) -> None:
+        adapter, s = Adapter(base.model.geometry, settings.router_bias).to(team.device), settings.optimizer
+        groups = [
+            {
+                "name": name,
+                "lr": rate * (settings.rate_multiplier or 1),
+                "params": [master for key, master in adapter.named_parameters() if name in key],
+            }
+            for name, rate in (("read", s.rate), ("router", s.router_rate))
+        ]
+        adam = torch.optim.AdamW(groups, betas=s.betas, eps=s.eps, weight_decay=s.weight_decay)
+        super().__init__(stage, stream, adapter, [adam], team)
+        self.base, self.settings, self.order = base, settings, stream.order
+        self.variant = Variant(quantized.format, quantized.tables, adapter)
+        self.teacher = Teacher(base)
+
+    def forward(self, ids: Tensor) -> Output:
+        output: Output = self.base.model(ids, self.variant, recompute=bool(self.settings.recompute))
+        return output
+
+    def totals(self) -> dict[str, int]:
+        return super().totals() | self.order.totals(self.progress.updates)
+
+    def losses(self, batch: list[Pair]) -> Iterator[Loss]:
+        for example, segment in batch:
+            yield self._answer_loss(example).shared_by(len(batch))
+            yield self._prose_loss(segment.to(self.team.device)).shared_by(len(batch))
+
+    def _answer_loss(self, example: Example) -> Loss:
+        tokens, first = example.tokens.to(self.team.device), example.prompt_length
+        output = self(tokens[None, :-1])
+        loss = over_head(
+            output.hidden[0, first - 1 :],
+            self.base.model.head,
+            cross_entropy("answer_ce", tokens[first:]),
+            {"answer_ce": self.settings.objective.answer_ce},
+            self.settings.logit_chunk,
+            self.scaler_state.scale,
+        )
+        return Loss(loss.total, {**loss.terms, "gate_recall": openness(output.gate_logits)}, len(tokens) - 1)
+
+    def _prose_loss(self, segment: Tensor) -> Loss:
+        weights, head, ids = self.settings.objective, self.base.model.head, segment[None, :-1]
+        terms = distillation(segment[1:], self.teacher(ids)[0], head)
+        output = self(ids)
+        loss = over_head(
+            output.hidden[0],
+            head,
+            terms,
+            {"prose_ce": weights.prose_ce, "kl": weights.kl},
+            self.settings.logit_chunk,
+            self.scaler_state.scale,
+        )
+        shut = closure(output.gate_logits, weights.gate_budget, weights.gate_excess)
+        logged = {**loss.terms, "closure": shut, "gate_prose": openness(output.gate_logits)}
+        return Loss(loss.total + weights.closure * shut, logged, ids.numel())
