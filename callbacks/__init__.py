@@ -1,0 +1,1 @@
+"""Guards and recorders of a training stage. Imported as `recall.callbacks` only."""

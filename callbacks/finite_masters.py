@@ -1,0 +1,22 @@
+"""Proof 5: after every attempt, the masters are finite in the type that they are exported in."""
+
+from typing import Any
+
+import torch
+
+from recall.errors import ProofError
+from recall.training.recipe import Hook, Recipe, Row
+
+
+class FiniteMasters(Hook):
+    def __init__(self, dtype: torch.dtype) -> None:
+        self.dtype = dtype
+
+    @torch.no_grad()
+    def on_attempt(self, recipe: Recipe[Any], row: Row) -> None:
+        if not torch.cat([x.flatten() for x in recipe.masters.values()]).to(self.dtype).isfinite().all():
+            name = next(name for name, x in recipe.masters.items() if not x.to(self.dtype).isfinite().all())
+            raise ProofError(f"masters: after attempt {row['attempt']}, {name} is not finite as {self.dtype}")
+
+    def end(self, recipe: Recipe[Any]) -> None:
+        recipe.attest("finite_masters", attempts=recipe.progress.attempts)

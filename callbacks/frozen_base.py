@@ -1,0 +1,42 @@
+"""Proof 5: the base's weights and the tables are untouched and take no gradients."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from recall.errors import ProofError
+from recall.provenance.binding import differences
+from recall.provenance.hashing import data_sha256, tensors_sha256
+from recall.training.recipe import Hook, Recipe, Row
+
+
+class FrozenBase(Hook):
+    """Version counters and addresses after every attempt; content hashes at the start and the end,
+    because a write through `.data` or NumPy moves no counter."""
+
+    def __init__(self, tensors: Callable[[], dict[str, Tensor]]) -> None:
+        self.tensors = tensors
+
+    def _marks(self) -> dict[str, tuple[int, int]]:
+        marks = {}
+        for name, tensor in self.tensors().items():
+            if tensor.requires_grad or tensor.grad is not None:
+                raise ProofError(f"frozen base: {name} takes a gradient")
+            marks[name] = (tensor._version, tensor.data_ptr())
+        return marks
+
+    def _hashes(self) -> dict[str, str]:
+        return {name: tensors_sha256({name: tensor}) for name, tensor in self.tensors().items()}
+
+    def start(self, recipe: Recipe[Any]) -> None:
+        self.marks, self.hashes = self._marks(), self._hashes()
+
+    def on_attempt(self, recipe: Recipe[Any], row: Row) -> None:
+        if changed := differences(self.marks, self._marks()):
+            raise ProofError(f"frozen base: {min(changed)} was written to in attempt {row['attempt']}")
+
+    def end(self, recipe: Recipe[Any]) -> None:
+        if changed := differences(self.hashes, self._hashes()):
+            raise ProofError(f"frozen base: the content of {min(changed)} has changed")
+        recipe.attest("frozen_base", tensors=len(self.hashes), sha256=data_sha256(self.hashes))

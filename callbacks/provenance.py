@@ -1,0 +1,32 @@
+"""Proof 1: the inputs are the ones that the binding names, at the start and still at the end."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from recall.errors import ProofError
+from recall.provenance.binding import Binding, describe, differences
+from recall.provenance.hashing import file_sha256
+from recall.training.recipe import Hook, Recipe
+
+
+class Provenance(Hook):
+    """`files` must keep their SHA-256, and `measure` must keep giving the binding's values."""
+
+    def __init__(self, files: dict[Path, str], measure: Callable[[], Binding]) -> None:
+        self.files, self.measure = files, measure
+
+    def _check(self, recipe: Recipe[Any]) -> None:
+        for path, expected in self.files.items():
+            if file_sha256(path) != expected:
+                raise ProofError(f"provenance: {path} has changed since the run read it")
+        now = self.measure()
+        if changes := differences({key: recipe.stage.binding.get(key) for key in now}, now):
+            raise ProofError(f"provenance: {describe(changes)}")
+
+    def start(self, recipe: Recipe[Any]) -> None:
+        self._check(recipe)
+
+    def end(self, recipe: Recipe[Any]) -> None:
+        self._check(recipe)
+        recipe.attest("provenance", files=len(self.files))

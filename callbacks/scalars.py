@@ -1,0 +1,63 @@
+"""TensorBoard scalars: a view of the journal, one step for each update of the whole lineage."""
+
+import time
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.summary.writer.record_writer import RecordWriter
+
+from recall.provenance.documents import read_rows
+from recall.provenance.durable import make_folder, writing
+from recall.training.recipe import Hook, Recipe, Row
+
+
+def scalars(row: Row) -> dict[str, float]:
+    return {
+        **{
+            name.replace("gate_", "gate/") if name.startswith("gate_") else f"loss/{name}": value
+            for name, value in row["losses"].items()
+        },
+        **{f"rate/{name}": rate for name, rate in row["rates"].items()},
+        "optimizer/grad_norm": row["grad_norm"],
+        "optimizer/loss_scale": row["scaler_before"]["scale"],
+        "throughput/tokens_per_second": row["tokens"] / row["seconds"],
+    }
+
+
+class Scalars(Hook):
+    """A resumed stage writes its events anew from the journal, so no step is doubled or missing.
+
+    Records are written directly: `SummaryWriter` writes from a thread, where a full disk would hang the run.
+    """
+
+    def __init__(self, folder: Path, journal: Path, every: int) -> None:
+        self.folder, self.journal, self.every = folder, journal, every
+        self.file: BinaryIO | None = None
+
+    def start(self, recipe: Recipe[Any]) -> None:
+        make_folder(self.folder)
+        with writing(self.folder):
+            for stale in self.folder.glob(f"events.out.tfevents.*.{recipe.stage.name}"):
+                stale.unlink()
+            self.file = (self.folder / f"events.out.tfevents.{time.time_ns()}.{recipe.stage.name}").open("wb", 0)
+        self._write(file_version="brain.Event:2")
+        # Tells a TensorBoard that is already watching to forget this stage's earlier steps.
+        self._write(step=recipe.stage.lineage.updates + 1, session_log=SessionLog(status=SessionLog.START))
+        for row in read_rows(self.journal):
+            self.on_attempt(recipe, row)
+
+    def _write(self, **fields: Any) -> None:
+        with writing(self.folder):
+            RecordWriter(self.file).write(Event(wall_time=time.time(), **fields).SerializeToString())
+
+    def on_attempt(self, recipe: Recipe[Any], row: Row) -> None:
+        step = recipe.stage.lineage.updates + row["update"] + 1
+        if not row["overflow"] and step % self.every == 0:
+            values = [Summary.Value(tag=tag, simple_value=value) for tag, value in scalars(row).items()]
+            self._write(step=step, summary=Summary(value=values))
+
+    def close(self) -> None:
+        if self.file is not None:
+            self.file.close()

@@ -1,0 +1,26 @@
+"""Proof 5: after every attempt, the loss scale has moved exactly as the rule says."""
+
+from typing import Any
+
+from recall.errors import ProofError
+from recall.training.recipe import Hook, Recipe, Row
+from recall.training.scaling import transition
+
+
+class ScalerTransition(Hook):
+    def __init__(self, growth_interval: int) -> None:
+        self.growth_interval = growth_interval
+
+    def start(self, recipe: Recipe[Any]) -> None:
+        self.expected = recipe.scaler_state
+
+    def on_attempt(self, recipe: Recipe[Any], row: Row) -> None:
+        self.expected = transition(self.expected, row["overflow"], self.growth_interval)
+        if recipe.scaler_state != self.expected:
+            raise ProofError(
+                f"scaler: after attempt {row['attempt']} it is at {tuple(recipe.scaler_state)}, "
+                f"where the rule gives {tuple(self.expected)}"
+            )
+
+    def end(self, recipe: Recipe[Any]) -> None:
+        recipe.attest("scaler", attempts=recipe.progress.attempts, overflows=recipe.progress.overflows)

@@ -1,0 +1,3 @@
+method: magnitude
+windows: 8
+tokens: 512

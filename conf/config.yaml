@@ -1,0 +1,75 @@
+defaults:
+  - _self_
+  - model: bundled
+  - state: sq3p25
+  - calibration: magnitude
+  - data: default
+  - training: published
+  - evaluation: default
+  - pretrain: default
+  - size: full
+  - help
+  - override hydra/job_logging: none
+  - override hydra/hydra_logging: none
+
+job: null # set by +experiment=
+out: null # default: a new dated folder under runs/
+resume: false
+run: null
+parent:
+  run: null # written parent=DIR
+  allow_changed: []
+seed: 0
+threads: null # default: torch's
+dry_run: false
+check_memory: true
+
+stages:
+  resurface:
+    updates: 1536
+    factors: [1.0, 0.1]
+  resurface_more:
+    updates: 3072
+    factors: [0.1, 0.01]
+    later_factors: null # for a third or later stage; default: hold where the parent ended
+
+trainer:
+  accelerator: cpu
+  devices: 1
+  num_nodes: 1
+  log_every_n_steps: 1
+  enable_progress_bar: true
+
+checkpoint:
+  every: 768
+  seconds: 600
+
+prompt: null
+prompts: null
+generate:
+  max_new_tokens: 12
+  temperature: 0.0
+  top_k: null
+  top_p: 1.0
+  batch_size: 32
+
+published:
+  adapter: null
+  calibration: null
+
+audit:
+  replay: false
+
+benchmark:
+  tokens: 512
+  repeats: 21
+
+hydra:
+  output_subdir: null
+  job:
+    chdir: false
+  run:
+    dir: .
+  sweep:
+    dir: runs/${now:%Y-%m-%d_%H-%M-%S_%f}_sweep
+    subdir: .

@@ -1,0 +1,25 @@
+prose: null # default: the model preset's data set, else the State of the Union addresses
+window: 2048
+windows: 448
+cases:
+  train:
+    seed: 2026092801
+    samples: 256
+    records: [16, 64]
+    keys: [300000, 380000]
+    values: [[681000, 690000], [781000, 790000], [881000, 890000], [981000, 990000]]
+    control: null
+  dev:
+    seed: 834901
+    samples: 64
+    records: [16, 64]
+    keys: [100000, 180000]
+    values: [[600000, 680000]]
+    control: [190000, 690000]
+  confirm:
+    seed: 2026092802
+    samples: 64
+    records: [16, 64]
+    keys: [400000, 480000]
+    values: [[691000, 700000], [791000, 800000], [891000, 900000], [991000, 1000000]]
+    control: [490000, 990000]

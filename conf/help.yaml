@@ -1,0 +1,28 @@
+# @package hydra.help
+template: |
+  Recall: quantize a Mamba-2's state, win its recall back, and prove the result.
+
+  Usage: python run.py +experiment=NAME [key=value ...]       (installed: recall ...)
+         python run.py -m +experiment=NAME key=a,b ...        (a sweep)
+
+  Experiments:
+    resurface_more   the main job: calibrate, train the adapter, continue it, evaluate four arms
+    resurface        the same without the continuation
+    calibrate        make the state tables, and evaluate the quantized state
+    evaluate         evaluate the arms of run=DIR
+    generate         continue prompt=TEXT or prompts=FILE with run=DIR or a base
+    audit            check run=DIR from its files; audit.replay=true also trains again
+    import_adapter   turn a published adapter into an export
+    pretrain         train a small base from scratch
+    benchmark        time the scan
+
+  Common keys:
+    size=quick                 the same path with few updates and cases
+    out=DIR  resume=true       where the run lives; carry on after a stop
+    parent=DIR                 continue that run's last stage
+    model=PRESET  model.source=FOLDER_OR_HUB_ID  dry_run=true
+    state=FORMAT  data.prose=FILE_FOLDER_OR_GLOB  evaluation.split=dev  seed=N  trainer.devices=N
+
+  Groups:
+  $APP_CONFIG_GROUPS
+  --cfg job prints every key; docs/configuration.md explains them.

@@ -1,0 +1,10 @@
+# Any checkpoint, named by model.source=. The presets start from this.
+source: ???
+revision: null
+tokenizer: null # default: the base's own
+dtype: auto # float32 on a CPU, float16 on a GPU
+geometry: null # if given, dry_run needs no download, and any other geometry is refused
+weights_sha256: null
+tokenizer_sha256: null
+dataset: null
+tuned: null

@@ -1,0 +1,18 @@
+# @package _global_
+# The same path, too short to learn or measure anything.
+stages:
+  resurface:
+    updates: 16
+  resurface_more:
+    updates: 16
+calibration:
+  tokens: 128
+evaluation:
+  samples: 2
+  windows: 2
+pretrain:
+  schedule:
+    updates: 16
+    warmup: 4
+benchmark:
+  repeats: 3

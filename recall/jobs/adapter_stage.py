@@ -1,0 +1,122 @@
+"""One stage of adapter training: its binding, schedule, data and guards."""
+
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from recall.callbacks.deploy_parity import DeployParity
+from recall.callbacks.finite_masters import FiniteMasters
+from recall.callbacks.frozen_base import FrozenBase
+from recall.callbacks.provenance import Provenance
+from recall.data.cases import make_cases
+from recall.data.pairs import Example, PairOrder, PairStream, encode_cases
+from recall.jobs.plan import Plan
+from recall.jobs.session import Session
+from recall.jobs.settings import Stages
+from recall.jobs.stage import Finished, Training
+from recall.jobs.study import Study, windows_binding
+from recall.models.export import ADAPTER, MANIFEST, open_export, read_export, write_export
+from recall.provenance.binding import Binding, flatten
+from recall.provenance.hashing import data_sha256, file_sha256, tensors_sha256
+from recall.training.progress import Lineage
+from recall.training.recipe import Hook, Stage
+from recall.training.resurface import Student, TrainingSettings
+from recall.training.schedule import Schedule
+
+FIRST, NEXT = "resurface", "resurface_more"
+
+
+def stage_schedule(stages: Stages, parent: Finished | None) -> Schedule:
+    """A third or later stage holds the factor where its parent ended, unless told otherwise."""
+    options = stages.resurface if parent is None else stages.resurface_more
+    peak, end = options.factors
+    if parent is not None and parent.record["lineage"]["ancestors"]:
+        before = Schedule(**parent.record["schedule"])
+        peak, end = stages.resurface_more.later_factors or [before.factor(before.updates - 1)] * 2
+    return Schedule(updates=options.updates, peak=peak, end=end, shape="cosine")
+
+
+@dataclass(frozen=True)
+class AdapterProtocol:
+    """What all stages of a lineage have in common."""
+
+    session: Session
+    study: Study
+    settings: TrainingSettings  # with every automatic choice made
+    case_ids: list[str]
+    examples: list[Example]
+
+    @classmethod
+    def prepare(cls, session: Session) -> "AdapterProtocol":
+        study, settings = Study.prepare(session, training=True), session.settings
+        tuned = settings.model.tuned
+        preset = tuned.rate_multiplier if tuned and tuned.weights_sha256 == study.base.weights_sha256 else 1.0
+        chosen = {
+            "rate_multiplier": settings.training.rate_multiplier or preset,
+            "recompute": Plan(settings, study.base.model.geometry, session.team.device).recompute,
+        }
+        cases = make_cases("train", settings.data.cases.train)
+        examples = encode_cases(cases, study.base.tokenizer)
+        return cls(session, study, settings.training.model_copy(update=chosen), [c.id for c in cases], examples)
+
+    def _data(self) -> Binding:
+        tokens = {case: example.tokens for case, example in zip(self.case_ids, self.examples, strict=True)}
+        return windows_binding(self.study.windows) | {"data.cases.tokens": tensors_sha256(tokens)}
+
+    @property
+    def binding(self) -> Binding:
+        training = self.settings.model_dump(mode="json", exclude={"recompute"})  # it changes no bit
+        given = self.session.settings
+        cases = given.data.cases.train.model_dump(include={"records", "samples"})
+        return (
+            self.study.binding | self._data() | flatten({"data.cases": cases, "training": training, "seed": given.seed})
+        )
+
+    def training(self, calibration: Path, parent: Finished | None, changes: dict[str, list[Any]]) -> Training:
+        """`changes` is how this run differs from the `parent`."""
+        base, settings, team = self.study.base, self.session.settings, self.session.team
+        schedule, lineage = stage_schedule(settings.stages, parent), parent.lineage if parent else Lineage()
+        listed = {calibration / name: sha256 for name, sha256 in open_export(calibration)["files"].items()}
+        binding = self.binding | {
+            "calibration": file_sha256(calibration / MANIFEST),
+            **flatten({"stage": schedule.plain()}),
+            "parent.lineage": data_sha256(asdict(lineage)),
+            "parent.export": parent and parent.files[parent.export / MANIFEST],
+            "parent.changed": changes,
+        }
+        files = (
+            base.files | listed | {calibration / MANIFEST: binding["calibration"]} | (parent.files if parent else {})
+        )
+        stage = Stage(
+            NEXT if parent else FIRST, binding, schedule, lineage, self.settings.optimizer.clip, self.settings.scaler
+        )
+        count, length = self.study.windows.shape
+        order = PairOrder(self.settings.order, settings.seed, team.size, self.case_ids, count, length, lineage.totals)
+        quantized = read_export(calibration, base)
+        tables = {} if quantized.tables is None else {"tables": quantized.tables}
+        probe, required = self.study.windows[0, : self.settings.probe_tokens].tolist(), None
+        if parent is not None:
+            stored = parent.record["receipts"]["parity_end"]
+            probe = [int(token) for token in stored["probe"].split()]
+            required = stored["logits_sha256"] if any(key.startswith("code.") for key in changes) else None
+
+        def guards(export: Path) -> list[Hook]:
+            return [
+                Provenance(files, self._data),
+                FrozenBase(lambda: dict(base.model.named_parameters()) | tables),
+                FiniteMasters(torch.float16),
+                DeployParity(base, probe, parent.export if parent else calibration, export, required),
+            ]
+
+        return Training(
+            stage,
+            lambda: Student(
+                stage, PairStream(order, self.examples, self.study.windows), base, quantized, self.settings, team
+            ),
+            guards,
+            lambda student, folder: write_export(folder, base, student.variant, binding),
+            ADAPTER,
+            parent,
+        )

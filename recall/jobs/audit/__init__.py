@@ -1,0 +1,36 @@
+"""`+experiment=audit`: check a finished run from its files alone, and stop at the first thing that is wrong."""
+
+from pathlib import Path
+
+from recall.display import say
+from recall.errors import InputError
+from recall.jobs.audit.replay import replay
+from recall.jobs.audit.scores import audit_scores
+from recall.jobs.audit.stages import audit_stage
+from recall.jobs.earlier import overlaid
+from recall.jobs.session import Session
+from recall.jobs.settings import Settings
+from recall.jobs.stage import Finished
+from recall.jobs.workspace import finished_report
+from recall.models.export import open_export
+
+
+def run(session: Session) -> None:
+    if session.settings.run is None:
+        raise InputError("give the run to audit as run=DIR")
+    root = Path(session.settings.run).expanduser()
+    report = finished_report(root)
+    settings = Settings.parse(overlaid(session.settings.plain(), report["settings"]), f"{root}, stored settings")
+    for folder in report["exports"].values():
+        open_export(root / folder)
+    say(f"ok: the report's seal and the hashes of {len(report['files'])} files")
+    stages = [Finished.open(root / name) for name in report["stages"]]
+    for parent, stage in zip([None, *stages], stages, strict=False):
+        audit_stage(report, settings, stage, parent)
+        say(f"ok: {stage.folder.name}: lineage, receipts, schedule, data order, scaler trace, checkpoints, export")
+    if "arms" in report:
+        audit_scores(root, report, settings)
+        say(f"ok: scores, intervals and gates of {', '.join(report['arms'])}, and the baseline's repeat")
+    if session.settings.audit.replay:
+        replay(session, report, settings, stages)
+    say(f"Audit passed: {root}")

@@ -1,0 +1,101 @@
+"""From a configuration to a job, and from its errors to one message and an exit status."""
+
+import signal
+import sys
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib import import_module
+from typing import Any
+
+import torch
+
+from recall.errors import InputError, Interrupted, RecallError
+from recall.jobs.plan import Plan
+from recall.jobs.session import open_session
+from recall.jobs.settings import Settings
+from recall.jobs.workspace import check_out
+from recall.provenance.binding import flatten
+
+
+@dataclass(frozen=True)
+class Job:
+    module: str
+    takes: tuple[str, ...]  # of the keys below
+
+
+# Keys that only some jobs act on, with the value that asks for nothing. Elsewhere they are refused.
+_OPTIONAL: dict[str, Any] = {
+    "out": None,
+    "resume": False,
+    "dry_run": False,
+    "trainer.devices": 1,
+    "trainer.num_nodes": 1,
+    "run": None,
+    "parent.run": None,
+    "parent.allow_changed": [],
+    "prompt": None,
+    "prompts": None,
+}
+_RESUMABLE = ("out", "resume", "trainer.devices", "trainer.num_nodes")
+JOBS = {
+    "resurface_more": Job("resurface", (*_RESUMABLE, "dry_run", "parent.run", "parent.allow_changed")),
+    "resurface": Job("resurface", (*_RESUMABLE, "dry_run")),
+    "calibrate": Job("calibrate", (*_RESUMABLE, "dry_run")),
+    "evaluate": Job("evaluate", (*_RESUMABLE, "dry_run", "run")),
+    "pretrain": Job("pretrain", _RESUMABLE),
+    "generate": Job("generate", ("out", "dry_run", "run", "prompt", "prompts")),
+    "import_adapter": Job("import_adapter", ("out",)),
+    "audit": Job("audit", ("run", "trainer.devices", "trainer.num_nodes")),
+    "benchmark": Job("benchmark", ("out",)),
+}
+
+
+@dataclass(frozen=True)
+class Request:
+    """One job as the command line gave it, in plain data that can go to another process."""
+
+    config: dict[str, Any]
+    program: list[str]
+    overrides: list[str]
+
+    def settings(self) -> Settings:
+        if self.config.get("job") not in JOBS:
+            raise InputError(f"choose what to run with +experiment=NAME, one of: {', '.join(JOBS)}")
+        settings = Settings.parse(self.config, "bad setting")
+        given = flatten(self.config)
+        for key, nothing in _OPTIONAL.items():
+            if given[key] != nothing and key not in JOBS[settings.job].takes:
+                users = ", ".join(name for name, job in JOBS.items() if key in job.takes)
+                raise InputError(f"{key.removesuffix('.run')}= does not apply to {settings.job}, only to {users}")
+        if settings.parent.allow_changed and settings.parent.run is None:
+            raise InputError("parent.allow_changed needs parent=DIR")
+        if settings.dry_run and settings.run is not None:
+            raise InputError("dry_run=true plans for model=, not for run=")
+        return settings
+
+
+def run_job(request: Request) -> None:
+    settings = request.settings()
+    if settings.dry_run:  # for the device that is asked for, whether or not this machine has it
+        Plan.make(settings, torch.device("cpu" if settings.trainer.accelerator == "cpu" else "cuda")).show()
+        return
+    with open_session(settings, request.program, request.overrides) as session:
+        session.team.lead(lambda: check_out(settings))
+        import_module(f"recall.jobs.{JOBS[settings.job].module}").run(session)
+
+
+def exit_status(work: Callable[[], int | None]) -> int:
+    """Runs `work`. Anything but a `RecallError` is a fault in Recall, and keeps its traceback."""
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_: print(f"warning: {message}", file=sys.stderr)
+        try:
+            return work() or 0
+        except KeyboardInterrupt:
+            print("stopped by SIGINT", file=sys.stderr)
+            return 128 + signal.SIGINT
+        except RecallError as error:
+            stopped = isinstance(error, Interrupted)
+            if not error.echoed:
+                print(error if stopped else f"error: {error}", file=sys.stderr)
+            return 128 + error.signal if isinstance(error, Interrupted) else 1

@@ -1,0 +1,65 @@
+"""What `run=` names, a finished run or a single export, and the settings that come with it."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from recall.errors import InputError
+from recall.evaluation.comparison import QUANTIZED
+from recall.jobs.session import Session
+from recall.jobs.settings import Settings
+from recall.jobs.workspace import finished_report
+from recall.models.export import ADAPTER, MANIFEST, open_export
+from recall.provenance.documents import Document
+from recall.state.formats import StateFormat
+
+
+def overlaid(current: dict[str, Any], stored: dict[str, Any]) -> dict[str, Any]:
+    """`stored` over `current`, so that a key which an earlier release lacked keeps today's default."""
+    nested = {
+        k: overlaid(current[k], v)
+        for k, v in stored.items()
+        if isinstance(v, dict) and isinstance(current.get(k), dict)
+    }
+    return current | stored | nested
+
+
+@dataclass(frozen=True)
+class Earlier:
+    exports: dict[str, Path]  # by arm; the last is the most trained
+    manifest: Document  # of that last one
+    report: Document | None
+
+    @classmethod
+    def open(cls, name: str) -> "Earlier":
+        root = Path(name).expanduser()
+        if (root / MANIFEST).exists():
+            manifest = open_export(root)
+            return cls({"export" if ADAPTER in manifest["files"] else QUANTIZED: root}, manifest, None)
+        report = finished_report(root)
+        exports = {arm: root / folder for arm, folder in report["exports"].items()}
+        if not exports:
+            raise InputError(
+                f"{root} is a {report['job']} run, which has no calibration or adapter; a base is given as model.source="
+            )
+        return cls(exports, open_export([*exports.values()][-1]), report)
+
+    def adopt(self, session: Session) -> Session:
+        """Its base, state and prose, except where the command line says that they are now elsewhere."""
+        settings, origin = session.settings.plain(), self.manifest["base"]
+        format, size = StateFormat(**self.manifest["state"]), self.manifest["geometry"]["state_size"]
+        if session.gave("state") and session.settings.state.format(size) != format:
+            raise InputError(f"{session.settings.run} was made for {format}, so state= cannot change it")
+        settings["state"] = {"name": "the export's", **self.manifest["state"]}
+        if self.report is not None:
+            stored = self.report["settings"]
+            settings["state"]["name"], settings["model"]["dataset"] = (
+                stored["state"]["name"],
+                stored["model"]["dataset"],
+            )
+            if not session.gave("data.prose"):
+                settings["data"]["prose"] = stored["data"]["prose"]
+        for key, given in (("source", "model.source"), ("revision", "model.source"), ("tokenizer", "model.tokenizer")):
+            if not session.gave(given):
+                settings["model"][key] = origin[key]
+        return session.with_settings(Settings.parse(settings, str(session.settings.run)))

@@ -1,0 +1,47 @@
+"""`+experiment=generate`: continue a prompt, or a file of them, with a run's last export or with a base."""
+
+import json
+from pathlib import Path
+
+from recall.data.prompts import read_prompts
+from recall.errors import InputError
+from recall.jobs.earlier import Earlier
+from recall.jobs.session import Session
+from recall.jobs.study import open_base
+from recall.jobs.workspace import open_workspace
+from recall.models.deployed import Model, uncalibrated
+from recall.models.export import MANIFEST, read_export
+from recall.provenance.binding import flatten
+from recall.provenance.documents import write_rows
+from recall.provenance.hashing import data_sha256, file_sha256
+
+
+def run(session: Session) -> None:
+    settings = session.settings
+    if (settings.prompt is None) == (settings.prompts is None):
+        raise InputError("give either prompt='some text' or prompts=FILE")
+    if settings.prompt == "":
+        raise InputError("the prompt is empty")
+    prompts = [settings.prompt] if settings.prompt else read_prompts(Path(str(settings.prompts)).expanduser())
+    if settings.run is None:
+        base, export = open_base(session), None
+        variant = uncalibrated(base, settings.state.format(base.model.geometry.state_size))
+    else:
+        earlier = Earlier.open(settings.run)
+        base, export = open_base(earlier.adopt(session)), [*earlier.exports.values()][-1]
+        variant = read_export(export, base)
+    outputs = Model(base, variant).generate(prompts, seed=settings.seed, **settings.generate.plain())
+    rows = [{"prompt": prompt, "output": output} for prompt, output in zip(prompts, outputs, strict=True)]
+    print(outputs[0] if settings.prompt else "\n".join(json.dumps(row, ensure_ascii=False) for row in rows))
+    if settings.out is not None:
+        binding = {
+            "base": base.sha256,
+            "export": export and file_sha256(export / MANIFEST),
+            "prompts": data_sha256(prompts),
+            "seed": settings.seed,
+            **flatten({"generate": settings.generate.plain()}),
+        }
+        with open_workspace(session, binding | session.numerics()) as workspace:
+            write_rows(path := workspace.root / "generations.jsonl", rows)
+            workspace.keep(path)
+            workspace.finish()

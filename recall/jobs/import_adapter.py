@@ -1,0 +1,42 @@
+"""`+experiment=import_adapter`: a published adapter and its calibration file become one of our exports."""
+
+from pathlib import Path
+
+from recall.display import say
+from recall.errors import InputError
+from recall.jobs.session import Session
+from recall.jobs.study import open_base
+from recall.jobs.workspace import open_workspace
+from recall.models.export import MANIFEST, open_export, write_export
+from recall.models.mamba2 import Variant
+from recall.models.published import Published
+from recall.provenance.hashing import file_sha256
+
+
+def run(session: Session) -> None:
+    settings, files = session.settings, session.settings.published
+    if files.adapter is None or files.calibration is None:
+        raise InputError("give published.adapter=FILE and published.calibration=FILE")
+    published = Published(Path(files.adapter).expanduser(), Path(files.calibration).expanduser())
+    base = open_base(session)
+    format = settings.state.format(base.model.geometry.state_size)
+    if not format.tiered:
+        raise InputError(f"a published calibration orders tiers, and state={settings.state.name} has none")
+    variant = published.variant(base, format)
+    binding = {
+        "base": base.sha256,
+        "tokenizer": base.tokenizer_sha256,
+        "published.adapter": file_sha256(published.adapter_path),
+        "published.calibration": file_sha256(published.calibration_path),
+        "published.variant": str(published.adapter.get("variant")),
+    }
+    with open_workspace(session, binding) as workspace:
+        for arm, name, stored in (
+            ("quantized", "calibration", Variant(format, variant.tables)),
+            ("imported", "export", variant),
+        ):
+            write_export(folder := workspace.root / name, base, stored, binding)
+            workspace.keep(folder / MANIFEST, open_export(folder))
+            workspace.exports[arm] = name
+        workspace.finish()
+        say(f"Export: {folder}")

@@ -1,0 +1,72 @@
+"""Continuing another run: what may differ from it, and the copy of it that the new run keeps."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from recall.errors import InputError
+from recall.jobs.calibrate import CALIBRATION
+from recall.jobs.stage import RECORD, Finished
+from recall.jobs.workspace import REPORT, Workspace, finished_report
+from recall.models.export import ADAPTER, MANIFEST, open_export
+from recall.provenance.binding import Binding, describe, differences, under
+from recall.provenance.documents import read_bytes
+from recall.provenance.durable import write_bytes
+from recall.provenance.hashing import file_sha256
+
+PARENT = "parent"
+_FIXED = ("base", "tokenizer", "state")  # the adapter and the tables mean nothing without these
+_ON_REQUEST = ("data", "seed", "training", "trainer")
+_RECORDED = ("code", "numerics")  # the probe shows whether these matter
+
+
+@dataclass(frozen=True)
+class Parent:
+    root: Path
+    stage: Finished
+    report_sha256: str
+
+    @classmethod
+    def open(cls, name: str) -> "Parent":
+        root = Path(name).expanduser()
+        report = finished_report(root)
+        stage = Finished.open(root / report["stages"][-1]) if report["stages"] else None
+        if stage is None or stage.exported_masters.name != ADAPTER:
+            raise InputError(f"{root} is a {report['job']} run, which has no adapter to continue")
+        return cls(root, stage, file_sha256(root / REPORT))
+
+    def changes(self, binding: Binding, allowed: list[str]) -> dict[str, list[Any]]:
+        """The differences to record. Any that the user has not accepted is refused by name."""
+        for name in allowed:
+            if not under(name, _ON_REQUEST + _RECORDED) or not any(under(key, [name]) for key in binding):
+                raise InputError(
+                    f"parent.allow_changed cannot accept {name!r}; it takes keys of the binding under "
+                    f"{', '.join(_ON_REQUEST)}"
+                )
+        found = differences(self.stage.record["binding"], binding)
+        changes = {key: pair for key, pair in found.items() if under(key, _FIXED + _ON_REQUEST + _RECORDED)}
+        if fixed := {key: pair for key, pair in changes.items() if under(key, _FIXED)}:
+            raise InputError(f"{self.root} can only be continued with its own base and state: {describe(fixed)}")
+        if refused := {key: pair for key, pair in changes.items() if not under(key, [*allowed, *_RECORDED])}:
+            names = dict.fromkeys("data.prose" if under(key, ["data.prose"]) else key for key in refused)
+            raise InputError(
+                f"this run differs from its parent {self.root}: {describe(refused)}. Repeat the parent's "
+                f"settings, or accept the difference with 'parent.allow_changed=[{','.join([*allowed, *names])}]'"
+            )
+        return changes
+
+    def copy_into(self, workspace: Workspace) -> Finished:
+        """The calibration and the last stage, so that the new run stands alone. Manifests go last."""
+
+        def copy() -> None:
+            for source, target, names in (
+                (self.root / CALIBRATION, CALIBRATION, [*open_export(self.root / CALIBRATION)["files"], MANIFEST]),
+                (self.stage.folder, PARENT, [*self.stage.record["files"], RECORD]),
+            ):
+                for name in names:
+                    write_bytes(workspace.root / target / name, read_bytes(source / name))
+
+        workspace.team.lead(copy)
+        copied = Finished(workspace.root / PARENT, self.stage.record)
+        copied.add_to(workspace)
+        return copied

@@ -1,0 +1,122 @@
+"""What a model will cost, worked out from its geometry alone."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+import torch
+
+from recall.display import say, show_table
+from recall.errors import InputError
+from recall.jobs.settings import Settings
+from recall.models.adapter import Adapter
+from recall.models.base import compute_dtype, describe
+from recall.models.cache import Cache
+from recall.models.geometry import Geometry
+from recall.models.mamba2 import Mamba2, Variant
+from recall.models.source import Source
+from recall.state.calibration import identity_tables
+from recall.state.formats import S16, StateFormat
+from recall.state.presets import presets
+
+GIB = 2**30
+_RUNTIME = 0.7 * GIB  # the interpreter, torch, the compiled kernels and the corpus
+_KEEP_ACTIVATIONS = 0.25 * GIB  # past this, layers are recomputed in backward
+_TOKENS_A_RECORD = 20  # a tokenizer that spells numbers digit by digit
+_CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
+
+
+@dataclass(frozen=True)
+class Plan:
+    settings: Settings
+    geometry: Geometry
+    device: torch.device
+
+    @classmethod
+    def make(cls, settings: Settings, device: torch.device) -> "Plan":
+        """A preset carries its geometry, so it needs no download."""
+        model = settings.model
+        plan = cls(settings, model.geometry or describe(Source(model.source, model.revision)).geometry, device)
+        settings.state.format(plan.geometry.state_size)
+        return plan
+
+    def _skeleton(self) -> Mamba2:
+        with torch.device("meta"):
+            return Mamba2(self.geometry)
+
+    def cache(self, format: StateFormat) -> Cache:
+        tables = identity_tables(self.geometry.table_shape) if format.tiered else None
+        return self._skeleton().new_cache(Variant(format, tables), 1)
+
+    @property
+    def parameters(self) -> int:
+        return sum(parameter.numel() for parameter in self._skeleton().parameters())
+
+    @property
+    def weight_bytes(self) -> int:
+        return self.parameters * compute_dtype(self.settings.model.dtype, self.device).itemsize
+
+    @property
+    def _tokens(self) -> int:
+        s = self.settings
+        return max(s.training.order.segment, _TOKENS_A_RECORD * max(s.data.cases.train.records))
+
+    @property
+    def _layer_bytes(self) -> float:
+        """What one layer keeps for backward. The CPU scan keeps a state every 32 tokens; the reference
+        keeps two for every token."""
+        g = self.geometry
+        states = g.state_size * (1 / 32 if self.device.type == "cpu" else 2)
+        return 4 * self._tokens * (3 * g.d_model + 3 * g.conv_channels + (8 + states) * g.inner)
+
+    @property
+    def recompute(self) -> bool:
+        chosen = self.settings.training.recompute
+        return self.geometry.layers * self._layer_bytes > _KEEP_ACTIVATIONS if chosen is None else chosen
+
+    def needed_bytes(self, training: bool) -> int:
+        g, s = self.geometry, self.settings
+        logits = 8 * 4 * s.training.logit_chunk * g.vocabulary
+        workspace = s.evaluation.batch_size * self.cache(S16).nbytes + 2 * self._layer_bytes
+        if training:
+            kept = 4 * self._tokens * g.d_model if self.recompute else self._layer_bytes
+            workspace = max(workspace, g.layers * kept + 2 * self._layer_bytes)
+        return int(_RUNTIME + self.weight_bytes + logits + workspace)
+
+    def require_memory(self, training: bool) -> None:
+        needed, free = self.needed_bytes(training), available_bytes(self.device)
+        if self.device.type == "cpu":
+            needed *= self.settings.trainer.devices
+        if self.settings.check_memory and needed > free:
+            raise InputError(
+                f"{self.settings.model.source} needs about {needed / GIB:.1f} GiB on {self.device}, and "
+                f"{free / GIB:.1f} GiB are available; dry_run=true shows the plan, check_memory=false tries anyway"
+            )
+
+    def show(self) -> None:
+        g, s = self.geometry, self.settings
+        with torch.device("meta"):
+            adapter = sum(parameter.numel() for parameter in Adapter(g, 0).parameters())
+        say(
+            f"{s.model.source}: {g.layers} layers, d_model {g.d_model}, H {g.heads}, P {g.head_dim}, "
+            f"N {g.state_size}, G {g.groups}; {self.parameters:,} parameters, and {adapter:,} in the adapter"
+        )
+        rows = []
+        for name, preset in (presets() | {s.state.name: s.state}).items():
+            cache = self.cache(preset.format(g.state_size))
+            each, tables = cache.sequence_bytes, cache.nbytes - cache.sequence_bytes
+            rows.append((name, f"{each:,}", f"{tables:,}", f"{cache.nbytes:,}", f"{(GIB - tables) // each:,}"))
+        show_table("Cache", ("state", "bytes a sequence", "shared tables", "at batch 1", "sequences per GiB"), rows)
+        say(
+            f"Estimated memory on {self.device.type}: {self.needed_bytes(True) / GIB:.1f} GiB for training and "
+            f"{self.needed_bytes(False) / GIB:.1f} GiB for evaluation, of which {self.weight_bytes / GIB:.1f} GiB "
+            f"are weights. Layers are {'recomputed in' if self.recompute else 'kept for'} backward."
+        )
+
+
+def available_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0]
+    free = psutil.virtual_memory().available + psutil.Process().memory_info().rss
+    limit = _CGROUP_LIMIT.read_text().strip() if _CGROUP_LIMIT.exists() else "max"  # a container's own limit
+    return int(free if limit == "max" else min(free, int(limit)))

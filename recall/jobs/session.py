@@ -1,0 +1,83 @@
+"""What every job is handed, and the numerical mode that it runs in."""
+
+import os
+import shlex
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from importlib.metadata import version
+from pathlib import Path
+
+import torch
+
+from recall import display
+from recall.errors import InputError, Interrupted, RecallError
+from recall.jobs.settings import Settings
+from recall.models.base import compute_dtype
+from recall.provenance.binding import Binding, flatten, under
+from recall.provenance.hashing import code_sha256
+from recall.training.team import Team, join
+
+
+@dataclass(frozen=True)
+class Session:
+    settings: Settings
+    team: Team
+    program: list[str]  # how the user calls Recall
+    overrides: list[str]  # and what they typed after it
+
+    def with_settings(self, settings: Settings) -> "Session":
+        return replace(self, settings=settings)
+
+    def gave(self, *names: str) -> bool:
+        """Whether the command line sets one of `names`, or a key beneath one."""
+        return any(under(_key(override), names) for override in self.overrides)
+
+    def resume_command(self, out: Path) -> str:
+        kept = [override for override in self.overrides if _key(override) not in ("out", "resume")]
+        return shlex.join([*self.program, *kept, f"out={out}", "resume=true"])
+
+    def numerics(self) -> Binding:
+        """How this process computes, for a binding."""
+        device = self.team.device
+        numerics = {
+            "device": device.type,
+            "dtype": str(compute_dtype(self.settings.model.dtype, device)).removeprefix("torch."),
+            "scan": "cpu" if device.type == "cpu" else "reference",
+            "matmul_precision": torch.get_float32_matmul_precision(),
+            "tf32": torch.backends.cuda.matmul.allow_tf32,
+            "autocast": torch.is_autocast_enabled(device.type),
+            "threads": torch.get_num_threads(),
+        }
+        code = {**code_sha256(), **{library: version(library) for library in ("torch", "numba")}}
+        return flatten({"numerics": numerics, "code": code, "trainer": {"ranks": self.team.size}})
+
+
+def _key(override: str) -> str:
+    return override.split("=")[0].lstrip("+~")
+
+
+@contextmanager
+def open_session(settings: Settings, program: list[str], overrides: list[str]) -> Iterator[Session]:
+    """Whatever is changed for the whole process is put back afterwards."""
+    trainer = settings.trainer
+    threads, precision = torch.get_num_threads(), torch.get_float32_matmul_precision()
+    deterministic, quiet = torch.are_deterministic_algorithms_enabled(), display.console.quiet
+    with join(trainer.accelerator, trainer.devices, trainer.num_nodes) as team:
+        try:
+            display.console.quiet = quiet or not team.leads
+            torch.set_num_threads(settings.threads or threads)
+            torch.set_float32_matmul_precision("highest")
+            if team.device.type == "cuda":
+                os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+                torch.use_deterministic_algorithms(True)
+            yield Session(settings, team, program, overrides)
+        except RecallError as error:
+            error.echoed = not team.leads and isinstance(error, InputError | Interrupted)
+            raise
+        finally:
+            display.console.quiet = quiet
+            torch.set_num_threads(threads)
+            torch.set_float32_matmul_precision(precision)
+            if team.device.type == "cuda":
+                torch.use_deterministic_algorithms(deterministic)

@@ -1,0 +1,167 @@
+"""The whole configuration, typed and checked. Every default lives in `conf/`."""
+
+from typing import Literal
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+
+from recall.data.cases import Split
+from recall.data.corpus import Dataset
+from recall.evaluation.comparison import Statistics
+from recall.models.geometry import Geometry
+from recall.schema import Schema
+from recall.state.presets import StatePreset
+from recall.training.pretrain import PretrainSettings
+from recall.training.resurface import TrainingSettings
+
+Factors = tuple[NonNegativeFloat, NonNegativeFloat]  # of the rates, at a stage's first and last update
+
+
+class Tuned(Schema):
+    weights_sha256: str
+    rate_multiplier: PositiveFloat
+
+
+class ModelSettings(Schema):
+    source: str
+    revision: str | None
+    tokenizer: str | None
+    dtype: Literal["auto", "float32", "float16", "bfloat16"]
+    geometry: Geometry | None
+    weights_sha256: str | None
+    tokenizer_sha256: str | None
+    dataset: Dataset | None
+    tuned: Tuned | None
+
+
+class Splits(Schema):
+    train: Split
+    dev: Split
+    confirm: Split
+
+    @model_validator(mode="after")
+    def _evaluation_is_unseen(self) -> "Splits":
+        for name, split in (("dev", self.dev), ("confirm", self.confirm)):
+            if split.control is None:
+                raise ValueError(f"{name} needs control bases")
+            if max(split.keys[0], self.train.keys[0]) < min(split.keys[1], self.train.keys[1]):
+                raise ValueError(f"the keys of {name} overlap those of train")
+        if self.train.control is not None:
+            raise ValueError("train has no controls")
+        return self
+
+
+class DataSettings(Schema):
+    prose: str | None
+    window: PositiveInt
+    windows: PositiveInt
+    cases: Splits
+
+
+class CalibrationSettings(Schema):
+    method: Literal["magnitude"]
+    windows: PositiveInt
+    tokens: PositiveInt
+
+
+class EvaluationSettings(Schema):
+    split: Literal["dev", "confirm"]
+    samples: PositiveInt | None
+    windows: PositiveInt
+    window: PositiveInt
+    max_new_tokens: PositiveInt
+    batch_size: PositiveInt
+    statistics: Statistics
+
+
+class FirstStage(Schema):
+    updates: PositiveInt
+    factors: Factors
+
+
+class NextStage(FirstStage):
+    later_factors: Factors | None
+
+
+class Stages(Schema):
+    resurface: FirstStage
+    resurface_more: NextStage
+
+
+class ParentSettings(Schema):
+    run: str | None
+    allow_changed: list[str]
+
+
+class TrainerSettings(Schema):
+    accelerator: Literal["cpu", "gpu", "cuda"]
+    devices: int = Field(ge=1, le=64)
+    num_nodes: PositiveInt
+    log_every_n_steps: PositiveInt
+    enable_progress_bar: bool
+
+
+class CheckpointSettings(Schema):
+    every: PositiveInt
+    seconds: PositiveFloat
+
+
+class GenerateSettings(Schema):
+    max_new_tokens: NonNegativeInt
+    temperature: NonNegativeFloat
+    top_k: PositiveInt | None
+    top_p: float
+    batch_size: PositiveInt
+
+
+class PublishedSettings(Schema):
+    adapter: str | None
+    calibration: str | None
+
+
+class AuditSettings(Schema):
+    replay: bool
+
+
+class BenchmarkSettings(Schema):
+    tokens: PositiveInt
+    repeats: PositiveInt
+
+
+class Settings(Schema):
+    job: str
+    out: str | None
+    resume: bool
+    run: str | None
+    parent: ParentSettings
+    seed: int = Field(ge=0, lt=2**63)
+    threads: int | None = Field(ge=1, le=1024)
+    dry_run: bool
+    check_memory: bool
+    trainer: TrainerSettings
+    checkpoint: CheckpointSettings
+    model: ModelSettings
+    state: StatePreset
+    calibration: CalibrationSettings
+    data: DataSettings
+    training: TrainingSettings
+    stages: Stages
+    evaluation: EvaluationSettings
+    pretrain: PretrainSettings
+    prompt: str | None
+    prompts: str | None
+    generate: GenerateSettings
+    published: PublishedSettings
+    audit: AuditSettings
+    benchmark: BenchmarkSettings
+
+    @model_validator(mode="after")
+    def _everything_fits_in_a_window(self) -> "Settings":
+        for key, size, limit_key, limit in (
+            ("training.order.segment", self.training.order.segment, "data.window", self.data.window),
+            ("training.probe_tokens", self.training.probe_tokens, "data.window", self.data.window),
+            ("calibration.tokens", self.calibration.tokens, "data.window", self.data.window),
+            ("calibration.windows", self.calibration.windows, "data.windows", self.data.windows),
+        ):
+            if size > limit:
+                raise ValueError(f"{key}={size} is more than {limit_key}={limit}")
+        return self

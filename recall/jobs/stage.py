@@ -1,0 +1,188 @@
+"""Running one stage of any recipe: smoke run, start or resume, guards, export, and the stage's record."""
+
+import shutil
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from recall.callbacks.admission import Admission
+from recall.callbacks.continuation import Continuation
+from recall.callbacks.exporting import Exporting
+from recall.callbacks.final_state import FinalState
+from recall.callbacks.journal import JOURNAL, Journal
+from recall.callbacks.progress_bar import ProgressBar
+from recall.callbacks.saving import Saving
+from recall.callbacks.scalars import Scalars
+from recall.callbacks.scaler_transition import ScalerTransition
+from recall.callbacks.stopping import Stopping
+from recall.display import say
+from recall.errors import ProofError
+from recall.jobs.workspace import Workspace
+from recall.provenance.binding import describe, differences
+from recall.provenance.documents import Document, read_manifest, write_manifest
+from recall.provenance.durable import writing
+from recall.training.checkpoint import Checkpoint, checkpoint_path, saved_checkpoints
+from recall.training.fit import fit
+from recall.training.progress import Lineage
+from recall.training.recipe import Hook, Recipe, Stage
+
+RECORD, EXPORT = "stage.json", "export"
+
+
+@dataclass(frozen=True)
+class Finished:
+    """A finished stage on disk. Opening one checks every file against its record."""
+
+    folder: Path
+    record: Document
+
+    @classmethod
+    def open(cls, folder: Path) -> "Finished":
+        return cls(folder, read_manifest(folder / RECORD, "stage"))
+
+    @property
+    def files(self) -> dict[Path, str]:
+        return {self.folder / name: sha256 for name, sha256 in self.record["files"].items()}
+
+    @property
+    def checkpoint(self) -> Path:
+        return checkpoint_path(self.folder, self.record["progress"]["updates"])
+
+    @property
+    def export(self) -> Path:
+        return self.folder / EXPORT
+
+    @property
+    def exported_masters(self) -> Path:
+        return self.export / str(self.record["masters_file"])
+
+    @property
+    def lineage(self) -> Lineage:
+        """What a stage that continues this one inherits."""
+        return Lineage([*self.record["lineage"]["ancestors"], self.files[self.checkpoint]], self.record["totals"])
+
+    def add_to(self, workspace: Workspace) -> None:
+        workspace.keep(self.folder / RECORD, self.record)
+        workspace.stages.append(self.folder.name)
+        workspace.checks |= {f"{self.folder.name}.{name}": x for name, x in self.record["receipts"].items()}
+
+
+@dataclass(frozen=True)
+class Training:
+    """What a job says about a stage."""
+
+    stage: Stage
+    build: Callable[[], Recipe[Any]]
+    guards: Callable[[Path], list[Hook]]  # given the folder that the export will be in
+    export: Callable[[Any, Path], None]
+    masters_file: str  # within the export
+    parent: Finished | None = None
+
+    def recipe(self, resumed: Checkpoint | None = None) -> Recipe[Any]:
+        recipe = self.build()
+        if resumed is not None:
+            resumed.resume_in(recipe)
+        elif self.parent is not None:
+            Checkpoint.read(self.parent.checkpoint).continue_in(recipe)
+        return recipe
+
+
+def run_stage(workspace: Workspace, training: Training) -> Finished:
+    stage, team = training.stage, workspace.team
+    folder = workspace.root / stage.name
+    latest = team.lead(lambda: _latest_checkpoint(folder))
+    if team.lead((folder / RECORD).exists):
+        say(f"{stage.name}: finished already")
+    else:
+        _train(workspace, training, folder, latest)
+    finished = Finished.open(folder)
+    _require_same_binding(finished.record, stage, folder)
+    finished.add_to(workspace)
+    return finished
+
+
+def _require_same_binding(record: Document, stage: Stage, path: Path) -> None:
+    if changes := differences(record["binding"], stage.binding):
+        raise ProofError(f"{path} was made under another binding: {describe(changes)}")
+
+
+def _latest_checkpoint(folder: Path) -> Path | None:
+    for path in reversed(saved_checkpoints(folder)):
+        try:
+            Checkpoint.read(path)
+        except ProofError as error:
+            say(f"{error}. It is set aside, and the stage goes back to the checkpoint before it, or to its start.")
+            with writing(folder):
+                (folder / RECORD).unlink(missing_ok=True)
+                path.replace(path.with_suffix(".damaged"))
+        else:
+            return path
+    return None
+
+
+def _train(workspace: Workspace, training: Training, folder: Path, latest: Path | None) -> None:
+    stage, options = training.stage, workspace.settings.trainer
+    if latest is None:
+        evidence = _smoke_run(workspace, training)
+        recipe = training.recipe()
+        recipe.attest("smoke", **evidence)
+    else:
+        checkpoint = Checkpoint.read(latest)
+        _require_same_binding(checkpoint.record, stage, latest)
+        recipe = training.recipe(checkpoint)
+        say(f"{stage.name}: resuming after update {recipe.progress.updates}")
+    recorders: list[Hook] = []
+    if workspace.team.leads:
+        recorders = [
+            Journal(folder),
+            Scalars(workspace.root / "tensorboard", folder / JOURNAL, options.log_every_n_steps),
+        ]
+        recorders += [ProgressBar()] if options.enable_progress_bar else []
+    saving = _saving(workspace, folder)
+    # Recorders come before guards, so that a faulty attempt is in the journal.
+    hooks = [Stopping(workspace.stop, saving), Admission("smoke"), *recorders]
+    fit(recipe, hooks + _guarded(training, recipe, folder, saving), options.num_nodes)
+    record = {
+        "name": stage.name,
+        "progress": asdict(recipe.progress),
+        "schedule": stage.schedule.plain(),
+        "lineage": asdict(stage.lineage),
+        "totals": recipe.totals(),
+        "masters_file": training.masters_file,
+        "receipts": dict(sorted(recipe.receipts.items())),
+        "binding": stage.binding,
+    }
+    files = [folder / JOURNAL, checkpoint_path(folder, recipe.progress.updates)]
+    workspace.team.lead(
+        lambda: write_manifest(folder / RECORD, "stage", record, [*files, *(folder / EXPORT).glob("[!.]*")])
+    )
+
+
+def _saving(workspace: Workspace, folder: Path) -> Saving:
+    return Saving(folder, workspace.settings.checkpoint.every, workspace.settings.checkpoint.seconds)
+
+
+def _guarded(training: Training, recipe: Recipe[Any], folder: Path, saving: Saving) -> list[Hook]:
+    """The export is written first, so that each guard's last look is at the files on disk."""
+    export = folder / EXPORT
+    hooks: list[Hook] = [Exporting(lambda: training.export(recipe, export))]
+    if (parent := training.parent) is not None:
+        hooks.append(Continuation(parent.checkpoint, parent.exported_masters))
+    if training.stage.scaler is not None:
+        hooks.append(ScalerTransition(training.stage.scaler.growth_interval))
+    return [*hooks, *training.guards(export), saving, FinalState(folder, export / training.masters_file)]
+
+
+def _smoke_run(workspace: Workspace, training: Training) -> dict[str, Any]:
+    """One update under every guard, in a folder that is thrown away."""
+    folder, recipe = workspace.root / ".smoke", training.recipe()
+    recipe.stop_at, saving = 1, _saving(workspace, folder)
+    try:
+        hooks = [Stopping(workspace.stop, saving), *_guarded(training, recipe, folder, saving)]
+        fit(recipe, hooks, workspace.settings.trainer.num_nodes)
+        checks = workspace.team.gather(sorted(recipe.receipts))[0]  # and every rank is done with the folder
+    finally:
+        if workspace.team.leads:
+            shutil.rmtree(folder, ignore_errors=True)
+    return {"checks": checks, "attempts": recipe.progress.attempts}

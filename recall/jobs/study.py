@@ -1,0 +1,114 @@
+"""The base and the data of a job, loaded, checked and hashed before any folder is made."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from torch import Tensor
+
+from recall.data.cases import Case, make_cases
+from recall.data.corpus import Corpus, read_corpus
+from recall.data.windows import evaluation_windows, tokenize, training_windows
+from recall.display import say
+from recall.errors import InputError
+from recall.jobs.plan import Plan
+from recall.jobs.session import Session
+from recall.jobs.settings import Settings
+from recall.models.base import Base, load_base
+from recall.models.source import Source
+from recall.models.tokenizer import Tokenizer
+from recall.provenance.binding import Binding, describe, differences, flatten
+from recall.provenance.hashing import data_sha256, tensors_sha256
+from recall.state.formats import StateFormat
+
+
+def open_base(session: Session, training: bool = False) -> Base:
+    """Refuses a base that does not fit in memory, or is not the one that its preset pins."""
+    model = session.settings.model
+    Plan.make(session.settings, session.team.device).require_memory(training)
+    base = load_base(Source(model.source, model.revision), session.team.device, model.dtype, model.tokenizer)
+    pinned: dict[str, Any] = model.model_dump(include={"geometry", "weights_sha256", "tokenizer_sha256"})
+    found = {
+        "geometry": asdict(base.model.geometry),
+        "weights_sha256": base.weights_sha256,
+        "tokenizer_sha256": base.tokenizer_sha256,
+    }
+    given = [key for key, value in pinned.items() if value is not None]
+    if changes := differences(*(flatten({key: side[key] for key in given}, "model.") for side in (pinned, found))):
+        raise InputError(f"{model.source} is not the model that its preset describes: {describe(changes)}")
+    return base
+
+
+def open_corpus(settings: Settings) -> Corpus:
+    corpus = read_corpus(settings.data.prose, settings.model.dataset)
+    if corpus.repeats:
+        say(f"{corpus.repeats} training line(s) also stand in the evaluation text, and are left out of training.")
+    return corpus
+
+
+def evaluation_cases(settings: Settings) -> list[Case]:
+    split = getattr(settings.data.cases, settings.evaluation.split)
+    return make_cases(settings.evaluation.split, split, settings.evaluation.samples)
+
+
+@dataclass(frozen=True)
+class Exam:
+    """What arms are scored on."""
+
+    cases: list[Case]
+    windows: list[Tensor]
+    binding: Binding
+
+    @classmethod
+    def prepare(cls, settings: Settings, corpus: Corpus, tokenizer: Tokenizer) -> "Exam":
+        options, tokens = settings.evaluation, tokenize(corpus.evaluation, tokenizer)
+        least = min(options.window, settings.training.order.segment)
+        if len(tokens) <= least:
+            raise InputError(
+                f"the corpus is too short: its evaluation part ({corpus.split}) has {len(tokens)} tokens, "
+                f"and more than {least} are needed"
+            )
+        cases, windows = evaluation_cases(settings), evaluation_windows(tokens, options.window, options.windows)
+        hashes = {
+            "cases": data_sha256([asdict(case) for case in cases]),
+            "prose": tensors_sha256({str(index): window for index, window in enumerate(windows)}),
+            "targets": sum(len(window) - 1 for window in windows),
+        }
+        return cls(cases, windows, flatten({"evaluation": options.plain() | hashes}))
+
+
+@dataclass(frozen=True)
+class Study:
+    base: Base
+    format: StateFormat
+    windows: Tensor  # of training prose
+    exam: Exam
+    binding: Binding  # without the exam's, which a continuation is free to change
+
+    @classmethod
+    def prepare(cls, session: Session, training: bool = False) -> "Study":
+        settings, data = session.settings, session.settings.data
+        corpus = open_corpus(settings)
+        base = open_base(session, training)
+        format = settings.state.format(base.model.geometry.state_size)
+        tokens = tokenize(corpus.train, base.tokenizer)
+        windows = training_windows(tokens, data.window, data.windows)
+        if len(windows) < settings.calibration.windows:
+            raise InputError(
+                f"the corpus is too short: its training part has {len(tokens):,} tokens, and at least "
+                f"{settings.calibration.windows * data.window:,} ({settings.calibration.windows} windows of "
+                f"{data.window}) are needed"
+            )
+        exam = Exam.prepare(settings, corpus, base.tokenizer)
+        fewer = f" (the corpus is too small for {data.windows})" if len(windows) < data.windows else ""
+        say(f"Prose: {len(windows)} training windows{fewer}; {len(exam.windows)} for evaluation, from {corpus.split}.")
+        binding = {
+            "base": base.sha256,
+            "tokenizer": base.tokenizer_sha256,
+            "state": asdict(format),
+            "data.prose": {"text": corpus.sha256, "count": len(windows), "length": data.window},
+        }
+        return cls(base, format, windows, exam, flatten(binding) | windows_binding(windows) | session.numerics())
+
+
+def windows_binding(windows: Tensor) -> Binding:
+    return {"data.prose.tokens": tensors_sha256({"windows": windows})}

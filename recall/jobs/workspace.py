@@ -1,0 +1,149 @@
+"""A run folder: claimed by one process, bound to one configuration, and closed by its report."""
+
+import platform
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from datetime import datetime
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import torch
+from filelock import FileLock, Timeout
+
+from recall.display import progress, say
+from recall.errors import InputError, Interrupted, StorageError
+from recall.jobs.session import Session
+from recall.jobs.settings import Settings
+from recall.provenance.binding import Binding, describe, differences
+from recall.provenance.documents import Document, read_document, read_manifest, write_manifest
+from recall.provenance.durable import make_folder, writing
+from recall.training.stop import StopRequest, stop_if
+
+REPORT = "report.json"
+_RUNS = Path("runs")
+
+
+def check_out(settings: Settings) -> None:
+    """Called before anything slow, and again by the claim itself."""
+    if settings.out is None:
+        if settings.resume:
+            raise InputError("resume=true needs out=DIR, the run to resume")
+        return
+    out = Path(settings.out).expanduser()
+    if not settings.resume and out.exists():
+        raise InputError(f"{out} exists already and is never overwritten; choose another out=, or add resume=true")
+    if settings.resume and not out.is_dir():
+        raise InputError(f"there is no run in {out} to resume; leave out resume=true to start one")
+    if settings.resume and not (out / REPORT).exists() and any(out.glob("[!.]*")):
+        raise InputError(f"{out} is not a run: it has no {REPORT}")
+
+
+def finished_report(folder: Path) -> Document:
+    """The report of a complete run, once every file that it lists is found unchanged."""
+    if not (folder / REPORT).is_file():
+        raise InputError(f"{folder} is not a run: it has no {REPORT}")
+    report = read_manifest(folder / REPORT, "report")
+    if not report["complete"]:
+        raise InputError(f"the run in {folder} is not complete ({report['error']}); finish it with resume=true")
+    return report
+
+
+class Workspace:
+    def __init__(self, session: Session, root: Path, binding: Binding, stop: StopRequest) -> None:
+        self.session, self.root, self.binding, self.stop = session, root, binding, stop
+        self.settings, self.team = session.settings, session.team
+        self.checks: dict[str, Document] = {}
+        self.stages: list[str] = []  # folders of finished stages, oldest first
+        self.exports: dict[str, str] = {}  # the folder of each arm that has one
+        self._files: set[Path] = set()
+
+    def keep(self, path: Path, listed: Document | None = None) -> None:
+        """Have the report vouch for a file, and for the files of the manifest `listed` that it holds."""
+        self._files |= {path, *(path.parent / name for name in (listed or {}).get("files", ()))}
+
+    def stop_if_asked(self) -> None:
+        stop_if(self.team.largest(self.stop.signal))
+
+    def progress(self, title: str, total: int) -> AbstractContextManager[Callable[[int, str], None]]:
+        return progress(title, total, shown=self.settings.trainer.enable_progress_bar)
+
+    def _write(self, error: str | None, **results: Any) -> Document:
+        report = {
+            "complete": error is None,
+            "error": error,
+            "job": self.settings.job,
+            **results,
+            "checks": self.checks,
+            "stages": self.stages,
+            "exports": self.exports,
+            "binding": self.binding,
+            "settings": self.settings.plain(),
+            "environment": {
+                "python": platform.python_version(),
+                "machine": f"{platform.system()} {platform.machine()} {torch.backends.cpu.get_cpu_capability()}",
+                **{library: version(library) for library in ("lightning", "tokenizers", "numpy")},
+            },
+        }
+        return write_manifest(self.root / REPORT, "report", report, () if error else self._files)
+
+    def finish(self, **results: Any) -> Document:
+        report = self.team.lead(lambda: self._write(None, **results))
+        say(f"Report: {self.root / REPORT}")
+        return report
+
+    def _begin(self) -> bool:
+        """Returns whether the run is complete already."""
+        if (self.root / REPORT).exists():
+            before = read_document(self.root / REPORT, "report")
+            if changes := differences(before["binding"], self.binding):
+                upgraded = any(key.startswith("code.") for key in changes)
+                advice = "; after an upgrade, continue a finished run with parent=DIR" if upgraded else ""
+                raise InputError(f"cannot resume {self.root}: {describe(changes)}{advice}")
+            if before["complete"]:
+                return True
+        self._write("it is still running, or was killed")
+        return False
+
+
+def _claim(settings: Settings, held: ExitStack) -> Path:
+    check_out(settings)
+    if settings.out is None:
+        make_folder(_RUNS)
+        with writing(_RUNS):
+            root = Path(tempfile.mkdtemp(prefix=f"{datetime.now():%Y-%m-%d_%H-%M-%S}_{settings.job}_", dir=_RUNS))
+            root.chmod(_RUNS.stat().st_mode)
+    else:
+        root = Path(settings.out).expanduser()
+        make_folder(root.parent)
+        with writing(root):
+            root.mkdir(exist_ok=settings.resume)
+    with writing(root):
+        try:
+            held.enter_context(FileLock(root / ".lock", timeout=0))
+        except Timeout:
+            raise InputError(f"{root} is in use by another process") from None
+    return root
+
+
+@contextmanager
+def open_workspace(session: Session, binding: Binding) -> Iterator[Workspace]:
+    """Until `finish`, the report says `complete: false`, and why."""
+    team = session.team
+    with ExitStack() as held:
+        stop = held.enter_context(StopRequest().installed())
+        root = team.lead(lambda: _claim(session.settings, held))
+        workspace = Workspace(session, root, {"job": session.settings.job, **binding}, stop)
+        complete = team.lead(workspace._begin)
+        say(f"{'Resuming' if session.settings.resume else 'Run folder'}: {root}")
+        try:
+            yield workspace
+        except Exception as error:
+            if team.leads and not complete:
+                with suppress(StorageError):  # the report written at the start is still true
+                    workspace._write(str(error) or type(error).__name__)
+            if isinstance(error, Interrupted):
+                advice = f"{error}; nothing is lost. Resume with:\n{session.resume_command(root)}"
+                raise Interrupted(error.signal, advice) from None
+            raise
