@@ -1,7 +1,7 @@
 """Lookup episodes, which teach a new base to recall without showing it the benchmark's prompts.
 
-An episode lists records in a form drawn for it alone, then asks for each record once. Its wording is
-random punctuation and word fragments, and a draw that equals one of the benchmark's record forms is rejected.
+An episode lists records in a form drawn for it alone, then asks for as many keys, some of them not listed. Its
+wording is random punctuation and word fragments, and a draw that equals a record form of the benchmark is rejected.
 """
 
 import random
@@ -14,6 +14,7 @@ from recall.data.cases import FORMS, SIX_DIGITS
 from recall.models.tokenizer import Tokenizer
 from recall.schema import Schema
 
+UNKNOWN = "?"
 _MARKS = ":=->~|/*,;#+.?"
 _ENDS = ("\n", "\n", "\n", ".\n", ";\n", ",\n", "; ", ", ", ". ")
 _BAND_WIDTHS = (20_000, 80_000, 300_000, len(SIX_DIGITS))  # narrow ones make both tokens of a key matter
@@ -26,6 +27,7 @@ class Style(Schema):
     query: NonNegativeInt  # the same for a reworded query
     aside: NonNegativeInt  # at most this many in the title, and again between records and queries
     reworded: float = Field(ge=0, le=1)  # the share of queries that do not repeat the record's form
+    absent: float = Field(ge=0, lt=1)  # the share that ask for a key that is not listed
 
 
 @dataclass(frozen=True)
@@ -69,7 +71,8 @@ def make_episode(rng: random.Random, fragments: list[str], records: int, style: 
         if all(f"{before}{{k}}{between} {{v}}" != record.rstrip(".") for record, _ in FORMS):
             break
     end = rng.choice(_ENDS)
-    pairs = list(zip(_numbers(rng, records), _numbers(rng, records), strict=True))
+    keys = _numbers(rng, 2 * records)
+    pairs, unlisted = list(zip(keys[:records], _numbers(rng, records), strict=True)), keys[records:]
     title, interlude = (_phrase(rng, fragments, style.aside).lstrip() for _ in range(2))
     text = title and title + _marks(rng) + "\n"
     text += "".join(f"{before}{key}{between} {value}{end}" for key, value in pairs)
@@ -77,8 +80,9 @@ def make_episode(rng: random.Random, fragments: list[str], records: int, style: 
     answers = []
     for key, value in rng.sample(pairs, records):
         opening, closing = _wording(rng, fragments, style.query) if rng.random() < style.reworded else form
-        text += f"{opening}{key}{closing}"
-        answer = f" {value}{end[0]}"
+        asked, found = (unlisted.pop(), UNKNOWN) if rng.random() < style.absent else (key, value)
+        text += f"{opening}{asked}{closing}"
+        answer = f" {found}{end[0]}"
         answers.append((len(text), len(text) + len(answer)))
         text += answer + end[1:]
     return Episode(text, answers)

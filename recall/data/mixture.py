@@ -20,7 +20,9 @@ class MixtureSettings(Schema):
     episode_tokens: NonNegativeInt  # rows are added until they hold this many; 0 trains on prose alone
     first_records: int = Field(ge=1, le=1000)
     last_records: int = Field(ge=1, le=1000)
-    ramp: float = Field(gt=0, le=1)  # the share of the run over which the first grows to the last
+    ramp: float = Field(
+        gt=0, le=1
+    )  # the share of the run over which the records, and the absent keys, grow to their full number
     style: Style
 
 
@@ -38,11 +40,15 @@ class MixtureStream:
     tokenizer: JsonTokenizer
     fragments: list[str]
 
+    def _ramp(self, index: int) -> float:
+        """Slow at first: matching keys has to be learnt on easy episodes."""
+        return min(index / (self.settings.ramp * self.updates), 1) ** 2
+
     def _records(self, index: int) -> int:
-        """Between half the curriculum's present limit and all of it; the same on every rank."""
+        """Between a third of the curriculum's present limit and all of it; the same on every rank."""
         s = self.settings
-        most = round(s.first_records + (s.last_records - s.first_records) * min(index / (s.ramp * self.updates), 1))
-        return random.Random(derive_seed(self.seed, "records", index)).randint((most + 1) // 2, most)
+        most = round(s.first_records + (s.last_records - s.first_records) * self._ramp(index))
+        return random.Random(derive_seed(self.seed, "records", index)).randint((most + 2) // 3, most)
 
     def describe(self, index: int) -> dict[str, Any]:
         return {"records": self._records(index)}
@@ -53,13 +59,14 @@ class MixtureStream:
         prose = torch.stack([self.prose[start : start + s.prose_tokens + 1] for start in starts]).long()
         batch = {"prose_ce": Rows(prose, torch.ones_like(prose, dtype=torch.bool))}
         if s.episode_tokens:
-            batch["answer_ce"] = self._episodes(rng, self._records(index))
+            style = s.style.model_copy(update={"absent": s.style.absent * self._ramp(index)})
+            batch["answer_ce"] = self._episodes(rng, self._records(index), style)
         return batch
 
-    def _episodes(self, rng: random.Random, records: int) -> Rows:
+    def _episodes(self, rng: random.Random, records: int, style: Style) -> Rows:
         rows: list[Rows] = []
         while (total := sum(len(row.tokens) for row in rows)) < self.settings.episode_tokens:
-            rows.append(self._encode(make_episode(rng, self.fragments, records, self.settings.style)))
+            rows.append(self._encode(make_episode(rng, self.fragments, records, style)))
         # Cut to the mean length: a long row loses its last queries, and little is padding.
         length = total // len(rows)
         columns = zip(*rows, strict=True)

@@ -79,7 +79,7 @@ class AdapterProtocol:
         base, settings, team = self.study.base, self.session.settings, self.session.team
         schedule, lineage = stage_schedule(settings.stages, parent), parent.lineage if parent else Lineage()
         listed = {calibration / name: sha256 for name, sha256 in open_export(calibration)["files"].items()}
-        binding = self.binding | {
+        binding: Binding = self.binding | {
             "calibration": file_sha256(calibration / MANIFEST),
             **flatten({"stage": schedule.plain()}),
             "parent.lineage": data_sha256(asdict(lineage)),

@@ -15,6 +15,7 @@ from recall.jobs.workspace import open_workspace
 from recall.kernels import chunked
 from recall.kernels.scan import scan
 from recall.provenance.binding import flatten, receipt
+from recall.provenance.documents import Document
 from recall.state.formats import FP32, StateFormat
 
 _SHAPES = {"bundled base": (16, 16, 1, 128), "mamba2-130m": (24, 64, 1, 128)}  # H, P, G, N of one layer
@@ -29,7 +30,7 @@ def run(session: Session) -> None:
         raise InputError("the benchmark times the CPU kernel; leave out trainer.accelerator")
     formats = {shape: settings.state.format(sizes[-1]) for shape, sizes in _SHAPES.items()}
     with open_workspace(session, flatten({"benchmark": options.plain()}) | session.numerics()) as workspace:
-        timings = []
+        timings: list[Document] = []
         for shape, sizes in _SHAPES.items():
             inputs = _inputs(options.tokens, *sizes)
             workspace.checks[f"agreement, {shape}"] = receipt(workspace.binding, error=_agree(inputs, formats[shape]))

@@ -39,9 +39,7 @@ class Earlier:
         report = finished_report(root)
         exports = {arm: root / folder for arm, folder in report["exports"].items()}
         if not exports:
-            raise InputError(
-                f"{root} is a {report['job']} run, which has no calibration or adapter; a base is given as model.source="
-            )
+            raise InputError(f"{root} is a {report['job']} run, which has no export; a base is given as model.source=")
         return cls(exports, open_export([*exports.values()][-1]), report)
 
     def adopt(self, session: Session) -> Session:

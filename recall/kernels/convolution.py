@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import numpy as np
 import torch
 from numba import prange
 from torch import Tensor
@@ -11,7 +10,7 @@ from torch.autograd.function import once_differentiable
 from recall.kernels import rowwise
 from recall.kernels.activation import sigmoid
 from recall.kernels.lanes import Lanes, W, load, multiply_add, splat, store, through_fp16
-from recall.kernels.launch import Array, inner, launch, threaded
+from recall.kernels.launch import Array, inner, launch, signed, threaded
 
 _TILE = 64  # tokens that sum their weight gradient together
 
@@ -55,7 +54,7 @@ def _forward(
 ) -> None:
     T, channels, taps, half = shape
     for item in prange(x.size // channels):
-        row = np.int64(item)
+        row = signed(item)
         b, t = row // T, row % T
         for c in range(0, channels, W):
             z = load(bias, c)
@@ -78,7 +77,7 @@ def _backward(
     T, channels, taps, half = shape
     rows = x.size // channels
     for item in prange((rows + _TILE - 1) // _TILE):
-        tile = np.int64(item)
+        tile = signed(item)
         for row in range(tile * _TILE, min((tile + 1) * _TILE, rows)):
             b, t = row // T, row % T
             for c in range(0, channels, W):

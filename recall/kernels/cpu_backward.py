@@ -10,7 +10,7 @@ from numba import prange
 
 from recall.kernels.cpu_forward import SCALE_ROWS, SPAN, Layout, Shape, advance, copy_block
 from recall.kernels.lanes import W, load, multiply_add, row_totals, splat, splat_at, store, total
-from recall.kernels.launch import Array, inner, threaded
+from recall.kernels.launch import Array, inner, signed, threaded
 
 
 @inner
@@ -86,7 +86,7 @@ def backward(
     batch, T, H, P, G, N = shape
     kind, int8, live = layout
     for item in prange(batch * H // team_size):
-        team = np.int64(item)
+        team = signed(item)
         for head in range(team * team_size, (team + 1) * team_size):
             for p in range(0, P, W):
                 _reverse_block(

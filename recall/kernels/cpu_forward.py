@@ -22,7 +22,7 @@ from recall.kernels.lanes import (
     through_fp16,
     total,
 )
-from recall.kernels.launch import Array, inner, threaded
+from recall.kernels.launch import Array, inner, signed, threaded
 from recall.state.formats import INT4_MAX, INT8_MAX, MIN_STEP
 
 FP32, FP16, TIERED = range(3)
@@ -181,7 +181,7 @@ def forward(
             dot += B[shared * N + n] * C[shared * N + n]
         passing[shared] = dot
     for item in prange(batch * H * blocks):
-        block = np.int64(item)
+        block = signed(item)
         head, p = block // blocks, block % blocks * W
         h = np.zeros(size, np.float32)
         _unpack(h, (old8, old4, old_floats), (kind, int8, live), head, P, p)

@@ -20,6 +20,7 @@ threaded: Callable[[Kernel], Kernel] = numba.njit(
     cache=True,
     parallel=dict.fromkeys(("comprehension", "reduction", "inplace_binop", "setitem", "numpy"), False),
 )
+signed: Callable[[int], int] = numba.int64  # a `prange` index is unsigned, and mixing signs gives floats
 
 
 def _flat(argument: Any) -> Any:

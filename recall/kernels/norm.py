@@ -11,7 +11,7 @@ from torch.autograd.function import once_differentiable
 from recall.kernels import rowwise
 from recall.kernels.activation import sigmoid
 from recall.kernels.lanes import W, load, multiply_add, splat, store, total
-from recall.kernels.launch import Array, launch, threaded
+from recall.kernels.launch import Array, launch, signed, threaded
 
 _TILE = 64  # rows that sum their weight gradient together
 
@@ -34,7 +34,7 @@ def reference(x: Tensor, weight: Tensor, eps: float, gate: Tensor | None, groups
 def _forward(x: Array, gate: Array, weight: Array, out: Array, factors: Array, eps: float) -> None:
     width = x.size // factors.size
     for item in prange(factors.size):
-        first = np.int64(item) * width
+        first = signed(item) * width
         squares = splat(0)
         for at in range(first, first + width, W):
             v = load(x, at)
@@ -54,7 +54,7 @@ def _backward(
 ) -> None:
     width = x.size // factors.size
     for item in prange((factors.size + _TILE - 1) // _TILE):
-        tile = np.int64(item)
+        tile = signed(item)
         for row in range(tile * _TILE, min((tile + 1) * _TILE, factors.size)):
             first, factor = row * width, splat(factors[row])
             column = first % weight.size

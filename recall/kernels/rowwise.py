@@ -2,22 +2,24 @@
 
 One differing bit can flip a code and persist in the state. On a CPU, torch's `silu`, `softplus` and
 `sigmoid` round differently in a tensor's vector body and in its tail, while `exp` and `log1p` do not,
-and a matrix product picks its kernel by the number of rows.
+and a matrix product picks its kernel by the number of rows and by their strides.
 """
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-_ROWS = 4
+_BLOCK = 4
 _EXP_LIMIT = 80.0  # exp stays finite, so that no gradient is 0 * inf
 _SOFTPLUS_LINEAR = 20.0  # above it, softplus(x) rounds to x
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    rows = x.reshape(-1, x.shape[-1])
-    count = len(rows)
-    spare = -count % _ROWS
+    rows = x.contiguous().view(-1, x.shape[-1])
+    count, columns = len(rows), -x.shape[-1] % _BLOCK
+    if columns:  # or rows would start at different alignments
+        rows, weight = F.pad(rows, (0, columns)), F.pad(weight, (0, columns))
+    spare = -count % _BLOCK
     out = F.linear(F.pad(rows, (0, 0, 0, spare)), weight)[:count] if spare else F.linear(rows, weight)
     out = out.view(*x.shape[:-1], -1)
     return out if bias is None else out + bias

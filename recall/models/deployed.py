@@ -105,7 +105,7 @@ class Model:
             encoded.append(self.encode(prompt))
             if not encoded[-1]:
                 raise InputError(f"prompt {number} is empty")
-        outputs = {}
+        outputs: dict[int, str] = {}
         for batch in length_sorted_batches(encoded, batch_size):
             texts = generate(self._base, self._variant, [encoded[i] for i in batch], max_new_tokens, sampling)
             outputs.update(zip(batch, texts, strict=True))

@@ -5,7 +5,7 @@ the convolution, the scan and the norms are FP32.
 """
 
 from dataclasses import dataclass
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -129,7 +129,7 @@ class Mamba2(nn.Module):
     @property
     def head(self) -> Tensor:
         """[vocabulary, d_model]"""
-        return cast(Tensor, (self.lm_head or self.backbone.embeddings).weight)
+        return (self.lm_head or self.backbone.embeddings).weight
 
     def new_cache(self, variant: Variant, batch_size: int) -> Cache:
         layers = [

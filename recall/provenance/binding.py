@@ -16,7 +16,7 @@ _SHA256 = re.compile(r"\b([0-9a-f]{12})[0-9a-f]{52}\b")
 
 
 def flatten(nested: Mapping[str, Any], prefix: str = "") -> Binding:
-    flat = {}
+    flat: Binding = {}
     for key, value in nested.items():
         flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {prefix + key: value}
     return flat

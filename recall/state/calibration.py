@@ -28,7 +28,7 @@ def magnitude_tables(carries: Iterable[Sequence[State]], groups: int) -> Tensor:
 
 
 def checked_tables(tables: object, shape: tuple[int, int, int], source: str) -> Tensor:
-    if not isinstance(tables, Tensor) or tables.shape != shape or tables.is_floating_point():
+    if not isinstance(tables, Tensor) or list(tables.shape) != list(shape) or tables.is_floating_point():
         raise InputError(f"{source}: the tables must be integers of shape {list(shape)}")
     if not torch.equal(tables.long().sort().values, identity_tables(shape).long()):
         raise InputError(f"{source}: a table is not a permutation of the {shape[-1]} coordinates")

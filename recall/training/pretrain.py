@@ -29,6 +29,7 @@ class MuonSettings(Schema):
 class AdamSettings(Schema):
     rate: PositiveFloat
     betas: tuple[Beta, Beta]
+    conv_decay: NonNegativeFloat  # nothing else bounds the state's size, which has to fit FP16
 
 
 class Weights(Schema):
@@ -54,11 +55,14 @@ class Pretraining(Recipe[dict[str, Rows]]):
     ) -> None:
         named, muon, adam = dict(model.to(team.device).named_parameters()), settings.muon, settings.adam
         matrices = [named.pop(name) for name in list(named) if name.endswith("_proj.weight")]
+        taps = [named.pop(name) for name in list(named) if name.endswith("conv1d.weight")]
+        groups = [
+            {"name": "conv", "params": taps, "weight_decay": adam.conv_decay},
+            {"name": "adam", "params": list(named.values()), "weight_decay": 0.0},
+        ]
         optimizers = [
             Muon([{"name": "muon", "lr": muon.rate, "params": matrices}], muon.momentum, muon.weight_decay, muon.steps),
-            torch.optim.AdamW(
-                [{"name": "adam", "params": list(named.values())}], adam.rate, adam.betas, weight_decay=0
-            ),
+            torch.optim.AdamW(groups, adam.rate, adam.betas),
         ]
         super().__init__(stage, stream, model, optimizers, team)
         self.model, self.settings = model, settings

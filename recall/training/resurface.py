@@ -1,11 +1,10 @@
 """The student that trains the adapter, and its frozen teacher, over one copy of the weights."""
 
 from collections.abc import Iterator
-from typing import Annotated
 
 import torch
 from lightning import LightningModule
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor
 
 from recall.data.pairs import Example, OrderSettings, Pair, PairStream
@@ -60,8 +59,7 @@ class Teacher(LightningModule):
 
     @torch.no_grad()
     def forward(self, ids: Tensor) -> Tensor:
-        hidden: Tensor = self.base.model(ids, Variant(S16)).hidden
-        return hidden
+        return self.base.model(ids, Variant(S16)).hidden
 
 
 class Student(Recipe[list[Pair]]):
@@ -86,8 +84,7 @@ class Student(Recipe[list[Pair]]):
         self.teacher = Teacher(base)
 
     def forward(self, ids: Tensor) -> Output:
-        output: Output = self.base.model(ids, self.variant, recompute=bool(self.settings.recompute))
-        return output
+        return self.base.model(ids, self.variant, recompute=bool(self.settings.recompute))
 
     def totals(self) -> dict[str, int]:
         return super().totals() | self.order.totals(self.progress.updates)

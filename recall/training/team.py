@@ -69,7 +69,7 @@ class Team:
         result = self.gather(result)[0]
         if isinstance(result, RecallError):
             raise result
-        return result  # type: ignore[no-any-return]
+        return result
 
     def largest(self, value: int) -> int:
         if self.size == 1:

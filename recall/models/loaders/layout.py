@@ -100,7 +100,7 @@ def require_options(options: Mapping[str, Any], supported: Mapping[str, Sequence
 def dt_limits(limit: Any, path: Path) -> tuple[float, float | None]:
     """Infinity is written as `Infinity`, as `{"__float__": "Infinity"}` or as null."""
     try:
-        low, high = (end["__float__"] if isinstance(end, dict) else end for end in limit or (0, None))
+        low, high = (end["__float__"] if isinstance(end, dict) else end for end in limit or [0, "inf"])
         return float(low), None if high is None or float(high) == float("inf") else float(high)
     except (TypeError, ValueError, KeyError) as error:
         raise InputError(f"{path}: the dt limit {limit!r} is not a pair of numbers") from error

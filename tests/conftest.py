@@ -1,0 +1,122 @@
+import contextlib
+import io
+import shutil
+import sys
+from typing import NamedTuple
+from unittest import mock
+
+import pytest
+import torch
+
+from recall import cli
+from recall.data.vocabulary import train_tokenizer
+from recall.models.base import load_base
+from recall.models.loaders import huggingface
+from recall.models.source import Source
+from recall.models.tokenizer import JsonTokenizer
+from tests.helpers import GEOMETRY, TINY, prose, random_model
+
+
+class Result(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+    def ok(self):
+        assert (self.status, self.err) == (0, "")
+        return self
+
+    def refused(self, *phrases):
+        """One line on stderr that names the cause, and a non-zero exit."""
+        assert self.status == 1
+        assert self.err.startswith("error: ")
+        assert self.err.count("\n") == 1
+        for phrase in phrases:
+            assert phrase in self.err
+
+
+def command(*arguments):
+    out, err = io.StringIO(), io.StringIO()
+    with (
+        mock.patch.object(sys, "argv", ["run.py", *map(str, arguments)]),
+        contextlib.redirect_stdout(out),
+        contextlib.redirect_stderr(err),
+        pytest.raises(SystemExit) as stop,
+    ):
+        cli.main()
+    return Result(stop.value.code, out.getvalue(), err.getvalue())
+
+
+@pytest.fixture(scope="session")
+def recall_cli():
+    return command
+
+
+@pytest.fixture(autouse=True)
+def _own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(params=[1, 2])
+def threads(request):
+    before = torch.get_num_threads()
+    torch.set_num_threads(request.param)
+    yield request.param
+    torch.set_num_threads(before)
+
+
+@pytest.fixture(scope="session")
+def corpus(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("corpus")
+    for index in range(12):
+        (folder / f"{index:02}.txt").write_text(prose(index))
+    return folder
+
+
+@pytest.fixture(scope="session")
+def tokenizer():
+    return JsonTokenizer(train_tokenizer([prose(0)], GEOMETRY.vocabulary).to_str())
+
+
+@pytest.fixture(scope="session")
+def base_folder(tmp_path_factory, tokenizer):
+    folder = tmp_path_factory.mktemp("base")
+    huggingface.write(folder, random_model(), tokenizer)
+    return folder
+
+
+@pytest.fixture
+def base(base_folder):
+    return load_base(Source(base_folder), torch.device("cpu"))
+
+
+@pytest.fixture(scope="session")
+def tiny_arguments(base_folder, corpus):
+    """The main job on the tiny base. A later override of a key replaces the earlier one."""
+
+    def arguments(*overrides):
+        given = [*TINY, f"model.source={base_folder}", f"data.prose={corpus}", *map(str, overrides)]
+        merged = {override.split("=")[0]: override for override in given}
+        if merged["+experiment"].endswith("pretrain"):
+            del merged["model.source"]
+        return list(merged.values())
+
+    return arguments
+
+
+@pytest.fixture(scope="session")
+def tiny(tiny_arguments):
+    return lambda *overrides: command(*tiny_arguments(*overrides))
+
+
+@pytest.fixture(scope="session")
+def finished(tmp_path_factory, tiny):
+    """A finished main job. Read it only; `run` is a copy to damage."""
+    out = tmp_path_factory.mktemp("finished") / "run"
+    tiny(f"out={out}").ok()
+    return out
+
+
+@pytest.fixture
+def run(finished, tmp_path):
+    return shutil.copytree(finished, tmp_path / "copy")

@@ -1,0 +1,41 @@
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from recall.objectives.head import over_head
+from recall.objectives.terms import closure, cross_entropy, distillation
+from tests.helpers import relative_error
+
+
+@pytest.mark.parametrize("chunk", [1, 7, 64])
+def test_chunked_losses_equal_dense_ones_in_value_and_gradient(chunk):
+    generator = torch.Generator().manual_seed(0)
+    hidden, teacher, head = (torch.randn(shape, generator=generator) for shape in ((30, 8), (30, 8), (50, 8)))
+    targets, seen = torch.randint(50, (30,), generator=generator), []
+    terms, teacher_log = distillation(targets, teacher, head.clone()), (teacher @ head.T).log_softmax(-1)
+    leaves = [hidden.requires_grad_(), head.requires_grad_()]
+    watched = lambda logits, rows: seen.append(len(logits)) or terms(logits, rows)  # noqa: E731
+    loss = over_head(hidden, head, watched, {"prose_ce": 0.5, "kl": 2.0}, chunk, scale=1024)
+    log = (hidden @ head.T).log_softmax(-1)
+    ce, kl = F.nll_loss(log, targets), F.kl_div(log, teacher_log, log_target=True, reduction="batchmean")
+    assert (
+        relative_error(torch.stack([loss.total, *loss.terms.values()]), torch.stack([ce / 2 + 2 * kl, ce, kl])) < 1e-6
+    )
+    for a, b in zip(*(torch.autograd.grad(3 * total, leaves) for total in (loss.total, ce / 2 + 2 * kl)), strict=True):
+        assert relative_error(a, b) < 1e-5
+    assert max(seen) <= chunk
+
+
+def test_the_loss_scale_saves_small_gradients_in_an_fp16_head():
+    hidden, head = torch.zeros(4, 2, dtype=torch.float16, requires_grad=True), torch.eye(2, dtype=torch.float16)
+    terms = cross_entropy("ce", torch.zeros(4, dtype=torch.long))
+    (gradient,) = torch.autograd.grad(over_head(hidden, head, terms, {"ce": 2**-24}, 2, 2**16).total * 2**16, hidden)
+    assert gradient[0].tolist() == [-(2**-11), 2**-11]
+
+
+def test_closure():
+    shut, half_open = torch.full((1, 4), -8.0), torch.zeros(1, 4)
+    expected = (math.log1p(math.exp(-8)) + math.log(2) + 10 * (0.5 - 0.006)) / 2
+    assert float(closure([shut, half_open], 0.006, 10)) == pytest.approx(expected)

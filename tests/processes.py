@@ -1,0 +1,87 @@
+"""Running Recall in new processes, with a fault planted at an exact place.
+
+They are forked from a clean server that has imported Recall and done nothing else, which saves the imports.
+"""
+
+import multiprocessing
+import os
+import pkgutil
+import socket
+import sys
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+CONTEXT = multiprocessing.get_context("forkserver")
+CONTEXT.set_forkserver_preload(["recall.cli", "recall.jobs.audit", "recall.jobs.resurface", "torch._dynamo"])
+PATIENCE = 120
+
+
+class Fault(NamedTuple):
+    """Before the `call`-th call of `target`, the process sends itself `signals`, or scales a loss by `factor`."""
+
+    target: str
+    call: int
+    signals: tuple = ()
+    factor: float = 1.0
+
+    def plant(self):
+        owner, _, name = self.target.rpartition(".")
+        owner = pkgutil.resolve_name(owner)
+        original, calls = getattr(owner, name), []
+
+        def planted(*args, **kwargs):
+            calls.append(None)
+            due = len(calls) == self.call
+            for number in self.signals if due else ():
+                os.kill(os.getpid(), number)
+            result = original(*args, **kwargs)
+            return result._replace(total=result.total * self.factor) if due and self.factor != 1 else result
+
+        setattr(owner, name, planted)
+
+
+def _main(arguments, fault, environment, folder, log):
+    from recall import cli
+
+    os.chdir(folder)
+    os.environ.update(environment)
+    with open(log, "ab") as file:
+        os.dup2(file.fileno(), 1)
+        os.dup2(file.fileno(), 2)
+    if fault:
+        fault.plant()
+    sys.argv = ["run.py", *arguments]
+    cli.main()
+
+
+class Process:
+    def __init__(self, arguments, fault=None, environment=None):
+        self.scratch = tempfile.TemporaryDirectory()
+        self.log = Path(self.scratch.name) / "log"
+        self.process = CONTEXT.Process(target=_main, args=(arguments, fault, environment or {}, os.getcwd(), self.log))
+        self.process.start()
+
+    def wait(self, seconds=PATIENCE):
+        """The exit status and all output. A process that outlasts `seconds` is killed."""
+        self.process.join(seconds)
+        self.process.kill()
+        self.process.join()
+        with self.scratch:
+            return self.process.exitcode, self.log.read_text() if self.log.exists() else ""
+
+
+def run_ranks(arguments, faults=(None, None), launcher="torchrun"):
+    """Two ranks on loopback, with the variables that the launcher would set."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "GLOO_SOCKET_IFNAME": socket.if_indextoname(1)}
+
+    def variables(rank):
+        if launcher == "torchrun":
+            return {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": "2"}
+        slurm = {"NTASKS": "2", "NTASKS_PER_NODE": "1", "NNODES": "2", "PROCID": rank, "NODEID": rank, "LOCALID": "0"}
+        return {f"SLURM_{name}": value for name, value in slurm.items()}
+
+    ranks = [Process(arguments, fault, shared | variables(str(rank))) for rank, fault in enumerate(faults)]
+    return [rank.wait() for rank in ranks]

@@ -1,0 +1,58 @@
+import errno
+import os
+import random
+
+import pytest
+import torch
+
+from recall import RecallError
+from recall.errors import ProofError, StorageError
+from recall.provenance import documents
+from recall.provenance.durable import write_bytes
+from recall.provenance.hashing import tensors_sha256
+from tests.helpers import edit_json, flip_byte
+
+
+@pytest.mark.parametrize("call", ["fsync", "replace"])
+@pytest.mark.parametrize("code", [errno.ENOSPC, errno.EACCES])
+def test_a_failed_write_is_an_error_and_leaves_the_old_file(tmp_path, monkeypatch, call, code):
+    def fail(*_):
+        raise OSError(code, os.strerror(code))
+
+    write_bytes(tmp_path / "file", b"old")
+    monkeypatch.setattr(os, call, fail)
+    with pytest.raises(StorageError, match=f"file: {os.strerror(code)}"):
+        write_bytes(tmp_path / "file", b"new")
+    assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == {"file": b"old"}
+
+
+def test_the_file_is_synced_before_its_rename_and_the_folder_after(tmp_path, monkeypatch):
+    synced = []
+    monkeypatch.setattr(os, "fsync", lambda fd: synced.append((os.fstat(fd).st_ino, (tmp_path / "file").exists())))
+    write_bytes(tmp_path / "file", b"data")
+    assert synced == [((tmp_path / "file").stat().st_ino, False), (tmp_path.stat().st_ino, True)]
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_no_flipped_bit_in_a_document_goes_unseen(tmp_path, seed):
+    path = tmp_path / "report.json"
+    documents.write_document(path, "report", body := {"a": [1, 0.25, None], "text": "é\n"})
+    assert documents.read_document(path, "report") == body
+    flip_byte(path, random.Random(seed).randrange(path.stat().st_size))
+    with pytest.raises(RecallError, match=r"report\.json"):
+        documents.read_document(path, "report")
+
+
+def test_a_newer_version_and_a_file_outside_the_folder_are_refused(tmp_path):
+    documents.write_document(path := tmp_path / "m.json", "export", {"files": {"../secret": "0"}})
+    with pytest.raises(ProofError, match="outside its folder"):
+        documents.read_manifest(path, "export")
+    edit_json(path, format_version=99)
+    with pytest.raises(RecallError, match=r"format version 99.*upgrade"):
+        documents.read_document(path, "export")
+
+
+def test_a_tensor_hash_sees_name_type_shape_and_sign_of_zero():
+    zeros = torch.zeros(4)
+    variants = [{"a": zeros}, {"b": zeros}, {"a": zeros.int()}, {"a": zeros.view(2, 2)}, {"a": -zeros}]
+    assert len(set(map(tensors_sha256, variants))) == len(variants)

@@ -1,0 +1,57 @@
+import os
+import time
+from signal import SIGINT, SIGKILL
+
+import hydra
+import psutil
+import pytest
+from omegaconf import OmegaConf
+
+from recall.jobs.dispatch import JOBS, Request
+from tests.helpers import ROOT, assert_same_result, report
+from tests.processes import PATIENCE, Process
+
+GROUPS = sorted(f"{path.parent.name}={path.stem}" for path in (ROOT / "conf").glob("*/*.yaml"))
+
+
+@pytest.mark.parametrize("choice", GROUPS)
+def test_every_config_builds(choice):
+    overrides = [f"+{choice}"] if choice.startswith("experiment") else ["+experiment=resurface", choice]
+    with hydra.initialize_config_module("recall.conf", version_base="1.3"):
+        config = OmegaConf.to_container(hydra.compose("config", [*overrides, "model.source=anywhere"]))
+    assert Request(config, [], []).settings().job == overrides[0].split("=")[1]
+
+
+def test_help_lists_every_experiment(recall_cli):
+    out = recall_cli("--help").ok().out
+    assert {f"experiment={job}" for job in JOBS} == {choice for choice in GROUPS if choice.startswith("experiment")}
+    assert all(f"\n  {job}  " in out for job in JOBS)
+    recall_cli().refused("choose what to run with +experiment=")
+    recall_cli("experiment=calibrate").refused("with the plus")
+
+
+def test_a_sweeps_jobs_equal_jobs_run_alone_and_a_failure_shows(finished, tiny_arguments, tmp_path):
+    status, log = Process(["-m", *tiny_arguments("out=sweep", "seed=1,-1,0")]).wait()
+    assert status == 1
+    assert "seed=-1: Input should be" in log
+    assert log.endswith("error: job 1 of the sweep failed\n")
+    assert report(tmp_path / "sweep/0")["binding"]["seed"] == 1
+    assert_same_result(tmp_path / "sweep/2", finished)
+    assert "exists already" in Process(["-m", *tiny_arguments("out=sweep")]).wait()[1]
+
+
+@pytest.mark.parametrize("number", [SIGINT, SIGKILL])
+def test_a_signal_to_a_sweep_reaches_its_worker_and_starts_no_further_job(tiny_arguments, tmp_path, number):
+    sweep = Process(["-m", *tiny_arguments("out=sweep", "seed=0,1", "stages.resurface.updates=100000")])
+    deadline = time.monotonic() + PATIENCE
+    while not list(tmp_path.glob("sweep/0/resurface/checkpoints/update*")) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    (worker,) = psutil.Process(sweep.process.pid).children()
+    os.kill(sweep.process.pid, number)
+    status, log = sweep.wait()
+    while worker.is_running() and worker.status() != psutil.STATUS_ZOMBIE:
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+    assert status == (128 + SIGINT if number == SIGINT else -SIGKILL)
+    assert ("out=sweep/0 resume=true" in log) == (number == SIGINT)
+    assert not (tmp_path / "sweep/1").exists()

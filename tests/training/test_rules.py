@@ -1,0 +1,45 @@
+import math
+
+import pytest
+import torch
+
+from recall.training.muon import Muon
+from recall.training.scaling import ScalerState, transition
+from recall.training.schedule import Schedule
+from tests.helpers import relative_error
+
+
+def test_the_published_schedules():
+    for updates, peak, end, span in ((1536, 1.0, 0.1, 0.9), (3072, 0.1, 0.01, 0.09)):
+        schedule = Schedule(updates=updates, peak=peak, end=end, shape="cosine")
+        expected = [end + span * (1 + math.cos(math.pi * r / (updates - 1))) / 2 for r in range(updates)]
+        assert [schedule.factor(r) for r in range(updates)] == pytest.approx(expected, rel=1e-14)
+
+
+def test_warm_up_hold_and_linear_decay():
+    schedule = Schedule(updates=9, peak=1, end=0, shape="linear", warmup=2, decay=0.5)
+    assert [schedule.factor(r) for r in range(9)] == [0.5, 1, 1, 1, 1, 0.75, 0.5, 0.25, 0]
+    assert Schedule(updates=1, peak=0.3, end=0, shape="cosine").factor(0) == 0.3
+
+
+def test_the_published_scaler_trace():
+    trace = [ScalerState(16, 1536)]
+    for attempt in range(1, 3074):
+        trace.append(transition(trace[-1], attempt == 2730, 2000))
+    assert (trace[2729], trace[2730], trace[-1]) == ((64, 265), (32, 265), (32, 608))
+
+
+@pytest.mark.parametrize("shape", [(48, 16), (16, 48)])
+def test_muon_is_torchs_up_to_its_bf16_rounding(shape):
+    generator = torch.Generator().manual_seed(0)
+    ours, theirs = (torch.nn.Parameter(torch.full(shape, 0.01)) for _ in range(2))
+    optimizers = (
+        Muon([{"params": [ours], "lr": 0.1}], momentum=0.95, weight_decay=0.5, steps=5),
+        torch.optim.Muon([theirs], lr=0.1, weight_decay=0.5, adjust_lr_fn="match_rms_adamw"),
+    )
+    for _ in range(4):
+        ours.grad = torch.randn(shape, generator=generator)
+        theirs.grad = ours.grad.clone()
+        for optimizer in optimizers:
+            optimizer.step()
+    assert relative_error(ours, theirs) < 0.02
