@@ -1,8 +1,10 @@
 """TensorBoard scalars: a view of the journal, one step for each update of the whole lineage."""
 
+import os
 import time
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
@@ -34,14 +36,15 @@ class Scalars(Hook):
 
     def __init__(self, folder: Path, journal: Path, every: int) -> None:
         self.folder, self.journal, self.every = folder, journal, every
-        self.file: BinaryIO | None = None
+        self.opened = ExitStack()
 
     def start(self, recipe: Recipe[Any]) -> None:
         make_folder(self.folder)
         with writing(self.folder):
             for stale in self.folder.glob(f"events.out.tfevents.*.{recipe.stage.name}"):
                 stale.unlink()
-            self.file = (self.folder / f"events.out.tfevents.{time.time_ns()}.{recipe.stage.name}").open("wb", 0)
+            path = self.folder / f"events.out.tfevents.{time.time_ns()}.{recipe.stage.name}"
+            self.file = self.opened.enter_context(path.open("wb", buffering=0))
         self._write(file_version="brain.Event:2")
         # Tells a TensorBoard that is already watching to forget this stage's earlier steps.
         self._write(step=recipe.stage.lineage.updates + 1, session_log=SessionLog(status=SessionLog.START))
@@ -58,6 +61,9 @@ class Scalars(Hook):
             values = [Summary.Value(tag=tag, simple_value=value) for tag, value in scalars(row).items()]
             self._write(step=step, summary=Summary(value=values))
 
+    def before_save(self) -> None:
+        with writing(self.folder):
+            os.fsync(self.file.fileno())
+
     def close(self) -> None:
-        if self.file is not None:
-            self.file.close()
+        self.opened.close()

@@ -35,6 +35,7 @@ stages:
 
 trainer:
   accelerator: cpu
+  strategy: auto
   devices: 1
   num_nodes: 1
   log_every_n_steps: 1

@@ -33,6 +33,8 @@ _TEXT_KEYS = (
 
 def _for_hydra(argument: str, sweep: bool) -> str:
     key, equals, value = argument.partition("=")
+    if key == "hydra.run.dir":
+        raise InputError("a run's folder is set with out=DIR, not hydra.run.dir")
     # `parent` is a folder and also has keys of its own, which one node of a config cannot be.
     key = {"parent": "parent.run", "out": "hydra.sweep.dir" if sweep else "out"}.get(key, key)
     quoted = len(value) > 1 and value[0] == value[-1] in "'\"" and value[0] not in value[1:-1]

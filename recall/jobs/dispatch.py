@@ -78,7 +78,7 @@ class Request:
 def run_job(request: Request) -> None:
     settings = request.settings()
     if settings.dry_run:  # for the device that is asked for, whether or not this machine has it
-        Plan.make(settings, torch.device("cpu" if settings.trainer.accelerator == "cpu" else "cuda")).show()
+        Plan.make(settings, torch.device(settings.trainer.device_type)).show()
         return
     with open_session(settings, request.program, request.overrides) as session:
         session.team.lead(lambda: check_out(settings))

@@ -9,7 +9,7 @@ from recall.evaluation.comparison import QUANTIZED
 from recall.jobs.session import Session
 from recall.jobs.settings import Settings
 from recall.jobs.workspace import finished_report
-from recall.models.export import ADAPTER, MANIFEST, open_export
+from recall.models.export import ADAPTER, MANIFEST, open_export, trained_dtype
 from recall.provenance.documents import Document
 from recall.state.formats import StateFormat
 
@@ -57,7 +57,10 @@ class Earlier:
             )
             if not session.gave("data.prose"):
                 settings["data"]["prose"] = stored["data"]["prose"]
-        for key, given in (("source", "model.source"), ("revision", "model.source"), ("tokenizer", "model.tokenizer")):
-            if not session.gave(given):
-                settings["model"][key] = origin[key]
+        model = settings["model"]
+        if {"model", "model.source"}.isdisjoint(session.given):
+            model |= {"source": origin["source"], "revision": origin["revision"]}
+        model["tokenizer"] = model["tokenizer"] or origin["tokenizer"]
+        if model["dtype"] == "auto":
+            model["dtype"] = trained_dtype(self.manifest, session.team.device)
         return session.with_settings(Settings.parse(settings, str(session.settings.run)))

@@ -29,9 +29,14 @@ class Session:
     def with_settings(self, settings: Settings) -> "Session":
         return replace(self, settings=settings)
 
+    @property
+    def given(self) -> list[str]:
+        """The keys that the command line sets."""
+        return [_key(override) for override in self.overrides]
+
     def gave(self, *names: str) -> bool:
         """Whether the command line sets one of `names`, or a key beneath one."""
-        return any(under(_key(override), names) for override in self.overrides)
+        return any(under(key, names) for key in self.given)
 
     def resume_command(self, out: Path) -> str:
         kept = [override for override in self.overrides if _key(override) not in ("out", "resume")]
@@ -63,12 +68,13 @@ def open_session(settings: Settings, program: list[str], overrides: list[str]) -
     trainer = settings.trainer
     threads, precision = torch.get_num_threads(), torch.get_float32_matmul_precision()
     deterministic, quiet = torch.are_deterministic_algorithms_enabled(), display.console.quiet
-    with join(trainer.accelerator, trainer.devices, trainer.num_nodes) as team:
+    with join(trainer.device_type, trainer.devices, trainer.num_nodes) as team:
         try:
             display.console.quiet = quiet or not team.leads
             torch.set_num_threads(settings.threads or threads)
             torch.set_float32_matmul_precision("highest")
             if team.device.type == "cuda":
+                display.say("There is no GPU kernel: the scan runs as the torch reference, one token at a time.")
                 os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
                 torch.use_deterministic_algorithms(True)
             yield Session(settings, team, program, overrides)

@@ -2,6 +2,7 @@
 
 from typing import Literal
 
+import torch
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from recall.data.cases import Split
@@ -93,11 +94,17 @@ class ParentSettings(Schema):
 
 
 class TrainerSettings(Schema):
-    accelerator: Literal["cpu", "gpu", "cuda"]
+    accelerator: Literal["cpu", "gpu", "cuda", "auto"]
+    strategy: Literal["auto", "ddp"]  # the same thing: DDP whenever there are several ranks
     devices: int = Field(ge=1, le=64)
     num_nodes: PositiveInt
     log_every_n_steps: PositiveInt
     enable_progress_bar: bool
+
+    @property
+    def device_type(self) -> str:
+        on_gpu = torch.cuda.is_available() if self.accelerator == "auto" else self.accelerator != "cpu"
+        return "cuda" if on_gpu else "cpu"
 
 
 class CheckpointSettings(Schema):

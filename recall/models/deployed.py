@@ -1,6 +1,7 @@
 """The model that users hold: a base, a state format, and what an export adds."""
 
 import os
+import re
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,7 +12,7 @@ from torch import Tensor
 from recall.errors import InputError
 from recall.models.base import Base, checked_device, load_base
 from recall.models.cache import Cache
-from recall.models.export import ADAPTER, MANIFEST, open_export, read_export
+from recall.models.export import ADAPTER, MANIFEST, open_export, read_export, trained_dtype
 from recall.models.generation import Sampling, generate, length_sorted_batches, prefill
 from recall.models.mamba2 import Variant
 from recall.models.source import Source
@@ -20,6 +21,7 @@ from recall.state.formats import StateFormat
 from recall.state.presets import resolve
 
 MAX_PROMPT_CHARACTERS = 16 * 2**20
+_SURROGATE = re.compile("[\ud800-\udfff]")  # from broken JSON escapes, or arguments that are not UTF-8
 
 
 def _require_count(name: str, value: int, least: int) -> None:
@@ -39,6 +41,8 @@ class Model:
 
     def encode(self, text: str) -> list[int]:
         """Token ids, with no BOS or EOS added."""
+        if found := _SURROGATE.search(text):
+            raise InputError(f"the text holds {found[0]!a}, which is not a Unicode character")
         return self._base.tokenizer.encode(text)
 
     def decode(self, ids: Sequence[int]) -> str:
@@ -165,7 +169,8 @@ def _base_of(
     dtype: str,
     tokenizer: str | None,
 ) -> Base:
-    named = open_export(export)["base"]
+    manifest = open_export(export)
+    named, dtype = manifest["base"], trained_dtype(manifest, device) if dtype == "auto" else dtype
     try:
         place = Source(named["source"], named["revision"]) if base is None else Source(os.fspath(base), revision)
     except InputError as error:

@@ -6,6 +6,7 @@ A calibration is stored the same way, without an adapter.
 from dataclasses import asdict
 from pathlib import Path
 
+import torch
 from safetensors.torch import save
 
 from recall.errors import InputError
@@ -42,6 +43,12 @@ def write_export(folder: Path, base: Base, variant: Variant, binding: Binding) -
 def open_export(folder: Path) -> Document:
     """The manifest, once the files are found to match it."""
     return read_manifest(folder / MANIFEST, "export")
+
+
+def trained_dtype(manifest: Document, device: torch.device) -> str:
+    """On the kind of device that it trained on, an export runs in the type that it trained in."""
+    binding = manifest["binding"]
+    return binding["numerics.dtype"] if binding.get("numerics.device") == device.type else "auto"
 
 
 def read_export(folder: Path, base: Base) -> Variant:

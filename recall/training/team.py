@@ -89,7 +89,7 @@ class Team:
 
 
 @contextmanager
-def join(accelerator: str, devices: int, nodes: int) -> Iterator[Team]:
+def join(device_type: str, devices: int, nodes: int) -> Iterator[Team]:
     cluster = external_launcher()
     started = cluster.world_size() if cluster else 1
     if started != devices * nodes:
@@ -97,7 +97,7 @@ def join(accelerator: str, devices: int, nodes: int) -> Iterator[Team]:
             f"{started} process(es) were started, but trainer.devices={devices} and trainer.num_nodes={nodes} "
             f"need {devices * nodes}; several nodes need torchrun or SLURM"
         )
-    device = checked_device("cpu" if accelerator == "cpu" else f"cuda:{cluster.local_rank() if cluster else 0}")
+    device = checked_device("cpu" if device_type == "cpu" else f"cuda:{cluster.local_rank() if cluster else 0}")
     if cluster is None or started == 1:
         yield Team.alone(device)
         return

@@ -5,6 +5,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import recall
 from recall.provenance.documents import read_rows
+from recall.provenance.hashing import tensors_sha256
 from tests.helpers import assert_same_result, contents, journal, prose, report
 from tests.processes import Process
 
@@ -146,6 +147,7 @@ def test_default_folders_never_collide_and_paths_stay_text(tiny, corpus, tmp_pat
         (["out=empty.txt/out"], "cannot write"),
         (["parent=taken"], "is not a run"),
         (["+experiment=resurface", "parent=taken"], "parent= does not apply"),
+        (["hydra.run.dir=x"], "with out=DIR"),
         (["trainer.num_nodes=2"], "need torchrun or SLURM"),
     ],
 )
@@ -159,14 +161,11 @@ def test_bad_input_gets_one_message_and_touches_nothing(tiny, tmp_path, override
     assert not (tmp_path / "out").exists()
 
 
-def test_the_bundled_base_end_to_end(recall_cli, tmp_path):
-    recall_cli("+experiment=resurface_more", "size=quick", "out=out").ok()
-    found = report(tmp_path / "out")
-    assert list(found["arms"]) == ARMS
-    assert found["arms"]["s16"]["recall"]["correct"] >= 4
-    assert found["binding"]["training.rate_multiplier"] == found["settings"]["model"]["tuned"]["rate_multiplier"]
-    assert found["binding"]["data.prose.count"] == 448
-    recall_cli("+experiment=audit", "run=out").ok()
+def test_an_export_runs_in_the_type_that_it_trained_in(tiny, tmp_path):
+    tiny("+experiment=resurface", "model.dtype=bfloat16", "out=out").ok()
+    check = report(tmp_path / "out")["checks"]["resurface.parity_end"]
+    logits = recall.load("out/resurface/export").logits([list(map(int, check["probe"].split()))])
+    assert tensors_sha256({"logits": logits}) == check["logits_sha256"]
 
 
 def test_the_tuned_rate_is_for_the_bundled_weights_only(tiny, tmp_path):

@@ -120,6 +120,7 @@ def test_a_damaged_or_missing_file_of_an_export_is_named(export, file):
     ("call", "message"),
     [
         (lambda m, _: m.generate(["a", ""]), "prompt 2 is empty"),
+        (lambda m, _: m.generate(["a\ud800"]), "not a Unicode character"),
         (lambda m, _: m.generate("a"), "list of strings"),
         (lambda m, _: m.generate([7]), "prompt 1 must be a string"),
         (lambda m, _: m.generate(["a"], -1), "max_new_tokens"),
