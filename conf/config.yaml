@@ -14,7 +14,7 @@ defaults:
 
 job: null # set by +experiment=
 out: null # default: a new dated folder under runs/
-resume: false
+resume: false # true, or auto: start the run if out does not exist yet
 run: null
 parent:
   run: null # written parent=DIR
@@ -63,6 +63,7 @@ audit:
 
 benchmark:
   tokens: 512
+  prefill: 32768
   repeats: 21
 
 hydra:

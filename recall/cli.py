@@ -50,7 +50,10 @@ def _request(config: DictConfig, typed: dict[str, str]) -> Request:
     plain = cast(dict[str, Any], OmegaConf.to_container(config, resolve=True))
     if state.mode == RunMode.MULTIRUN and plain["job"] not in ("audit", "generate"):
         plain["out"] = str(Path(state.sweep.dir) / str(state.job.num))
-        plain["resume"] = plain["resume"] and Path(plain["out"]).exists()  # the sweep may not have reached it
+        if plain["resume"] is True:  # the sweep may not have reached this job
+            plain["resume"] = "auto"
+    if plain["resume"] == "auto":
+        plain["resume"] = plain["out"] is None or Path(plain["out"]).expanduser().exists()
     if isinstance(prose := plain["data"]["prose"], str) and prose:  # so that the run finds it from anywhere
         path = Path(prose).expanduser()
         plain["data"]["prose"] = str(path.absolute() if path.exists() else glob.escape(os.getcwd()) / path)
@@ -88,7 +91,7 @@ def _run() -> int:
     arguments = [_for_hydra(argument, sweep) for argument in sys.argv[1:]]
     typed = dict(zip(arguments, sys.argv[1:], strict=True))
     out = next((given[4:].strip("'\"") for given in sys.argv if given.startswith("out=")), None)
-    if sweep and out and Path(out).exists() and "resume=true" not in map(str.lower, sys.argv):
+    if sweep and out and Path(out).exists() and {"resume=true", "resume=auto"}.isdisjoint(map(str.lower, sys.argv)):
         raise InputError(f"{out} exists already and is never overwritten; choose another out=, or add resume=true")
 
     @hydra.main(_CONFIG, "config", version_base="1.3")

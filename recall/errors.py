@@ -4,8 +4,6 @@
 class RecallError(Exception):
     """Base of every error that Recall raises on purpose."""
 
-    echoed = False  # rank 0 has the same error, and prints it
-
 
 class InputError(RecallError, ValueError):
     """A setting, argument or file cannot be used."""

@@ -45,7 +45,7 @@ def kill_runs(arguments, kills, seed, folder):
     while places.total() < kills:
         out, status = folder / f"killed-{runs}", None
         while status != 0:
-            process = Process([*arguments, f"out={out}", f"resume={out.exists()}"])
+            process = Process([*arguments, f"out={out}", "resume=auto"])
             status, log = process.wait(rng.uniform(0, 0.6 * duration) if places.total() < kills else _UNHURRIED)
             assert status in (0, -signal.SIGKILL), log
             places[_place(out)] += status != 0

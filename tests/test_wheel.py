@@ -19,6 +19,9 @@ def test_the_wheel_runs_the_main_job(tmp_path, recall_cli):
     (wheel,) = tmp_path.glob("dist/*.whl")
     with zipfile.ZipFile(wheel) as archive:
         names = set(archive.namelist())
+        metadata = archive.read(next(name for name in names if name.endswith("/METADATA"))).decode()
+    assert "<3.14" in metadata  # where Hydra does not start
+    assert "Private :: Do Not Upload" in metadata  # the name on PyPI is not ours
     assert {name.split("/")[0] for name in names if ".dist-info" not in name} == {"recall"}
     shipped = [*ROOT.glob("conf/**/*.yaml"), *ROOT.glob("callbacks/*.py")]
     assert {f"recall/{path.relative_to(ROOT).as_posix()}" for path in shipped} < names

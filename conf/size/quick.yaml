@@ -15,4 +15,5 @@ pretrain:
     updates: 16
     warmup: 4
 benchmark:
+  prefill: 8192
   repeats: 3

@@ -17,7 +17,7 @@ def read_prompts(path: Path) -> list[str]:
                 raise InputError(f"{path}, line {line}: the prompt is empty")
             prompts.append(record["prompt"])
     else:
-        prompts = [line for line in read_text(path).split("\n") if line.strip()]
+        prompts = [line.rstrip() for line in read_text(path).split("\n") if line.strip()]
     if not prompts:
         raise InputError(f"{path} holds no prompts")
     return prompts

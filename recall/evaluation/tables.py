@@ -14,7 +14,8 @@ def _verdict(gate: Document | None) -> str:
 
 def show_results(report: Document) -> None:
     settings = report["settings"]
-    state = f" (quantized: {settings['state']['name']})" if QUANTIZED in report["arms"] else ""
+    tiers = [f"{key}={size}" for key in ("int8", "int4", "dropped") if (size := settings["state"][key])]
+    state = f" (quantized: {' '.join(tiers) or settings['state']['name']})" if QUANTIZED in report["arms"] else ""
     show_table(
         f"Arms on the {settings['evaluation']['split']} split{state}",
         ("arm", "cache bytes", "perplexity", "recall", "removed"),

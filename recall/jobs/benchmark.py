@@ -2,6 +2,7 @@
 
 import statistics
 import time
+from collections import deque
 from collections.abc import Callable
 from functools import partial
 
@@ -11,12 +12,17 @@ from torch import Tensor
 from recall.display import show_table
 from recall.errors import InputError, ProofError
 from recall.jobs.session import Session
-from recall.jobs.workspace import open_workspace
+from recall.jobs.study import open_base
+from recall.jobs.workspace import Workspace, open_workspace
 from recall.kernels import chunked
 from recall.kernels.scan import scan
+from recall.models.generation import prefill
+from recall.models.mamba2 import Variant
 from recall.provenance.binding import flatten, receipt
 from recall.provenance.documents import Document
 from recall.state.formats import FP32, StateFormat
+
+Rivals = dict[str, Callable[[], object]]
 
 _SHAPES = {"bundled base": (16, 16, 1, 128), "mamba2-130m": (24, 64, 1, 128)}  # H, P, G, N of one layer
 _CHUNKS = (32, 64, 128)  # the yardstick is the fastest of these
@@ -29,45 +35,58 @@ def run(session: Session) -> None:
     if session.team.device.type != "cpu":
         raise InputError("the benchmark times the CPU kernel; leave out trainer.accelerator")
     formats = {shape: settings.state.format(sizes[-1]) for shape, sizes in _SHAPES.items()}
+    prefills = _prefills(session)
     with open_workspace(session, flatten({"benchmark": options.plain()}) | session.numerics()) as workspace:
-        timings: list[Document] = []
+        timings = []
         for shape, sizes in _SHAPES.items():
             inputs = _inputs(options.tokens, *sizes)
             workspace.checks[f"agreement, {shape}"] = receipt(workspace.binding, error=_agree(inputs, formats[shape]))
             rivals = _rivals(inputs, formats[shape], settings.state.name)
-            times: dict[str, list[float]] = {name: [] for name in rivals}
-            for _ in range(options.repeats + 1):  # the first round compiles and warms up
-                workspace.stop_if_asked()
-                for name, work in rivals.items():
-                    started = time.perf_counter()
-                    work()
-                    times[name].append(1000 * (time.perf_counter() - started))
-            medians = {name: statistics.median(each[1:]) for name, each in times.items()}
-            yardstick = min(median for name, median in medians.items() if name.startswith("chunked"))
-            timings += [
-                {
-                    "shape": shape,
-                    "work": name,
-                    "median_ms": median,
-                    "range_ms": [min(times[name][1:]), max(times[name][1:])],
-                    "ratio": median / yardstick,
-                }
-                for name, median in medians.items()
-            ]
+            timings += _race(workspace, f"{shape} layer", rivals, yardsticks=len(_CHUNKS))
+        timings += _race(workspace, "whole model", prefills, yardsticks=1)
         workspace.finish(timings=timings)
-    show_table(
-        f"One layer, {options.tokens} tokens, {torch.get_num_threads()} threads",
-        ("work", "median ms", "range ms", "over the best chunked"),
-        [
-            (
-                f"{t['shape']}: {t['work']}",
-                f"{t['median_ms']:.2f}",
-                "{:.2f} to {:.2f}".format(*t["range_ms"]),
-                f"{t['ratio']:.2f}",
-            )
-            for t in timings
-        ],
-    )
+    rows = [
+        (t["work"], f"{t['median_ms']:.2f}", "{:.2f} to {:.2f}".format(*t["range_ms"]), f"{t['ratio']:.2f}")
+        for t in timings
+    ]
+    title = f"{options.tokens} tokens a layer, {torch.get_num_threads()} threads"
+    show_table(title, ("work", "median ms", "range ms", "ratio"), rows)
+
+
+def _race(workspace: Workspace, title: str, rivals: Rivals, yardsticks: int) -> list[Document]:
+    """Rivals take turns, so that a busy moment hits them all. Ratios are to the fastest of the first few."""
+    rounds = workspace.settings.benchmark.repeats + 1  # the first compiles and warms up
+    times: dict[str, list[float]] = {name: [] for name in rivals}
+    with workspace.progress(title, rounds) as update:
+        for done in range(1, rounds + 1):
+            workspace.stop_if_asked()
+            for name, work in rivals.items():
+                started = time.perf_counter()
+                work()
+                times[name].append(1000 * (time.perf_counter() - started))
+            update(done, "")
+    medians = [statistics.median(each[1:]) for each in times.values()]
+    return [
+        {
+            "work": f"{title}: {name}",
+            "median_ms": median,
+            "range_ms": [min(each[1:]), max(each[1:])],
+            "ratio": median / min(medians[:yardsticks]),
+        }
+        for (name, each), median in zip(times.items(), medians, strict=True)
+    ]
+
+
+def _prefills(session: Session) -> Rivals:
+    """A long prompt, and an eighth of it."""
+    base, length = open_base(session), session.settings.benchmark.prefill
+    variant = Variant(session.settings.state.format(base.model.geometry.state_size))
+    ids = torch.randint(base.tokenizer.size, (1, length), generator=torch.Generator().manual_seed(0))
+
+    def work(tokens: int) -> None:
+        deque(prefill(base.model, variant, ids[:, :tokens], base.model.new_cache(variant, 1)), maxlen=0)
+
+    return {f"prefill of {tokens:,} tokens": partial(work, tokens) for tokens in (length // 8, length)}
 
 
 def _inputs(T: int, H: int, P: int, G: int, N: int) -> list[Tensor]:
@@ -88,7 +107,7 @@ def _agree(inputs: list[Tensor], format: StateFormat) -> float:
     return error
 
 
-def _rivals(inputs: list[Tensor], format: StateFormat, name: str) -> dict[str, Callable[[], object]]:
+def _rivals(inputs: list[Tensor], format: StateFormat, name: str) -> Rivals:
     u, decay, B, C = inputs
     leaves = [x.clone().requires_grad_() for x in inputs]
     return {

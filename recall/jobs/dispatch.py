@@ -85,17 +85,22 @@ def run_job(request: Request) -> None:
         import_module(f"recall.jobs.{JOBS[settings.job].module}").run(session)
 
 
-def exit_status(work: Callable[[], int | None]) -> int:
+def complain(message: str) -> None:
+    print(message, file=sys.stderr)
+
+
+def exit_status(work: Callable[[], int | None], tell: Callable[[str], object] = complain) -> int:
     """Runs `work`. Anything but a `RecallError` is a fault in Recall, and keeps its traceback."""
     with warnings.catch_warnings():
-        warnings.showwarning = lambda message, *_: print(f"warning: {message}", file=sys.stderr)
+        warnings.showwarning = lambda message, *_: complain(f"warning: {message}")
         try:
             return work() or 0
         except KeyboardInterrupt:
-            print("stopped by SIGINT", file=sys.stderr)
+            tell("stopped by SIGINT")
             return 128 + signal.SIGINT
+        except Interrupted as stop:
+            tell(str(stop))
+            return 128 + stop.signal
         except RecallError as error:
-            stopped = isinstance(error, Interrupted)
-            if not error.echoed:
-                print(error if stopped else f"error: {error}", file=sys.stderr)
-            return 128 + error.signal if isinstance(error, Interrupted) else 1
+            tell(f"error: {error}")
+            return 1

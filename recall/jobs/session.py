@@ -11,7 +11,6 @@ from pathlib import Path
 import torch
 
 from recall import display
-from recall.errors import InputError, Interrupted, RecallError
 from recall.jobs.settings import Settings
 from recall.models.base import compute_dtype
 from recall.provenance.binding import Binding, flatten, under
@@ -78,9 +77,6 @@ def open_session(settings: Settings, program: list[str], overrides: list[str]) -
                 os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
                 torch.use_deterministic_algorithms(True)
             yield Session(settings, team, program, overrides)
-        except RecallError as error:
-            error.echoed = not team.leads and isinstance(error, InputError | Interrupted)
-            raise
         finally:
             display.console.quiet = quiet
             torch.set_num_threads(threads)

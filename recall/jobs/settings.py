@@ -131,6 +131,7 @@ class AuditSettings(Schema):
 
 class BenchmarkSettings(Schema):
     tokens: PositiveInt
+    prefill: int = Field(ge=8)
     repeats: PositiveInt
 
 

@@ -1,7 +1,7 @@
 """Running a job in processes of its own: one for each rank, or one that keeps a sweep's jobs apart.
 
-The supervisor sends each worker its request on a pipe and keeps the pipe open, so that a worker whose
-supervisor was killed exits too.
+A worker's standard input is a line to its supervisor: the request comes down it, an error goes back up, and
+a worker whose line goes dead exits, so that none outlives a killed supervisor.
 """
 
 import json
@@ -12,14 +12,16 @@ import subprocess
 import sys
 import threading
 import time
+from contextlib import ExitStack
 from dataclasses import asdict
 
 import torch
 
-from recall.jobs.dispatch import Request, exit_status, run_job
+from recall.jobs.dispatch import Request, complain, exit_status, run_job
 from recall.training.stop import SIGNALS
 
 _GRACE_SECONDS = 30.0  # for the other ranks, once one has failed
+_LONGEST_MESSAGE = 2**16
 
 
 def _rank_environments(count: int) -> list[dict[str, str]]:
@@ -40,34 +42,38 @@ def _rank_environments(count: int) -> list[dict[str, str]]:
 
 
 def supervise(request: Request, count: int) -> int:
-    """Returns the first failing worker's exit status, or 0."""
+    """Returns the first failing worker's exit status, or 0. A message that several give is printed once."""
     workers: list[subprocess.Popen[bytes]] = []
+    lines: list[socket.socket] = []
 
     def forward(number: int, frame: object) -> None:
         for worker in workers:
             worker.send_signal(number)
 
-    previous = {number: signal.signal(number, forward) for number in SIGNALS}
-    try:
+    with ExitStack() as cleanup:
+        for number in SIGNALS:
+            cleanup.callback(signal.signal, number, signal.signal(number, forward))
         for environment in _rank_environments(count):
-            # A session of its own: a terminal's Ctrl-C must reach it once, through us.
-            worker = subprocess.Popen(
-                [sys.executable, "-m", __name__],
-                stdin=subprocess.PIPE,
-                bufsize=0,
-                env=os.environ | environment,
-                start_new_session=True,
-            )
-            workers.append(worker)
-        for worker in workers:
-            os.write(worker.stdin.fileno(), json.dumps(asdict(request)).encode() + b"\n")  # type: ignore[union-attr]
-        return _wait(workers)
-    finally:
-        for worker in workers:
-            with worker:
-                worker.kill()
-        for number, handler in previous.items():
-            signal.signal(number, handler)
+            ours, theirs = socket.socketpair()
+            lines.append(cleanup.enter_context(ours))
+            with theirs:  # a session of its own: a terminal's Ctrl-C must reach it once, through us
+                command, variables = [sys.executable, "-m", __name__], os.environ | environment
+                worker = subprocess.Popen(command, stdin=theirs.fileno(), env=variables, start_new_session=True)
+            workers.append(cleanup.enter_context(worker))
+            cleanup.callback(worker.kill)
+        for line in lines:
+            line.sendall(json.dumps(asdict(request)).encode() + b"\n")
+        status = _wait(workers)
+        for message in filter(None, dict.fromkeys(map(_last_words, lines))):
+            complain(message)
+        return status
+
+
+def _last_words(line: socket.socket) -> str:
+    try:
+        return os.fsdecode(line.recv(_LONGEST_MESSAGE, socket.MSG_DONTWAIT))
+    except OSError:  # still running, or it died before it had read the request
+        return ""
 
 
 def _wait(workers: list["subprocess.Popen[bytes]"]) -> int:
@@ -90,4 +96,4 @@ def _exit_with_supervisor() -> None:
 if __name__ == "__main__":
     received = Request(**json.loads(sys.stdin.readline()))
     threading.Thread(target=_exit_with_supervisor, daemon=True).start()
-    sys.exit(exit_status(lambda: run_job(received)))
+    sys.exit(exit_status(lambda: run_job(received), lambda message: os.write(0, os.fsencode(message))))

@@ -29,13 +29,13 @@ def check_out(settings: Settings) -> None:
     """Called before anything slow, and again by the claim itself."""
     if settings.out is None:
         if settings.resume:
-            raise InputError("resume=true needs out=DIR, the run to resume")
+            raise InputError("resume needs out=DIR, the run to resume")
         return
     out = Path(settings.out).expanduser()
     if not settings.resume and out.exists():
         raise InputError(f"{out} exists already and is never overwritten; choose another out=, or add resume=true")
     if settings.resume and not out.is_dir():
-        raise InputError(f"there is no run in {out} to resume; leave out resume=true to start one")
+        raise InputError(f"there is no run in {out} to resume; resume=auto starts one if there is none")
     if settings.resume and not (out / REPORT).exists() and any(out.glob("[!.]*")):
         raise InputError(f"{out} is not a run: it has no {REPORT}")
 

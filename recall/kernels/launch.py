@@ -8,19 +8,27 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
+from recall.provenance.hashing import code_sha256, data_sha256
+
 Array: TypeAlias = npt.NDArray[Any]
 Kernel: TypeAlias = Callable[..., Any]
 
 inner: Callable[[Kernel], Kernel] = numba.njit(
     error_model="numpy", forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True
 )
-# Only explicit `prange` loops are threaded; they never reduce, so the thread count changes no bit.
-threaded: Callable[[Kernel], Kernel] = numba.njit(
-    error_model="numpy",
-    cache=True,
-    parallel=dict.fromkeys(("comprehension", "reduction", "inplace_binop", "setitem", "numpy"), False),
-)
 signed: Callable[[int], int] = numba.int64  # a `prange` index is unsigned, and mixing signs gives floats
+
+_AUTOMATIC_THREADING = ("comprehension", "reduction", "inplace_binop", "setitem", "numpy")
+
+
+def threaded(kernel: Kernel) -> Kernel:
+    """Only explicit `prange` loops are threaded; they never reduce, so the thread count changes no bit.
+
+    Numba reuses a cached compilation while the kernel's own file is unchanged, whatever has happened to
+    the code that it inlines. It names the cache after the kernel, so the name carries that code's hash.
+    """
+    kernel.__qualname__ += "_" + data_sha256([code_sha256()["kernels"], code_sha256()["state"]])[:12]
+    return numba.njit(error_model="numpy", cache=True, parallel=dict.fromkeys(_AUTOMATIC_THREADING, False))(kernel)
 
 
 def _flat(argument: Any) -> Any:

@@ -16,7 +16,7 @@ def read(tmp_path, name, text):
 @pytest.mark.parametrize(
     ("name", "text"),
     [
-        ("p.txt", "\ufeffone, two\r\n\r\n  \r\nthree\r\n"),
+        ("p.txt", "\ufeffone, two \r\n\r\n  \r\nthree\r\n"),
         ("p.JSONL", '\ufeff{"Prompt": "one, two", "id": 1}\r\n\r\n{"prompt": "three"}'),
         ("p.csv", 'id,prompt\n1,"one, two"\n2,three\n'),
         ("p.csv", 'id, prompt\n1, "one, two"\n2, three\n'),

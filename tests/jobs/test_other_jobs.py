@@ -124,9 +124,9 @@ def test_too_little_memory_or_no_gpu_is_said_before_loading(tiny, monkeypatch):
 
 
 def test_the_benchmark_reports_ratios_only_for_scans_that_agree(recall_cli, tmp_path, monkeypatch):
-    arguments = ["+experiment=benchmark", "benchmark.tokens=8", "benchmark.repeats=1"]
+    arguments = ["+experiment=benchmark", "benchmark.tokens=8", "benchmark.repeats=1", "benchmark.prefill=16"]
     recall_cli(*arguments, "out=out").ok()
-    assert sum(timing["ratio"] == 1 for timing in report(tmp_path / "out")["timings"]) == 2
+    assert sum(timing["ratio"] == 1 for timing in report(tmp_path / "out")["timings"]) == 3
     monkeypatch.setattr(benchmark.chunked, "scan", lambda u, *_: (u, None))
     recall_cli(*arguments).refused("the scans disagree")
 

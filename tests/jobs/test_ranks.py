@@ -75,5 +75,10 @@ def test_pretraining_on_two_ranks(tiny_arguments, tmp_path):
     assert report(tmp_path / "out")["binding"]["trainer.ranks"] == 2
 
 
+def test_bad_input_on_two_ranks_gets_one_message(tiny_arguments):
+    status, log = Process(tiny_arguments("trainer.devices=2", "data.prose=absent")).wait()
+    assert (status, log.count("error: "), log.count("names no file")) == (1, 1, 1)
+
+
 def test_a_launcher_that_disagrees_with_the_settings(tiny_arguments):
     assert "2 process(es) were started" in run_ranks(tiny_arguments("out=out"))[0][1]

@@ -1,10 +1,13 @@
 import errno
 import os
+import random
 import shlex
 import shutil
+import signal
 from signal import SIGINT, SIGKILL, SIGTERM
 
 import pytest
+import torch
 from filelock import FileLock
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
@@ -178,3 +181,33 @@ def test_saves_come_by_timer_too(tiny, tmp_path, monkeypatch):
     monkeypatch.setattr(saving.Saving, "after_update", lambda *args: now.insert(0, now[0] + 100) or after_update(*args))
     tiny("+experiment=resurface", "out=out", "checkpoint.every=5", "checkpoint.seconds=150").ok()
     assert [path.stem[-1] for path in saved_checkpoints(tmp_path / "out/resurface")] == ["2", "4", "5", "6"]
+
+
+def test_a_checkpoint_holds_no_frozen_weight_and_no_name_that_breaks_an_override(finished):
+    checkpoint = Checkpoint.read(saved_checkpoints(finished / "resurface")[-1])
+    assert {name.split("/")[1].split(".")[1] for name in checkpoint.tensors} == {
+        "V_read",
+        "g_read",
+        "router_w",
+        "router_b",
+    }
+    assert len(checkpoint.tensors) == 2 * 4 * 4  # layers, masters, and each with three tensors of Adam's
+    assert not any("=" in str(name) for name in contents(finished))
+
+
+def test_a_checkpoint_that_lacks_an_adapter_tensor_is_refused(stopped, tiny):
+    checkpoint = Checkpoint.read(path := saved_checkpoints(stopped / "resurface_more")[-1])
+    del checkpoint.tensors["master/layer1.router_b"]
+    checkpoint.write(path)
+    tiny("out=out", "resume=true").refused("lacks the tensor layer1.router_b")
+
+
+def test_a_job_neither_uses_nor_changes_the_state_of_its_process(finished, tiny, tmp_path, threads):
+    def state():
+        return torch.get_rng_state().tolist(), random.getstate(), torch.get_num_threads(), signal.getsignal(SIGTERM)
+
+    torch.manual_seed(threads)
+    before = state()
+    tiny("out=out").ok()
+    assert state() == before
+    assert_same_result(tmp_path / "out", finished)
