@@ -37,16 +37,18 @@ def _place(out):
 def kill_runs(arguments, kills, seed, folder):
     """Returns where the kills fell, and how many runs were finished and found equal."""
     rng, places, runs = random.Random(seed), Counter(), 0
-    Process(["--help"]).wait()  # starts the server, so that the time below is the run's own
+    unbroken = Process([*arguments, f"out={folder / 'unbroken'}"]).until_open()
     started = time.monotonic()
-    status, log = Process([*arguments, f"out={folder / 'unbroken'}"]).wait(_UNHURRIED)
+    status, log = unbroken.wait(_UNHURRIED)
     assert status == 0, log
     duration = time.monotonic() - started
     while places.total() < kills:
         out, status = folder / f"killed-{runs}", None
         while status != 0:
             process = Process([*arguments, f"out={out}", "resume=auto"])
-            status, log = process.wait(rng.uniform(0, 0.6 * duration) if places.total() < kills else _UNHURRIED)
+            if rng.random() > 0.1:  # or most kills would fall while the inputs are still being read
+                process.until_open()
+            status, log = process.wait(rng.uniform(0, 0.4 * duration) if places.total() < kills else _UNHURRIED)
             assert status in (0, -signal.SIGKILL), log
             places[_place(out)] += status != 0
         assert_same_result(out, folder / "unbroken")

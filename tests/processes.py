@@ -6,9 +6,11 @@ They are forked from a clean server that has imported Recall and done nothing el
 import multiprocessing
 import os
 import pkgutil
+import re
 import socket
 import sys
 import tempfile
+import time
 from pathlib import Path
 from typing import NamedTuple
 
@@ -61,6 +63,14 @@ class Process:
         self.log = Path(self.scratch.name) / "log"
         self.process = CONTEXT.Process(target=_main, args=(arguments, fault, environment or {}, os.getcwd(), self.log))
         self.process.start()
+
+    def until_open(self):
+        """Returns once the job has its run folder."""
+        while self.process.is_alive() and not (
+            self.log.exists() and re.search("Run folder|Resuming", self.log.read_text())
+        ):
+            time.sleep(0.01)
+        return self
 
     def wait(self, seconds=PATIENCE):
         """The exit status and all output. A process that outlasts `seconds` is killed."""

@@ -5,7 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from recall.errors import InputError
-from recall.jobs.calibrate import CALIBRATION
+from recall.jobs.calibrate import CALIBRATION, calibration_binding
+from recall.jobs.session import Session
+from recall.jobs.settings import Settings
 from recall.jobs.stage import RECORD, Finished
 from recall.jobs.workspace import REPORT, Workspace, finished_report
 from recall.models.export import ADAPTER, MANIFEST, open_export
@@ -34,6 +36,18 @@ class Parent:
         if stage is None or stage.exported_masters.name != ADAPTER:
             raise InputError(f"{root} is a {report['job']} run, which has no adapter to continue")
         return cls(root, stage, file_sha256(root / REPORT))
+
+    def adopt(self, session: Session) -> Session:
+        """Gives effect to, or refuses, what the command line says and a continuation would otherwise ignore."""
+        made_with = open_export(self.root / CALIBRATION)["binding"]
+        asked = {key: value for key, value in calibration_binding(session).items() if key in session.given}
+        if changes := differences({key: made_with.get(key) for key in asked}, asked):
+            raise InputError(f"a continuation keeps its parent's calibration, but {describe(changes)}")
+        settings = session.settings.plain()
+        stage = settings["stages"]["resurface_more"]
+        if session.gave("stages.resurface_more.factors"):
+            stage["later_factors"] = stage["later_factors"] or stage["factors"]
+        return session.with_settings(Settings(**settings))
 
     def changes(self, binding: Binding, allowed: list[str]) -> dict[str, list[Any]]:
         """The differences to record. Any that the user has not accepted is refused by name."""

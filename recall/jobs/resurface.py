@@ -12,8 +12,9 @@ from recall.provenance.binding import describe, flatten
 
 
 def run(session: Session) -> None:
+    parent = None if session.settings.parent.run is None else Parent.open(session.settings.parent.run)
+    session = parent.adopt(session) if parent else session
     settings = session.settings
-    parent = None if settings.parent.run is None else Parent.open(settings.parent.run)
     protocol = AdapterProtocol.prepare(session)
     study, binding = protocol.study, protocol.binding
     changes = parent.changes(binding, settings.parent.allow_changed) if parent else {}

@@ -45,8 +45,10 @@ def supervise(request: Request, count: int) -> int:
     """Returns the first failing worker's exit status, or 0. A message that several give is printed once."""
     workers: list[subprocess.Popen[bytes]] = []
     lines: list[socket.socket] = []
+    forwarded: list[int] = []
 
     def forward(number: int, frame: object) -> None:
+        forwarded.append(128 + number)
         for worker in workers:
             worker.send_signal(number)
 
@@ -66,7 +68,7 @@ def supervise(request: Request, count: int) -> int:
         status = _wait(workers)
         for message in filter(None, dict.fromkeys(map(_last_words, lines))):
             complain(message)
-        return status
+        return status or max(forwarded, default=0)  # a sweep stops even if this job was all but done
 
 
 def _last_words(line: socket.socket) -> str:

@@ -27,7 +27,10 @@ class Source:
         import huggingface_hub as hub  # slow to import, and most runs never need it
 
         try:
-            path = Path(hub.hf_hub_download(self.name, file, revision=self.revision))
+            if hub.constants.HF_HUB_OFFLINE:  # a download could not tell an absent file from an unreachable one
+                path = Path(hub.snapshot_download(self.name, revision=self.revision, allow_patterns=[file])) / file
+            else:
+                path = Path(hub.hf_hub_download(self.name, file, revision=self.revision))
         except hub.errors.RemoteEntryNotFoundError:
             return None
         except (OSError, ValueError, hub.errors.EntryNotFoundError) as error:
@@ -36,7 +39,7 @@ class Source:
                 f"{self.name} is not a local folder, and {file} could not be fetched from the hub: {reason}"
             ) from error
         self.revision = path.parents[file.count("/")].name  # .../snapshots/<commit>/<file>
-        return path
+        return path if path.is_file() else None
 
     def require(self, file: str) -> Path:
         path = self.find(file)

@@ -33,7 +33,7 @@ def test_continuing_from_disk_equals_the_one_command(parent, finished, tiny, rec
 
 def test_any_depth_keeps_its_ancestors_and_holds_the_rate(finished, tiny, recall_cli, tmp_path):
     tiny(f"parent={finished}", "out=third").ok()
-    tiny("parent=third", "out=fourth", "stages.resurface_more.later_factors=[0.5,0.25]").ok()
+    tiny("parent=third", "out=fourth", "stages.resurface_more.factors=[0.5,0.25]").ok()
     assert {row["lr_factor"] for row in journal(tmp_path / "third", "resurface_more")} == {0.01}
     assert journal(tmp_path / "fourth", "resurface_more")[0]["lr_factor"] == 0.5
     record = read_document(tmp_path / "fourth/resurface_more/stage.json", "stage")
@@ -76,6 +76,7 @@ def test_another_base_or_state_cannot_be_accepted(parent, tiny, tokenizer, tmp_p
     huggingface.write(tmp_path / "other", random_model(seed=1), tokenizer)
     tiny("parent=first", "model.source=other").refused("its own base and state: base was")
     tiny("parent=first", "state=sq3p25_wide").refused("state.int4 was 16 and is now 8")
+    tiny("parent=first", "calibration.tokens=9").refused("keeps its parent's calibration")
     tiny("parent=first", "parent.allow_changed=[base]").refused("cannot accept 'base'")
     tiny("parent=first", "parent.allow_changed=[training.rat]").refused("cannot accept 'training.rat'")
 

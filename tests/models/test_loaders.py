@@ -279,3 +279,15 @@ def test_a_hub_id_is_read_at_one_commit(folder, tmp_path, monkeypatch):
     assert asked[0] == ("lab/model", "v1")
     assert set(asked[1:]) == {("lab/model", "c0ffee")}
     refused("lab/other", "could not be fetched from the hub: Repository Not Found")
+
+
+def test_offline_a_hub_id_is_read_from_the_cache(folder, tmp_path, monkeypatch):
+    (model := oracle()).save_pretrained(folder, max_shard_size="100KB")
+    cached = tmp_path / "cache/models--lab--model"
+    shutil.copytree(folder, cached / "snapshots" / ("c" * 40))
+    (cached / "refs").mkdir()
+    (cached / "refs/main").write_text("c" * 40)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(cached.parent))
+    assert_matches("lab/model", model)
+    refused("lab/other", "could not be fetched")
