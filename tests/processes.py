@@ -61,14 +61,13 @@ class Process:
     def __init__(self, arguments, fault=None, environment=None):
         self.scratch = tempfile.TemporaryDirectory()
         self.log = Path(self.scratch.name) / "log"
+        self.log.touch()
         self.process = CONTEXT.Process(target=_main, args=(arguments, fault, environment or {}, os.getcwd(), self.log))
         self.process.start()
 
     def until_open(self):
         """Returns once the job has its run folder."""
-        while self.process.is_alive() and not (
-            self.log.exists() and re.search("Run folder|Resuming", self.log.read_text())
-        ):
+        while self.process.is_alive() and not re.search("Run folder|Resuming", self.log.read_text()):
             time.sleep(0.01)
         return self
 
@@ -78,7 +77,7 @@ class Process:
         self.process.kill()
         self.process.join()
         with self.scratch:
-            return self.process.exitcode, self.log.read_text() if self.log.exists() else ""
+            return self.process.exitcode, self.log.read_text()
 
 
 def run_ranks(arguments, faults=(None, None), launcher="torchrun"):
