@@ -1,13 +1,16 @@
 """Compiling Numba kernels, and calling them on torch tensors with torch's thread count."""
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any, TypeAlias
 
+import llvmlite.binding as llvm
 import numba
 import numpy.typing as npt
 import torch
 from torch import Tensor
 
+from recall.errors import InputError
 from recall.provenance.hashing import code_sha256, data_sha256
 
 Array: TypeAlias = npt.NDArray[Any]
@@ -38,8 +41,19 @@ def _flat(argument: Any) -> Any:
     return array.view("int16") if argument.dtype == torch.float16 else array
 
 
+@cache
+def require_fp16_instructions() -> None:
+    """Without them LLVM would abort the process. Only old or generically emulated x86 lacks them."""
+    features = numba.config.CPU_FEATURES
+    if features is None:
+        features = llvm.get_host_cpu_features().flatten()
+    if llvm.get_process_triple().startswith("x86") and "+f16c" not in features:
+        raise InputError("the CPU kernels need F16C instructions, which this processor (or NUMBA_CPU_NAME) lacks")
+
+
 def launch(kernel: Kernel, *arguments: Any) -> None:
     """Run `kernel`. Tensors must be contiguous and arrive as flat arrays over the same memory."""
+    require_fp16_instructions()
     threads = torch.get_num_threads()
     numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
     kernel(*map(_flat, arguments))

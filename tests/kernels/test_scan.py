@@ -5,7 +5,7 @@ import torch
 
 from recall import RecallError, StateFormat, scan
 from recall.errors import NumericalError
-from recall.kernels import chunked
+from recall.kernels import chunked, launch
 from recall.state.formats import FP32, S16
 from tests.helpers import relative_error
 
@@ -152,3 +152,11 @@ def test_the_chunked_scan_is_exact_and_does_not_leak_the_future():
     changed = chunked.scan(*given, chunk=4)[0]
     assert torch.equal(changed[:, :6], y[:, :6])
     assert not torch.equal(changed[:, 6], y[:, 6])
+
+
+def test_an_x86_without_fp16_instructions_gets_an_error_not_an_abort(monkeypatch):
+    monkeypatch.setattr(launch.numba.config, "CPU_FEATURES", "+sse2,-f16c")
+    monkeypatch.setattr(launch.llvm, "get_process_triple", lambda: "x86_64-unknown-linux-gnu")
+    launch.require_fp16_instructions.cache_clear()
+    with pytest.raises(RecallError, match="need F16C"):
+        scan(*inputs(1, 2, 2, 16, 1, 128), SQ)
