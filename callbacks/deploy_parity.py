@@ -30,9 +30,10 @@ class DeployParity(Hook):
 
     def _measure(self, recipe: Recipe[Any], export: Path) -> dict[str, Any]:
         ids = torch.tensor([self.probe], device=recipe.team.device)
-        trained = self.base.model.logits(recipe(ids).hidden).detach()
+        prompt_end = len(self.probe) // 2  # so that an exact prompt is checked on both sides of its end
+        trained = self.base.model.logits(recipe(ids, prompt_end).hidden).detach()
         deployed = Model(self.base, read_export(export, self.base))
-        whole, stepped = deployed.new_cache(1), deployed.new_cache(1)
+        whole, stepped = (deployed.new_cache(1, prompt_end=prompt_end) for _ in range(2))
         size, expected = whole.nbytes, _sha256(trained)
         if _sha256(prefilled := deployed.logits(ids, whole)) != expected:
             gap = float((prefilled - trained).abs().max())

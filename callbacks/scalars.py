@@ -35,15 +35,17 @@ class Scalars(Hook):
     """
 
     def __init__(self, folder: Path, journal: Path, every: int) -> None:
-        self.folder, self.journal, self.every = folder, journal, every
+        self.root, self.journal, self.every = folder, journal, every
         self.opened = ExitStack()
 
     def start(self, recipe: Recipe[Any]) -> None:
+        place = self.root / recipe.stage.name  # a control's stages are a TensorBoard run of their own
+        self.folder = place.parent
         make_folder(self.folder)
         with writing(self.folder):
-            for stale in self.folder.glob(f"events.out.tfevents.*.{recipe.stage.name}"):
+            for stale in self.folder.glob(f"events.out.tfevents.*.{place.name}"):
                 stale.unlink()
-            path = self.folder / f"events.out.tfevents.{time.time_ns()}.{recipe.stage.name}"
+            path = self.folder / f"events.out.tfevents.{time.time_ns()}.{place.name}"
             self.file = self.opened.enter_context(path.open("wb", buffering=0))
         self._write(file_version="brain.Event:2")
         # Tells a TensorBoard that is already watching to forget this stage's earlier steps.

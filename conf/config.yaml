@@ -23,6 +23,18 @@ seed: 0
 threads: null # default: torch's
 dry_run: false
 check_memory: true
+control: false # also train the same adapter on the unquantized model
+report_html: true
+
+state: # a preset sets name, and shares or dense
+  int8: null # a tier left null takes its share of the model's N
+  int4: null
+  dropped: null
+  layers: null # [[int8, int4, dropped], ...] for each layer, within the same bytes
+  rounding: null # nearest; or stochastic, dither
+  seed: null # of stochastic rounding
+  stored_scale: null
+  exact_prompt: null
 
 stages:
   resurface:
@@ -32,6 +44,9 @@ stages:
     updates: 3072
     factors: [0.1, 0.01]
     later_factors: null # for a third or later stage; default: hold where the parent ended
+  resurface_best:
+    updates: 1536
+    factors: [1.0, 0.01]
 
 trainer:
   accelerator: cpu

@@ -8,6 +8,7 @@ template: |
   Experiments:
     resurface_more   the main job: calibrate, train the adapter, continue it, evaluate four arms
     resurface        the same without the continuation
+    resurface_best   what wins on dev, beside a control on the unquantized model
     calibrate        make the state tables, and evaluate the quantized state
     evaluate         evaluate the arms of run=DIR
     generate         continue prompt=TEXT or prompts=FILE with run=DIR or a base
@@ -21,7 +22,8 @@ template: |
     out=DIR  resume=true       where the run lives; carry on after a stop
     parent=DIR                 continue that run's last stage
     model=PRESET  model.source=FOLDER_OR_HUB_ID  dry_run=true
-    state=FORMAT  data.prose=FILE_FOLDER_OR_GLOB  evaluation.split=dev  seed=N  trainer.devices=N
+    state=FORMAT  calibration=balanced  evaluation=thorough
+    data.prose=FILE_FOLDER_OR_GLOB  evaluation.split=dev  seed=N  trainer.devices=N
 
   Groups:
   $APP_CONFIG_GROUPS

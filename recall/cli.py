@@ -21,6 +21,7 @@ from recall.errors import InputError, RecallError
 from recall.jobs.dispatch import Request, exit_status, run_job
 from recall.jobs.workers import supervise
 from recall.provenance.binding import flatten
+from recall.reports.sweep import SweepJob, summarize
 from recall.training.team import external_launcher
 
 _CONFIG = "pkg://recall.conf"
@@ -28,6 +29,7 @@ _CONFIG = "pkg://recall.conf"
 _TEXT_KEYS = (
     *("out", "run", "parent.run", "prompt", "prompts", "data.prose", "model.source", "model.revision"),
     *("model.tokenizer", "published.adapter", "published.calibration", "hydra.sweep.dir"),
+    *("calibration.prompts", "evaluation.own_cases"),
 )
 
 
@@ -94,6 +96,9 @@ def _run() -> int:
     if sweep and out and Path(out).exists() and {"resume=true", "resume=auto"}.isdisjoint(map(str.lower, sys.argv)):
         raise InputError(f"{out} exists already and is never overwritten; choose another out=, or add resume=true")
 
+    jobs: list[SweepJob] = []
+    failed: list[str] = []
+
     @hydra.main(_CONFIG, "config", version_base="1.3")
     def job(config: DictConfig) -> None:
         swept = HydraConfig.get().mode == RunMode.MULTIRUN
@@ -101,10 +106,12 @@ def _run() -> int:
         if swept:
             print(f"Job {HydraConfig.get().job.num}: {' '.join(request.overrides)}", flush=True)
         status = exit_status(lambda: _launch(request, swept))
+        if swept and request.config["out"] is not None and not request.config["dry_run"]:
+            jobs.append(SweepJob(Path(request.config["out"]), request.overrides, status))
         if status and (not swept or status - 128 in (signal.SIGINT, signal.SIGTERM)):
             sys.exit(status)
-        if status:  # Hydra runs the remaining jobs, then raises this
-            raise RecallError(f"job {HydraConfig.get().job.num} of the sweep failed")
+        if status:
+            failed.append(str(HydraConfig.get().job.num))
 
     original, sys.argv = sys.argv, [sys.argv[0], *arguments]
     os.environ["HYDRA_FULL_ERROR"] = "1"  # so that its errors come here
@@ -116,6 +123,9 @@ def _run() -> int:
         return int(stop.code or 0)
     finally:
         sys.argv = original
+    summarize(jobs)
+    if failed:
+        raise RecallError(f"job {', '.join(failed)} of the sweep failed")
     return 0
 
 

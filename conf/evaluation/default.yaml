@@ -4,6 +4,11 @@ windows: 130
 window: 2048
 max_new_tokens: 12
 batch_size: 32
+drift: 4 # windows, and as many cases, on which KL and the state's error are measured
+distances: [] # tokens of prose between the records and the question
+unseen_forms: false
+suite_samples: 16 # for each form, in those two suites
+own_cases: null # a JSONL or CSV file with prompt and answer
 statistics:
   draws: 10000
   seed: 20260928

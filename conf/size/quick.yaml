@@ -5,11 +5,15 @@ stages:
     updates: 16
   resurface_more:
     updates: 16
+  resurface_best:
+    updates: 16
 calibration:
   tokens: 128
 evaluation:
   samples: 2
   windows: 2
+  drift: 1
+  suite_samples: 1
 pretrain:
   schedule:
     updates: 16

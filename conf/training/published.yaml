@@ -22,6 +22,7 @@ order:
   prose_seed: 20260928
   segment: 512
   pairs: 1
+  fresh: false # a new case for every pair, in place of passes over the split
 router_bias: -4.0
 logit_chunk: 64
 recompute: null # default: when the activations are large

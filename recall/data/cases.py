@@ -2,14 +2,19 @@
 
 import random
 import re
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
+from recall.data.stream import derive_seed
 from recall.data.windows import evenly_spaced
+from recall.provenance.hashing import data_sha256
 from recall.schema import Schema
 
-# (record, prompt). The forms are the benchmark's definition, which is why they are not settings.
+Form = tuple[str, str]  # a record, and the prompt
+
+# The forms are the benchmark's definition, which is why they are not settings.
 FORMS = (
     ("{k}: {v}", "Key-value records:\n{records}\n\nLookup the value for key {key}.\nValue:"),
     ("Key {k} has value {v}.", "{records}\n\nQuestion: What is the value of key {key}?\nAnswer:"),
@@ -49,45 +54,76 @@ class Case:
     prompt: str
     answer: str
     removed: bool = False  # a control: the queried record is not in the prompt
+    groups: dict[str, int | str] = field(default_factory=dict)  # what recall is broken down by
 
 
-def _prompt(form: int, pairs: list[tuple[int, int]], key: int) -> str:
-    record, prompt = FORMS[form]
+def cases_sha256(cases: Iterable[Case]) -> str:
+    return data_sha256([{key: x for key, x in vars(case).items() if key != "groups"} for case in cases])
+
+
+def _prompt(form: Form, pairs: list[tuple[int, int]], key: int) -> str:
+    record, prompt = form
     return prompt.format(records="\n".join(record.format(k=k, v=v) for k, v in pairs), key=key)
 
 
-def case_ids(name: str, records: list[int], samples: int) -> list[str]:
-    forms = range(len(FORMS))
-    return [f"resurface-{name}-n{n}-t{form}-s{sample}" for n in records for form in forms for sample in range(samples)]
+def _pool(split: Split) -> list[int]:
+    return [value for band in split.values for value in range(*band)]
 
 
-def make_cases(name: str, split: Split, samples: int | None = None) -> list[Case]:
+def _records(rng: random.Random, split: Split, pool: list[int], count: int) -> list[tuple[int, int]]:
+    return list(zip(rng.sample(range(*split.keys), count), rng.sample(pool, count), strict=True))
+
+
+def case_ids(name: str, records: list[int], samples: int, forms: int = len(FORMS)) -> list[str]:
+    return [f"resurface-{name}-n{n}-t{t}-s{sample}" for n in records for t in range(forms) for sample in range(samples)]
+
+
+def make_cases(name: str, split: Split, samples: int | None = None, forms: Sequence[Form] = FORMS) -> list[Case]:
     """Each case of an evaluation split is followed by its `-removed` twin.
 
     `samples` keeps that many for each record count and form, evenly spaced, and as they are in the whole split.
     """
     kept = set(evenly_spaced(split.samples, samples or split.samples))
-    rng = random.Random(split.seed)
-    pool = [value for band in split.values for value in range(*band)]
-    cases, labels = [], iter(case_ids(name, split.records, split.samples))
+    rng, pool = random.Random(split.seed), _pool(split)
+    cases, labels = [], iter(case_ids(name, split.records, split.samples, len(forms)))
     for count in split.records:
-        for form in range(len(FORMS)):
+        for number, form in enumerate(forms):
             for sample in range(split.samples):
-                label, keys = next(labels), rng.sample(range(*split.keys), count)
-                pairs = list(zip(keys, rng.sample(pool, count), strict=True))
+                label, pairs = next(labels), _records(rng, split, pool, count)
                 swept = sample * (count - 1) // max(split.samples - 1, 1)
                 position = rng.randrange(count) if split.control is None else swept
                 if sample not in kept:
                     continue
                 key, value = pairs[position]
-                cases.append(Case(label, _prompt(form, pairs, key), str(value)))
+                groups: dict[str, int | str] = {"records": count, "form": number, "position": 1 + 4 * position // count}
+                cases.append(Case(label, _prompt(form, pairs, key), str(value), False, groups))
                 if split.control is not None:
                     pairs[position] = (split.control[0] + sample, split.control[1] + sample)
-                    cases.append(Case(f"{label}-removed", _prompt(form, pairs, key), str(value), True))
+                    cases.append(Case(f"{label}-removed", _prompt(form, pairs, key), str(value), True, groups))
     return cases
 
 
+def fresh_id(index: int) -> str:
+    return f"resurface-fresh-{index}"
+
+
+class FreshCases:
+    """As many training cases as are asked for, each drawn from its index and the seed alone."""
+
+    def __init__(self, split: Split, seed: int) -> None:
+        self.split, self.seed, self.pool = split, seed, _pool(split)
+
+    def __call__(self, index: int) -> Case:
+        rng = random.Random(derive_seed(self.split.seed, self.seed, index))
+        pairs = _records(rng, self.split, self.pool, rng.choice(self.split.records))
+        key, value = rng.choice(pairs)
+        return Case(fresh_id(index), _prompt(rng.choice(FORMS), pairs, key), str(value))
+
+
 def is_correct(output: str, answer: str) -> bool:
-    """The first standalone six-digit number must be the answer."""
+    """A six-digit answer must be the first standalone six-digit number. Any other must open the output,
+    and not as the start of a longer word or number."""
+    if not _STANDALONE.fullmatch(answer):
+        return re.match(rf"{re.escape(answer)}(?!\w|(?<=\d)[.,]\d)", output.lstrip()) is not None
     first = _STANDALONE.search(output)
     return first is not None and first.group() == answer

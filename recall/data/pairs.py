@@ -1,5 +1,6 @@
 """The adapter's training data: pairs of one recall case and one prose segment."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -8,7 +9,7 @@ import torch
 from pydantic import Field, NonNegativeInt, PositiveInt
 from torch import Tensor
 
-from recall.data.cases import Case
+from recall.data.cases import Case, fresh_id
 from recall.data.stream import permutation
 from recall.errors import InputError
 from recall.models.tokenizer import Tokenizer
@@ -22,6 +23,7 @@ class OrderSettings(Schema):
     prose_seed: NonNegativeInt
     segment: int = Field(ge=2)
     pairs: PositiveInt  # for each rank and update
+    fresh: bool | None = None  # a new case for every pair, in place of passes over the split
 
 
 class Entry(NamedTuple):
@@ -52,7 +54,7 @@ class PairOrder:
         for i in range(update * self.pairs, (update + 1) * self.pairs):
             j = self.before.get("pairs", 0) + i
             case_seed = s.case_seed + self.before.get("passes", 0) + i // cases
-            case = _permutation(cases, case_seed, self.seed)[i % cases]
+            case = j if s.fresh else _permutation(cases, case_seed, self.seed)[i % cases]
             window = _permutation(self.windows, s.prose_seed, self.seed)[j % self.windows]
             entries.append(Entry(case, window, s.segment * (j // self.windows % (self.window_length // s.segment))))
         return entries
@@ -66,7 +68,7 @@ class PairOrder:
         """Single values when an update has one pair, else lists in the order of the ranks."""
         cases, windows, starts = zip(*self.entries(update), strict=True)
         columns: dict[str, list[Any]] = {
-            "case_id": [self.case_ids[case] for case in cases],
+            "case_id": [fresh_id(case) if self.settings.fresh else self.case_ids[case] for case in cases],
             "prose_window": list(windows),
             "prose_start": list(starts),
         }
@@ -94,13 +96,13 @@ Pair = tuple[Example, Tensor]
 @dataclass(frozen=True)
 class PairStream:
     order: PairOrder
-    examples: list[Example]
+    example: Callable[[int], Example]
     windows: Tensor
 
     def batch(self, index: int, rank: int) -> list[Pair]:
         s = self.order.settings
         mine = self.order.entries(index)[rank * s.pairs : (rank + 1) * s.pairs]
-        return [(self.examples[e.case], self.windows[e.window, e.start : e.start + s.segment]) for e in mine]
+        return [(self.example(e.case), self.windows[e.window, e.start : e.start + s.segment]) for e in mine]
 
     def describe(self, index: int) -> dict[str, Any]:
         return self.order.describe(index)

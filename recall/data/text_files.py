@@ -1,11 +1,14 @@
 """Finding and reading users' text files."""
 
 import glob
+import re
+from collections.abc import Iterator
 from pathlib import Path
 
 from recall.errors import InputError
 
 MAX_BYTES = 2**30
+_NOT_TEXT = re.compile("[\0\udc80-\udcff]")  # NUL, or a byte that did not decode
 _SUFFIXES = (".txt", ".md", ".text", ".raw", ".tokens")
 
 
@@ -25,16 +28,19 @@ def find_files(pattern: str) -> list[Path]:
     return files
 
 
-def read_text(path: Path) -> str:
-    """UTF-8, with or without a BOM, and with any line ending."""
+def read_lines(path: Path) -> Iterator[str]:
+    """UTF-8, with or without a BOM, and with any line ending. Each line keeps its end, as a line feed."""
     try:
         if path.stat().st_size > MAX_BYTES:
             raise InputError(f"{path} is past the limit of {MAX_BYTES:,} bytes")
-        text = path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise InputError(f"{path} is not UTF-8 text (byte {error.start}); save it as UTF-8") from error
+        with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
+            for number, line in enumerate(file, start=1):
+                if _NOT_TEXT.search(line):
+                    raise InputError(f"{path} is not UTF-8 text (line {number}); save it as UTF-8")
+                yield line
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from error
-    if "\0" in text:
-        raise InputError(f"{path} holds NUL characters, so it is not UTF-8 text; save it as UTF-8")
-    return text
+
+
+def read_text(path: Path) -> str:
+    return "".join(read_lines(path))

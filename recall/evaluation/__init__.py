@@ -1,1 +1,1 @@
-"""Metrics, paired statistics and reports."""
+"""Metrics, paired statistics, and the measurements of calibration."""

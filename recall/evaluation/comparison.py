@@ -11,7 +11,7 @@ from recall.evaluation.evidence import Evidence
 from recall.provenance.documents import Document
 from recall.schema import Schema
 
-BASELINE, QUANTIZED = "s16", "quantized"
+BASELINE, QUANTIZED, CONTROL = "s16", "quantized", "control"
 _DRAWS_AT_ONCE = 1000
 
 
@@ -47,12 +47,16 @@ def gate(comparison: Document, settings: Statistics) -> Document:
     return {"passed": rose and held, "recall_rose": rose, "perplexity_held": held}
 
 
+def _verdicts(rows: list[Document]) -> dict[str, bool]:
+    return {row["id"]: is_correct(row["output"], row["answer"]) for row in rows if not row["removed"]}
+
+
 def results(arms: dict[str, Evidence], settings: Statistics) -> Document:
     """Every arm against each one before it. Gates apply to adapted arms against quantized ones."""
     scores = {name: evidence.scores() for name, evidence in arms.items()}
-    verdicts = {
-        name: {row["id"]: is_correct(row["output"], row["answer"]) for row in evidence.cases if not row["removed"]}
-        for name, evidence in arms.items()
+    verdicts = {name: _verdicts(evidence.cases) for name, evidence in arms.items()}
+    suites = {
+        name: {suite: _verdicts(rows) for suite, rows in evidence.suites().items()} for name, evidence in arms.items()
     }
     comparisons, gates = {}, {}
     for reference, candidate in combinations(arms, 2):
@@ -63,6 +67,9 @@ def results(arms: dict[str, Evidence], settings: Statistics) -> Document:
             **paired(verdicts[candidate], verdicts[reference], settings),
             "perplexity_ratio": scores[candidate]["perplexity"] / scores[reference]["perplexity"],
         }
-        if reference != BASELINE:
+        if suites[candidate]:
+            both = suites[candidate], suites[reference]
+            comparisons[name]["suites"] = {suite: paired(*(x[suite] for x in both), settings) for suite in both[0]}
+        if reference != BASELINE and candidate != CONTROL:
             gates[name] = gate(comparisons[name], settings)
     return {"arms": scores, "comparisons": comparisons, "gates": gates}

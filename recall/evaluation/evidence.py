@@ -1,29 +1,55 @@
 """An arm's folder: the rows of evidence, and the scores that follow from them."""
 
-from dataclasses import dataclass
+from collections import defaultdict
+from dataclasses import dataclass, field
 from pathlib import Path
 
+from recall.evaluation.drift import summarize_drift
 from recall.evaluation.metrics import Perplexity, Recall
+from recall.models.cache import Cache
 from recall.provenance.documents import Document, read_manifest, read_rows, write_manifest, write_rows
 
-CASES, WINDOWS, SCORES = "cases.jsonl", "windows.jsonl", "scores.json"
+CASES, WINDOWS, EXTRA, DRIFT, SCORES = "cases.jsonl", "windows.jsonl", "suites.jsonl", "drift.jsonl", "scores.json"
+
+
+def cache_sizes(cache: Cache) -> dict[str, int]:
+    """Of a cache for one sequence. `cache_bytes` is the sum of the next two."""
+    return {
+        "cache_bytes": cache.nbytes,
+        "sequence_bytes": cache.sequence_bytes,
+        "table_bytes": cache.nbytes - cache.sequence_bytes,
+        "prompt_bytes": cache.prompt_bytes,
+    }
 
 
 @dataclass(frozen=True)
 class Evidence:
     cases: list[Document]
     windows: list[Document]
-    cache_bytes: int  # one sequence, and the tables
+    sizes: dict[str, int]
+    extra: list[Document] = field(default_factory=list)  # the cases of the suites
+    drift: list[Document] = field(default_factory=list)
 
     @classmethod
     def read(cls, folder: Path) -> "Evidence":
         scores = read_manifest(folder / SCORES, "scores")
-        return cls(read_rows(folder / CASES), read_rows(folder / WINDOWS), scores["cache_bytes"])
+        cases, windows, extra, drift = (
+            read_rows(folder / name) if name in scores["files"] else [] for name in (CASES, WINDOWS, EXTRA, DRIFT)
+        )
+        return cls(cases, windows, {key: x for key, x in scores.items() if key.endswith("_bytes")}, extra, drift)
 
     def write(self, folder: Path) -> None:
-        write_rows(folder / CASES, self.cases)
-        write_rows(folder / WINDOWS, self.windows)
-        write_manifest(folder / SCORES, "scores", self.scores(), [folder / CASES, folder / WINDOWS])
+        parts = {CASES: self.cases, WINDOWS: self.windows, EXTRA: self.extra, DRIFT: self.drift}
+        files = {folder / name: rows for name, rows in parts.items() if rows}
+        for path, rows in files.items():
+            write_rows(path, rows)
+        write_manifest(folder / SCORES, "scores", self.scores(), files)
+
+    def suites(self) -> dict[str, list[Document]]:
+        found = defaultdict(list)
+        for row in self.extra:
+            found[next(iter(row["groups"]))].append(row)
+        return found
 
     def scores(self) -> Document:
         """Outputs are judged anew; a row's own `correct` is not trusted."""
@@ -32,10 +58,19 @@ class Evidence:
             perplexity.update(row["nll"], row["targets"])
         for row in self.cases:
             (removed if row["removed"] else recall).update(row["output"], row["answer"])
+        details = {"recall_by": self._breakdown(), **summarize_drift(self.drift)}
         return {
             "perplexity": float(perplexity.compute()),
             "targets": int(perplexity.targets),
-            "cache_bytes": self.cache_bytes,
+            **self.sizes,
             "recall": recall.tally(),
             "removed": removed.tally(),
+            **{key: value for key, value in details.items() if value},
         }
+
+    def _breakdown(self) -> Document:
+        groups: dict[str, dict[str, Recall]] = defaultdict(lambda: defaultdict(Recall))
+        for row in self.cases + self.extra:
+            for key, value in () if row["removed"] else row.get("groups", {}).items():
+                groups[key][str(value)].update(row["output"], row["answer"])
+        return {key: {value: metric.tally() for value, metric in each.items()} for key, each in groups.items()}

@@ -10,7 +10,8 @@ from torch import Tensor
 from recall.data.cases import Case, is_correct
 from recall.models.base import Base
 from recall.models.generation import Sampling, generate, length_sorted_batches, prefill
-from recall.models.mamba2 import Mamba2, Variant
+from recall.models.mamba2 import Mamba2
+from recall.models.variant import Variant
 from recall.provenance.documents import Document
 
 
@@ -24,19 +25,12 @@ def answer_cases(
 ) -> Iterator[Document]:
     outputs = generate(base, variant, [prompt for _, prompt in batch], max_new_tokens, Sampling())
     for (case, _), output in zip(batch, outputs, strict=True):
-        yield {
-            "id": case.id,
-            "prompt": case.prompt,
-            "answer": case.answer,
-            "output": output,
-            "correct": is_correct(output, case.answer),
-            "removed": case.removed,
-        }
+        yield vars(case) | {"output": output, "correct": is_correct(output, case.answer)}
 
 
 @torch.no_grad()
 def score_window(model: Mamba2, variant: Variant, index: int, window: Tensor, chunk: int) -> Document:
-    """From a fresh state."""
+    """From a fresh state. No part of a window counts as a prompt."""
     window = window.to(model.head.device)
     hidden = torch.cat(list(prefill(model, variant, window[None, :-1], model.new_cache(variant, 1))), dim=1)[0]
     losses = [

@@ -1,6 +1,6 @@
 """One stage of adapter training: its binding, schedule, data and guards."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,16 +10,18 @@ from recall.callbacks.deploy_parity import DeployParity
 from recall.callbacks.finite_masters import FiniteMasters
 from recall.callbacks.frozen_base import FrozenBase
 from recall.callbacks.provenance import Provenance
-from recall.data.cases import make_cases
+from recall.data.cases import FreshCases, make_cases
 from recall.data.pairs import Example, PairOrder, PairStream, encode_cases
+from recall.evaluation.comparison import CONTROL
 from recall.jobs.plan import Plan
 from recall.jobs.session import Session
-from recall.jobs.settings import Stages
+from recall.jobs.settings import Settings
 from recall.jobs.stage import Finished, Training
 from recall.jobs.study import Study, windows_binding
 from recall.models.export import ADAPTER, MANIFEST, open_export, read_export, write_export
-from recall.provenance.binding import Binding, flatten
+from recall.provenance.binding import Binding, flatten, under
 from recall.provenance.hashing import data_sha256, file_sha256, tensors_sha256
+from recall.state.formats import S16
 from recall.training.progress import Lineage
 from recall.training.recipe import Hook, Stage
 from recall.training.resurface import Student, TrainingSettings
@@ -28,13 +30,17 @@ from recall.training.schedule import Schedule
 FIRST, NEXT = "resurface", "resurface_more"
 
 
-def stage_schedule(stages: Stages, parent: Finished | None) -> Schedule:
+def stage_name(settings: Settings, parent: Finished | None) -> str:
+    return NEXT if parent else FIRST if settings.job == NEXT else settings.job
+
+
+def stage_schedule(settings: Settings, parent: Finished | None) -> Schedule:
     """A third or later stage holds the factor where its parent ended, unless told otherwise."""
-    options = stages.resurface if parent is None else stages.resurface_more
+    options = getattr(settings.stages, stage_name(settings, parent))
     peak, end = options.factors
     if parent is not None and parent.record["lineage"]["ancestors"]:
         before = Schedule(**parent.record["schedule"])
-        peak, end = stages.resurface_more.later_factors or [before.factor(before.updates - 1)] * 2
+        peak, end = options.later_factors or [before.factor(before.updates - 1)] * 2
     return Schedule(updates=options.updates, peak=peak, end=end, shape="cosine")
 
 
@@ -47,6 +53,7 @@ class AdapterProtocol:
     settings: TrainingSettings  # with every automatic choice made
     case_ids: list[str]
     examples: list[Example]
+    place: str = ""  # the folder of the lineage, within the run
 
     @classmethod
     def prepare(cls, session: Session) -> "AdapterProtocol":
@@ -60,6 +67,21 @@ class AdapterProtocol:
         cases = make_cases("train", settings.data.cases.train)
         examples = encode_cases(cases, study.base.tokenizer)
         return cls(session, study, settings.training.model_copy(update=chosen), [c.id for c in cases], examples)
+
+    def control(self) -> "AdapterProtocol":
+        """The same, on the unquantized model."""
+        binding = {key: value for key, value in self.study.binding.items() if not under(key, ["state"])}
+        study = replace(self.study, format=S16, binding=binding | flatten({"state": S16.plain()}))
+        return replace(self, study=study, place=f"{CONTROL}/")
+
+    def _stream(self, lineage: Lineage) -> PairStream:
+        given, (count, length) = self.session.settings, self.study.windows.shape
+        ranks, tokenizer = self.session.team.size, self.study.base.tokenizer
+        order = PairOrder(self.settings.order, given.seed, ranks, self.case_ids, count, length, lineage.totals)
+        if not self.settings.order.fresh:
+            return PairStream(order, self.examples.__getitem__, self.study.windows)
+        fresh = FreshCases(given.data.cases.train, given.seed)
+        return PairStream(order, lambda index: encode_cases([fresh(index)], tokenizer)[0], self.study.windows)
 
     def _data(self) -> Binding:
         tokens = {case: example.tokens for case, example in zip(self.case_ids, self.examples, strict=True)}
@@ -77,7 +99,7 @@ class AdapterProtocol:
     def training(self, calibration: Path, parent: Finished | None, changes: dict[str, list[Any]]) -> Training:
         """`changes` is how this run differs from the `parent`."""
         base, settings, team = self.study.base, self.session.settings, self.session.team
-        schedule, lineage = stage_schedule(settings.stages, parent), parent.lineage if parent else Lineage()
+        schedule, lineage = stage_schedule(settings, parent), parent.lineage if parent else Lineage()
         listed = {calibration / name: sha256 for name, sha256 in open_export(calibration)["files"].items()}
         binding: Binding = self.binding | {
             "calibration": file_sha256(calibration / MANIFEST),
@@ -89,11 +111,8 @@ class AdapterProtocol:
         files = (
             base.files | listed | {calibration / MANIFEST: binding["calibration"]} | (parent.files if parent else {})
         )
-        stage = Stage(
-            NEXT if parent else FIRST, binding, schedule, lineage, self.settings.optimizer.clip, self.settings.scaler
-        )
-        count, length = self.study.windows.shape
-        order = PairOrder(self.settings.order, settings.seed, team.size, self.case_ids, count, length, lineage.totals)
+        name = self.place + stage_name(settings, parent)
+        stage = Stage(name, binding, schedule, lineage, self.settings.optimizer.clip, self.settings.scaler)
         quantized = read_export(calibration, base)
         tables = {} if quantized.tables is None else {"tables": quantized.tables}
         probe, required = self.study.windows[0, : self.settings.probe_tokens].tolist(), None
@@ -112,9 +131,7 @@ class AdapterProtocol:
 
         return Training(
             stage,
-            lambda: Student(
-                stage, PairStream(order, self.examples, self.study.windows), base, quantized, self.settings, team
-            ),
+            lambda: Student(stage, self._stream(lineage), base, quantized, self.settings, team),
             guards,
             lambda student, folder: write_export(folder, base, student.variant, binding),
             ADAPTER,

@@ -1,23 +1,37 @@
 """Scoring a run's arms from its exports on disk, and ending the run with its report."""
 
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
+import torch
+
+from recall.data.windows import evenly_spaced
 from recall.errors import ProofError
 from recall.evaluation.comparison import BASELINE, results
-from recall.evaluation.evidence import SCORES, Evidence
+from recall.evaluation.drift import measure_drift
+from recall.evaluation.evidence import SCORES, Evidence, cache_sizes
 from recall.evaluation.scoring import answer_cases, case_batches, score_window
-from recall.evaluation.tables import show_results
-from recall.jobs.study import Exam
+from recall.jobs.exam import Exam
 from recall.jobs.workspace import Workspace
 from recall.models.base import Base
 from recall.models.export import read_export
-from recall.models.mamba2 import Variant
+from recall.models.variant import Variant
 from recall.provenance.binding import receipt
 from recall.provenance.documents import Document, read_document
+from recall.reports.tables import show_results
 from recall.state.formats import S16
 
 REPEAT = f"{BASELINE}_repeat"
+_TIMED_TOKENS, _TIMED_ROUNDS = 512, 5
+
+
+class _Task(NamedTuple):
+    part: str  # of the evidence
+    tokens: int
+    rows: Callable[[], Iterable[Document]]
 
 
 def report_arms(workspace: Workspace, base: Base, exam: Exam, exports: dict[str, Path]) -> None:
@@ -26,7 +40,11 @@ def report_arms(workspace: Workspace, base: Base, exam: Exam, exports: dict[str,
     arms = {arm: _evidence(workspace, base, exam, arm, variant) for arm, variant in variants.items()}
     require_repeat(arms[BASELINE], _evidence(workspace, base, exam, REPEAT, Variant(S16)))
     workspace.checks["baseline_repeat"] = receipt(workspace.binding, cases=len(exam.cases), windows=len(exam.windows))
-    show_results(workspace.finish(**results(arms, workspace.settings.evaluation.statistics)))
+    states = {
+        arm: {"format": x.format.plain(), "layers": x.layers, "table_microseconds": _table_microseconds(base, x)}
+        for arm, x in variants.items()
+    }
+    show_results(workspace.finish(**results(arms, workspace.settings.evaluation.statistics), states=states))
 
 
 def require_repeat(first: Evidence, again: Evidence) -> None:
@@ -36,33 +54,64 @@ def require_repeat(first: Evidence, again: Evidence) -> None:
             raise ProofError(f"the {BASELINE} baseline did not repeat: {place} came out differently")
 
 
+def _table_microseconds(base: Base, variant: Variant) -> float | None:
+    """What putting B and C in tier order adds to a token of a prefill, over all layers."""
+    if variant.tables is None:
+        return None
+    g, times = base.model.geometry, []
+    x = torch.ones(1, _TIMED_TOKENS, g.groups, g.state_size, device=variant.tables.device)
+    for _ in range(_TIMED_ROUNDS):
+        started = time.perf_counter()
+        for layer in range(g.layers):
+            _, C = variant.arrange(layer, x, x)
+        C[0, 0, 0, 0].item()  # waits for a GPU
+        times.append(time.perf_counter() - started)
+    return 1e6 * min(times) / _TIMED_TOKENS
+
+
 def _evidence(workspace: Workspace, base: Base, exam: Exam, arm: str, variant: Variant) -> Evidence:
     folder = workspace.root / "evaluation" / arm
     if not workspace.team.lead((folder / SCORES).exists):
-        mine = list(_rows(workspace, base, exam, arm, variant))
-        rows = {row.get("id", row.get("window")): row for part in workspace.team.gather(mine) for row in part}
-        evidence = Evidence(
-            [rows[case.id] for case in exam.cases],
-            [rows[index] for index in range(len(exam.windows))],
-            base.model.new_cache(variant, 1).nbytes,
-        )
+        tasks = [x for x in _tasks(workspace, base, exam, variant) if arm != REPEAT or x.part in ("cases", "windows")]
+        parts: dict[str, list[Document]] = {"cases": [], "windows": [], "extra": [], "drift": []}
+        for task, rows in zip(tasks, _share_out(workspace, f"evaluate {arm}", tasks), strict=True):
+            parts[task.part] += rows
+        for part, cases in (("cases", exam.cases), ("extra", exam.extra)):
+            rows_by_id = {row["id"]: row for row in parts[part]}
+            parts[part] = [rows_by_id[case.id] for case in cases] if rows_by_id else []
+        evidence = Evidence(sizes=cache_sizes(base.model.new_cache(variant, 1)), **parts)
         workspace.team.lead(lambda: evidence.write(folder))
     workspace.keep(folder / SCORES, read_document(folder / SCORES, "scores"))
     return Evidence.read(folder)
 
 
-def _rows(workspace: Workspace, base: Base, exam: Exam, arm: str, variant: Variant) -> Iterator[Document]:
-    """This rank's share. Whole batches are dealt out, so each is the same for any number of ranks."""
-    settings, team = workspace.settings, workspace.team
-    batches = case_batches(exam.cases, base, settings.evaluation.batch_size)
-    sizes = [len(window) for window in exam.windows] + [sum(len(ids) for _, ids in batch) for batch in batches]
-    with workspace.progress(f"evaluate {arm}", sum(sizes)) as update:
-        for first in range(0, len(sizes), team.size):
+def _tasks(workspace: Workspace, base: Base, exam: Exam, variant: Variant) -> Iterator[_Task]:
+    options, chunk = workspace.settings.evaluation, workspace.settings.training.logit_chunk
+
+    def one(measure: Callable[..., Document], *arguments: object) -> list[Document]:
+        return [measure(base.model, variant, *arguments, chunk)]
+
+    for index, window in enumerate(exam.windows):
+        yield _Task("windows", len(window), partial(one, score_window, index, window))
+    for part, cases in (("cases", exam.cases), ("extra", exam.extra)):
+        for batch in case_batches(cases, base, options.batch_size):
+            answers = partial(answer_cases, base, variant, batch, options.max_new_tokens)
+            yield _Task(part, sum(len(ids) for _, ids in batch), answers)
+    for index in evenly_spaced(len(exam.windows), options.drift):
+        yield _Task("drift", len(exam.windows[index]), partial(one, measure_drift, exam.windows[index][:-1], 0))
+    asked = [case for case in exam.cases if not case.removed]
+    for case in (asked[index] for index in evenly_spaced(len(asked), options.drift)):
+        prompt, answer = base.tokenizer.encode_all([case.prompt, f" {case.answer}"])
+        yield _Task("drift", len(prompt), partial(one, measure_drift, torch.tensor(prompt + answer), len(prompt)))
+
+
+def _share_out(workspace: Workspace, title: str, tasks: list[_Task]) -> list[list[Document]]:
+    """Whole tasks are dealt to the ranks, so each is the same for any number of them."""
+    team, mine = workspace.team, []
+    with workspace.progress(title, sum(task.tokens for task in tasks)) as update:
+        for first in range(0, len(tasks), team.size):
             workspace.stop_if_asked()
-            index = first + team.rank
-            if index < len(exam.windows):
-                yield score_window(base.model, variant, index, exam.windows[index], settings.training.logit_chunk)
-            elif index < len(sizes):
-                batch = batches[index - len(exam.windows)]
-                yield from answer_cases(base, variant, batch, settings.evaluation.max_new_tokens)
-            update(sum(sizes[: first + team.size]), "tokens")
+            mine += [list(task.rows()) for task in tasks[first : first + team.size][team.rank :][:1]]
+            update(sum(task.tokens for task in tasks[: first + team.size]), "tokens")
+    gathered = team.gather(mine)
+    return [gathered[index % team.size][index // team.size] for index in range(len(tasks))]

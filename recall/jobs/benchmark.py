@@ -17,7 +17,7 @@ from recall.jobs.workspace import Workspace, open_workspace
 from recall.kernels import chunked
 from recall.kernels.scan import scan
 from recall.models.generation import prefill
-from recall.models.mamba2 import Variant
+from recall.models.variant import Variant
 from recall.provenance.binding import flatten, receipt
 from recall.provenance.documents import Document
 from recall.state.formats import FP32, StateFormat

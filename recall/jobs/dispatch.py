@@ -36,11 +36,13 @@ _OPTIONAL: dict[str, Any] = {
     "parent.allow_changed": [],
     "prompt": None,
     "prompts": None,
+    "control": False,
 }
 _RESUMABLE = ("out", "resume", "trainer.devices", "trainer.num_nodes")
 JOBS = {
-    "resurface_more": Job("resurface", (*_RESUMABLE, "dry_run", "parent.run", "parent.allow_changed")),
-    "resurface": Job("resurface", (*_RESUMABLE, "dry_run")),
+    "resurface_more": Job("resurface", (*_RESUMABLE, "dry_run", "parent.run", "parent.allow_changed", "control")),
+    "resurface": Job("resurface", (*_RESUMABLE, "dry_run", "control")),
+    "resurface_best": Job("resurface", (*_RESUMABLE, "dry_run", "control")),
     "calibrate": Job("calibrate", (*_RESUMABLE, "dry_run")),
     "evaluate": Job("evaluate", (*_RESUMABLE, "dry_run", "run")),
     "pretrain": Job("pretrain", _RESUMABLE),
@@ -70,6 +72,8 @@ class Request:
                 raise InputError(f"{key.removesuffix('.run')}= does not apply to {settings.job}, only to {users}")
         if settings.parent.allow_changed and settings.parent.run is None:
             raise InputError("parent.allow_changed needs parent=DIR")
+        if settings.control and settings.parent.run is not None:
+            raise InputError("a control trains from the start, so it cannot go with parent=")
         if settings.dry_run and settings.run is not None:
             raise InputError("dry_run=true plans for model=, not for run=")
         return settings

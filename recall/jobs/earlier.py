@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from recall.errors import InputError
-from recall.evaluation.comparison import QUANTIZED
+from recall.evaluation.comparison import CONTROL, QUANTIZED
 from recall.jobs.session import Session
 from recall.jobs.settings import Settings
 from recall.jobs.workspace import finished_report
@@ -26,8 +26,9 @@ def overlaid(current: dict[str, Any], stored: dict[str, Any]) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class Earlier:
-    exports: dict[str, Path]  # by arm; the last is the most trained
-    manifest: Document  # of that last one
+    exports: dict[str, Path]  # by arm
+    last: Path  # the most trained, the control aside
+    manifest: Document  # of that one
     report: Document | None
 
     @classmethod
@@ -35,18 +36,20 @@ class Earlier:
         root = Path(name).expanduser()
         if (root / MANIFEST).exists():
             manifest = open_export(root)
-            return cls({"export" if ADAPTER in manifest["files"] else QUANTIZED: root}, manifest, None)
+            return cls({"export" if ADAPTER in manifest["files"] else QUANTIZED: root}, root, manifest, None)
         report = finished_report(root)
         exports = {arm: root / folder for arm, folder in report["exports"].items()}
         if not exports:
             raise InputError(f"{root} is a {report['job']} run, which has no export; a base is given as model.source=")
-        return cls(exports, open_export([*exports.values()][-1]), report)
+        last = [folder for arm, folder in exports.items() if arm != CONTROL][-1]
+        return cls(exports, last, open_export(last), report)
 
     def adopt(self, session: Session) -> Session:
         """Its base, state and prose, except where the command line says that they are now elsewhere."""
         settings, origin = session.settings.plain(), self.manifest["base"]
         format, size = StateFormat(**self.manifest["state"]), self.manifest["geometry"]["state_size"]
-        if session.gave("state") and session.settings.state.format(size) != format:
+        asked, made = session.settings.state, self.manifest.get("layers")
+        if session.gave("state") and (asked.format(size) != format or asked.plain()["layers"] not in (None, made)):
             raise InputError(f"{session.settings.run} was made for {format}, so state= cannot change it")
         settings["state"] = {"name": "the export's", **self.manifest["state"]}
         if self.report is not None:

@@ -4,8 +4,9 @@ from recall.errors import InputError
 from recall.jobs import calibrate
 from recall.jobs.arms import report_arms
 from recall.jobs.earlier import Earlier
+from recall.jobs.exam import Exam
 from recall.jobs.session import Session
-from recall.jobs.study import Exam, open_base, open_corpus
+from recall.jobs.study import open_base, open_corpus
 from recall.jobs.workspace import open_workspace
 from recall.models.export import MANIFEST, read_export
 from recall.provenance.hashing import file_sha256

@@ -25,10 +25,11 @@ def run(session: Session) -> None:
     prompts = [settings.prompt] if settings.prompt else read_prompts(Path(str(settings.prompts)).expanduser())
     if settings.run is None:
         base, export = open_base(session), None
-        variant = uncalibrated(base, settings.state.format(base.model.geometry.state_size))
+        N, layers = base.model.geometry.state_size, base.model.geometry.layers
+        variant = uncalibrated(base, settings.state.format(N), settings.state.layer_sizes(N, layers))
     else:
         earlier = Earlier.open(settings.run)
-        base, export = open_base(earlier.adopt(session)), [*earlier.exports.values()][-1]
+        base, export = open_base(earlier.adopt(session)), earlier.last
         variant = read_export(export, base)
     outputs = Model(base, variant).generate(prompts, seed=settings.seed, **settings.generate.plain())
     rows = [{"prompt": prompt, "output": output} for prompt, output in zip(prompts, outputs, strict=True)]

@@ -1,5 +1,6 @@
 """`+experiment=import_adapter`: a published adapter and its calibration file become one of our exports."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from recall.display import say
@@ -8,7 +9,6 @@ from recall.jobs.session import Session
 from recall.jobs.study import open_base
 from recall.jobs.workspace import open_workspace
 from recall.models.export import MANIFEST, open_export, write_export
-from recall.models.mamba2 import Variant
 from recall.models.published import Published
 from recall.provenance.hashing import file_sha256
 
@@ -22,7 +22,8 @@ def run(session: Session) -> None:
     format = settings.state.format(base.model.geometry.state_size)
     if not format.tiered:
         raise InputError(f"a published calibration orders tiers, and state={settings.state.name} has none")
-    variant = published.variant(base, format)
+    layers = settings.state.layer_sizes(base.model.geometry.state_size, base.model.geometry.layers)
+    variant = replace(published.variant(base, format), layers=layers)
     binding = {
         "base": base.sha256,
         "tokenizer": base.tokenizer_sha256,
@@ -32,7 +33,7 @@ def run(session: Session) -> None:
     }
     with open_workspace(session, binding) as workspace:
         for arm, name, stored in (
-            ("quantized", "calibration", Variant(format, variant.tables)),
+            ("quantized", "calibration", replace(variant, adapter=None)),
             ("imported", "export", variant),
         ):
             write_export(folder := workspace.root / name, base, stored, binding)

@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from recall.errors import InputError
-from recall.jobs.calibrate import CALIBRATION, calibration_binding
+from recall.evaluation.comparison import CONTROL
+from recall.jobs.calibrate import CALIBRATION
 from recall.jobs.session import Session
 from recall.jobs.settings import Settings
 from recall.jobs.stage import RECORD, Finished
@@ -32,17 +33,21 @@ class Parent:
     def open(cls, name: str) -> "Parent":
         root = Path(name).expanduser()
         report = finished_report(root)
-        stage = Finished.open(root / report["stages"][-1]) if report["stages"] else None
+        stages = [name for name in report["stages"] if not name.startswith(f"{CONTROL}/")]
+        stage = Finished.open(root / stages[-1]) if stages else None
         if stage is None or stage.exported_masters.name != ADAPTER:
             raise InputError(f"{root} is a {report['job']} run, which has no adapter to continue")
         return cls(root, stage, file_sha256(root / REPORT))
 
-    def adopt(self, session: Session) -> Session:
-        """Gives effect to, or refuses, what the command line says and a continuation would otherwise ignore."""
+    def require_calibration(self, session: Session, binding: Binding) -> None:
+        """What the command line says about it would otherwise be ignored."""
         made_with = open_export(self.root / CALIBRATION)["binding"]
-        asked = {key: value for key, value in calibration_binding(session).items() if key in session.given}
+        asked = {key: value for key, value in binding.items() if under(key, session.given)}
         if changes := differences({key: made_with.get(key) for key in asked}, asked):
             raise InputError(f"a continuation keeps its parent's calibration, but {describe(changes)}")
+
+    def adopt(self, session: Session) -> Session:
+        """Rate factors on the command line apply to the new stage, however deep it is."""
         settings = session.settings.plain()
         stage = settings["stages"]["resurface_more"]
         if session.gave("stages.resurface_more.factors"):

@@ -13,11 +13,12 @@ from recall.models.adapter import Adapter
 from recall.models.base import compute_dtype, describe
 from recall.models.cache import Cache
 from recall.models.geometry import Geometry
-from recall.models.mamba2 import Mamba2, Variant
+from recall.models.mamba2 import Mamba2
 from recall.models.source import Source
+from recall.models.variant import Variant
 from recall.state.calibration import identity_tables
-from recall.state.formats import S16, StateFormat
-from recall.state.presets import presets
+from recall.state.formats import FP32, S16
+from recall.state.presets import StatePreset, presets
 
 GIB = 2**30
 _RUNTIME = 0.7 * GIB  # the interpreter, torch, the compiled kernels and the corpus
@@ -37,16 +38,24 @@ class Plan:
         """A preset carries its geometry, so it needs no download."""
         model = settings.model
         plan = cls(settings, model.geometry or describe(Source(model.source, model.revision)).geometry, device)
-        settings.state.format(plan.geometry.state_size)
+        plan.variant(settings.state)
         return plan
 
     def _skeleton(self) -> Mamba2:
         with torch.device("meta"):
             return Mamba2(self.geometry)
 
-    def cache(self, format: StateFormat) -> Cache:
-        tables = identity_tables(self.geometry.table_shape) if format.tiered else None
-        return self._skeleton().new_cache(Variant(format, tables), 1)
+    def variant(self, preset: StatePreset) -> Variant:
+        """With tables of the size that calibration will give, and no content."""
+        g, options = self.geometry, self.settings.calibration
+        format, layers = preset.format(g.state_size), preset.layer_sizes(g.state_size, g.layers)
+        tables = identity_tables(g.table_shape) if format.ordered or layers else None
+        if format.tiered and options.method == "balanced":
+            tables = torch.empty(g.layers, g.groups, 2, g.state_size, g.state_size, dtype=torch.float16, device="meta")
+        return Variant(format, tables, layers=layers)
+
+    def cache(self, variant: Variant) -> Cache:
+        return self._skeleton().new_cache(variant, 1)
 
     @property
     def parameters(self) -> int:
@@ -63,10 +72,9 @@ class Plan:
 
     @property
     def _layer_bytes(self) -> float:
-        """What one layer keeps for backward. The CPU scan keeps a state every 32 tokens; the reference
-        keeps two for every token."""
+        """What one layer keeps for backward. The scan keeps a state every 32 tokens."""
         g = self.geometry
-        states = g.state_size * (1 / 32 if self.device.type == "cpu" else 2)
+        states = g.state_size / 32
         return 4 * self._tokens * (3 * g.d_model + 3 * g.conv_channels + (8 + states) * g.inner)
 
     @property
@@ -77,7 +85,10 @@ class Plan:
     def needed_bytes(self, training: bool) -> int:
         g, s = self.geometry, self.settings
         logits = 8 * 4 * s.training.logit_chunk * g.vocabulary
-        workspace = s.evaluation.batch_size * self.cache(S16).nbytes + 2 * self._layer_bytes
+        workspace = (
+            s.evaluation.batch_size * self.cache(Variant(FP32 if s.state.exact_prompt else S16)).nbytes
+            + 2 * self._layer_bytes
+        )
         if training:
             kept = 4 * self._tokens * g.d_model if self.recompute else self._layer_bytes
             workspace = max(workspace, g.layers * kept + 2 * self._layer_bytes)
@@ -103,7 +114,7 @@ class Plan:
         )
         rows = []
         for name, preset in (presets() | {s.state.name: s.state}).items():
-            cache = self.cache(preset.format(g.state_size))
+            cache = self.cache(self.variant(preset))
             each, tables = cache.sequence_bytes, cache.nbytes - cache.sequence_bytes
             rows.append((name, f"{each:,}", f"{tables:,}", f"{cache.nbytes:,}", f"{(GIB - tables) // each:,}"))
         show_table("Cache", ("state", "bytes a sequence", "shared tables", "at batch 1", "sequences per GiB"), rows)

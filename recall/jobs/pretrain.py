@@ -14,9 +14,10 @@ from recall.data.windows import tokenize
 from recall.display import say
 from recall.errors import InputError
 from recall.jobs.arms import report_arms
+from recall.jobs.exam import Exam
 from recall.jobs.session import Session
 from recall.jobs.stage import Training, run_stage
-from recall.jobs.study import Exam, open_corpus
+from recall.jobs.study import open_corpus
 from recall.jobs.workspace import open_workspace
 from recall.models.base import load_base
 from recall.models.initialization import fresh_model

@@ -1,9 +1,13 @@
-"""`+experiment=resurface` and `resurface_more`: calibrate, train the adapter, continue it, and score it all."""
+"""`+experiment=resurface`, `resurface_more` and `resurface_best`: calibrate, train the adapter, score it all."""
+
+from dataclasses import replace
+from typing import Any
 
 from recall.display import say
-from recall.jobs.adapter_stage import FIRST, NEXT, AdapterProtocol
+from recall.evaluation.comparison import CONTROL
+from recall.jobs.adapter_stage import NEXT, AdapterProtocol
 from recall.jobs.arms import report_arms
-from recall.jobs.calibrate import calibrate, calibration_binding
+from recall.jobs.calibrate import Calibration
 from recall.jobs.parent import PARENT, Parent
 from recall.jobs.session import Session
 from recall.jobs.stage import Finished, run_stage
@@ -17,23 +21,36 @@ def run(session: Session) -> None:
     settings = session.settings
     protocol = AdapterProtocol.prepare(session)
     study, binding = protocol.study, protocol.binding
-    changes = parent.changes(binding, settings.parent.allow_changed) if parent else {}
-    if changes:
-        say(f"Recorded as different from the parent: {describe(changes)}.")
+    calibration, changes = Calibration.prepare(session, study), {}
+    if parent is not None:
+        parent.require_calibration(session, calibration.binding)
+        if changes := parent.changes(binding, settings.parent.allow_changed):
+            say(f"Recorded as different from the parent: {describe(changes)}.")
     say(f"Learning rates: {protocol.settings.rate_multiplier:g} times training.optimizer's.")
-    binding |= study.exam.binding | flatten({"stages": settings.stages.plain()})
-    binding |= {"parent.report": parent.report_sha256} if parent else calibration_binding(session)
+    binding |= study.exam.binding | flatten({"stages": settings.stages.plain(), "control": settings.control})
+    binding |= {"parent.report": parent.report_sha256} if parent else calibration.binding
 
     with open_workspace(session, binding) as workspace:
-        copied = parent.copy_into(workspace) if parent else None
-        calibration = calibrate(workspace, study)
-        first = copied or run_stage(workspace, protocol.training(calibration, None, {}))
-        _add_arm(workspace, FIRST if first.record["name"] == FIRST else PARENT, first)
-        if settings.job == NEXT:
-            _add_arm(workspace, NEXT, run_stage(workspace, protocol.training(calibration, first, changes)))
+        arms = _train(workspace, protocol, calibration, parent.copy_into(workspace) if parent else None, changes)
+        if settings.control:
+            exact = protocol.control()
+            *_, arms[CONTROL] = _train(workspace, exact, replace(calibration, study=exact.study), None, {}).values()
+        workspace.exports |= {arm: stage.export.relative_to(workspace.root).as_posix() for arm, stage in arms.items()}
         exports = {arm: workspace.root / folder for arm, folder in workspace.exports.items()}
         report_arms(workspace, study.base, study.exam, exports)
 
 
-def _add_arm(workspace: Workspace, arm: str, stage: Finished) -> None:
-    workspace.exports[arm] = stage.export.relative_to(workspace.root).as_posix()
+def _train(
+    workspace: Workspace,
+    protocol: AdapterProtocol,
+    calibration: Calibration,
+    parent: Finished | None,
+    changes: dict[str, list[Any]],
+) -> dict[str, Finished]:
+    """One lineage's stages, by arm."""
+    tables = calibration.store(workspace, protocol.place)
+    first = parent or run_stage(workspace, protocol.training(tables, None, {}))
+    arms = {PARENT if first.record["name"] == NEXT else first.record["name"]: first}
+    if workspace.settings.job == NEXT:
+        arms[NEXT] = run_stage(workspace, protocol.training(tables, first, changes))
+    return arms

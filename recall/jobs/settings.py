@@ -1,6 +1,6 @@
 """The whole configuration, typed and checked. Every default lives in `conf/`."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
 import torch
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
@@ -59,9 +59,23 @@ class DataSettings(Schema):
 
 
 class CalibrationSettings(Schema):
-    method: Literal["magnitude"]
+    method: Literal["magnitude", "readout", "balanced"]
     windows: PositiveInt
-    tokens: PositiveInt
+    tokens: int = Field(ge=2)
+    cases: NonNegativeInt
+    prompts: str | None
+    answer_tokens: PositiveInt
+    prose_weight: NonNegativeFloat
+    max_condition: float = Field(ge=1, le=100)
+    allot: bool
+
+    @model_validator(mode="after")
+    def _prompts_are_used(self) -> "CalibrationSettings":
+        if self.method == "magnitude" and not self.allot and (self.cases or self.prompts):
+            raise ValueError("magnitude ranks on prose alone; cases and prompts need another method, or allot=true")
+        if not (self.prose_weight or self.cases or self.prompts):
+            raise ValueError("prose_weight=0 leaves nothing to calibrate on without cases or prompts")
+        return self
 
 
 class EvaluationSettings(Schema):
@@ -71,6 +85,11 @@ class EvaluationSettings(Schema):
     window: PositiveInt
     max_new_tokens: PositiveInt
     batch_size: PositiveInt
+    drift: PositiveInt
+    distances: list[Annotated[int, Field(ge=0, le=2**17)]]
+    unseen_forms: bool
+    suite_samples: PositiveInt
+    own_cases: str | None
     statistics: Statistics
 
 
@@ -86,6 +105,7 @@ class NextStage(FirstStage):
 class Stages(Schema):
     resurface: FirstStage
     resurface_more: NextStage
+    resurface_best: FirstStage
 
 
 class ParentSettings(Schema):
@@ -145,6 +165,8 @@ class Settings(Schema):
     threads: int | None = Field(ge=1, le=1024)
     dry_run: bool
     check_memory: bool
+    control: bool
+    report_html: bool
     trainer: TrainerSettings
     checkpoint: CheckpointSettings
     model: ModelSettings
@@ -172,4 +194,6 @@ class Settings(Schema):
         ):
             if size > limit:
                 raise ValueError(f"{key}={size} is more than {limit_key}={limit}")
+        if self.state.layers is not None and self.calibration.allot:
+            raise ValueError("state.layers gives the layers' tier sizes, so set calibration.allot=false")
         return self

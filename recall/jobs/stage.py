@@ -64,8 +64,8 @@ class Finished:
 
     def add_to(self, workspace: Workspace) -> None:
         workspace.keep(self.folder / RECORD, self.record)
-        workspace.stages.append(self.folder.name)
-        workspace.checks |= {f"{self.folder.name}.{name}": x for name, x in self.record["receipts"].items()}
+        workspace.stages.append(place := self.folder.relative_to(workspace.root).as_posix())
+        workspace.checks |= {f"{place}.{name}": x for name, x in self.record["receipts"].items()}
 
 
 @dataclass(frozen=True)

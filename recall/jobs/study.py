@@ -5,19 +5,18 @@ from typing import Any
 
 from torch import Tensor
 
-from recall.data.cases import Case, make_cases
 from recall.data.corpus import Corpus, read_corpus
-from recall.data.windows import evaluation_windows, tokenize, training_windows
+from recall.data.windows import tokenize, training_windows
 from recall.display import say
 from recall.errors import InputError
+from recall.jobs.exam import Exam
 from recall.jobs.plan import Plan
 from recall.jobs.session import Session
 from recall.jobs.settings import Settings
 from recall.models.base import Base, load_base
 from recall.models.source import Source
-from recall.models.tokenizer import Tokenizer
 from recall.provenance.binding import Binding, describe, differences, flatten
-from recall.provenance.hashing import data_sha256, tensors_sha256
+from recall.provenance.hashing import tensors_sha256
 from recall.state.formats import StateFormat
 
 
@@ -43,37 +42,6 @@ def open_corpus(settings: Settings) -> Corpus:
     if corpus.repeats:
         say(f"{corpus.repeats} training line(s) also stand in the evaluation text, and are left out of training.")
     return corpus
-
-
-def evaluation_cases(settings: Settings) -> list[Case]:
-    split = getattr(settings.data.cases, settings.evaluation.split)
-    return make_cases(settings.evaluation.split, split, settings.evaluation.samples)
-
-
-@dataclass(frozen=True)
-class Exam:
-    """What arms are scored on."""
-
-    cases: list[Case]
-    windows: list[Tensor]
-    binding: Binding
-
-    @classmethod
-    def prepare(cls, settings: Settings, corpus: Corpus, tokenizer: Tokenizer) -> "Exam":
-        options, tokens = settings.evaluation, tokenize(corpus.evaluation, tokenizer)
-        least = min(options.window, settings.training.order.segment)
-        if len(tokens) <= least:
-            raise InputError(
-                f"the corpus is too short: its evaluation part ({corpus.split}) has {len(tokens)} tokens, "
-                f"and more than {least} are needed"
-            )
-        cases, windows = evaluation_cases(settings), evaluation_windows(tokens, options.window, options.windows)
-        hashes = {
-            "cases": data_sha256([asdict(case) for case in cases]),
-            "prose": tensors_sha256({str(index): window for index, window in enumerate(windows)}),
-            "targets": sum(len(window) - 1 for window in windows),
-        }
-        return cls(cases, windows, flatten({"evaluation": options.plain() | hashes}))
 
 
 @dataclass(frozen=True)
@@ -104,7 +72,7 @@ class Study:
         binding = {
             "base": base.sha256,
             "tokenizer": base.tokenizer_sha256,
-            "state": asdict(format),
+            "state": format.plain() | ({"layers": settings.state.plain()["layers"]} if settings.state.layers else {}),
             "data.prose": {"text": corpus.sha256, "count": len(windows), "length": data.window},
         }
         return cls(base, format, windows, exam, flatten(binding) | windows_binding(windows) | session.numerics())

@@ -2,7 +2,7 @@
 
 import platform
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from datetime import datetime
 from importlib.metadata import version
@@ -12,13 +12,14 @@ from typing import Any
 import torch
 from filelock import FileLock, Timeout
 
-from recall.display import progress, say
+from recall.display import progress, say, show_table
 from recall.errors import InputError, Interrupted, StorageError
 from recall.jobs.session import Session
 from recall.jobs.settings import Settings
 from recall.provenance.binding import Binding, describe, differences
 from recall.provenance.documents import Document, read_document, read_manifest, write_manifest
-from recall.provenance.durable import make_folder, writing
+from recall.provenance.durable import make_folder, write_bytes, writing
+from recall.reports.tables import Table
 from recall.training.stop import StopRequest, stop_if
 
 REPORT = "report.json"
@@ -69,7 +70,7 @@ class Workspace:
     def progress(self, title: str, total: int) -> AbstractContextManager[Callable[[int, str], None]]:
         return progress(title, total, shown=self.settings.trainer.enable_progress_bar)
 
-    def _write(self, error: str | None, **results: Any) -> Document:
+    def _write(self, error: str | None, summaries: Sequence[Table] = (), **results: Any) -> Document:
         report = {
             "complete": error is None,
             "error": error,
@@ -86,11 +87,19 @@ class Workspace:
                 **{library: version(library) for library in ("lightning", "tokenizers", "numpy")},
             },
         }
+        if error is None and self.settings.report_html:
+            from recall.reports.page import PAGE, page  # imports matplotlib
+
+            write_bytes(self.root / PAGE, page(self.root, report, list(summaries)).encode(errors="backslashreplace"))
+            self.keep(self.root / PAGE)
         return write_manifest(self.root / REPORT, "report", report, () if error else self._files)
 
-    def finish(self, **results: Any) -> Document:
-        report = self.team.lead(lambda: self._write(None, **results))
-        say(f"Report: {self.root / REPORT}")
+    def finish(self, summaries: Sequence[Table] = (), **results: Any) -> Document:
+        """`summaries` are the job's own tables, for the terminal and the page."""
+        report = self.team.lead(lambda: self._write(None, summaries, **results))
+        for table in summaries:
+            show_table(*table)
+        say(f"Report: {self.root / REPORT}" + (", and report.html beside it" if self.settings.report_html else ""))
         return report
 
     def _begin(self) -> bool:

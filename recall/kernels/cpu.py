@@ -8,29 +8,38 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from recall.kernels.cpu_backward import backward
-from recall.kernels.cpu_forward import FP16, FP32, SCALE_ROWS, SPAN, TIERED, forward
+from recall.kernels.cpu_forward import CLAMPED, FP16, FP32, NOISY, SCALE_ROWS, SPAN, TIERED, forward
 from recall.kernels.lanes import W
 from recall.kernels.launch import launch
+from recall.kernels.reference import Scanned
+from recall.state.formats import StateFormat
+from recall.state.noise import Noise
 from recall.state.packing import State
 
-_KINDS = {"fp32": FP32, "fp16": FP16, None: TIERED}
 _TEAM_CHANNELS = 64  # larger teams need less memory for their sums; smaller ones feed more threads
+
+
+def _kind(format: StateFormat) -> int:
+    if not format.tiered:
+        return FP32 if format.dense == "fp32" else FP16
+    return NOISY if format.noisy else CLAMPED if format.stored_scale else TIERED
 
 
 class _Scan(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, u: Tensor, decay: Tensor, B: Tensor, C: Tensor, old: State, new: State, save: bool
+        ctx: Any, u: Tensor, decay: Tensor, B: Tensor, C: Tensor, noise: Tensor, old: State, new: State, save: bool
     ) -> tuple[Tensor, bool]:
         batch, T, H, P = u.shape
         G, N = B.shape[2:]
         live, blocks = old.format.live(N), batch * H * P // W
-        ctx.shape, ctx.layout = (batch, T, H, P, G, N), (_KINDS[old.format.dense], old.format.int8, live)
+        ctx.shape = (batch, T, H, P, G, N)
+        ctx.layout = (_kind(old.format), old.format.int8, live, int(old.format.stored_scale))
         y, passing, poison = torch.empty_like(u), u.new_empty(batch, T, G), u.new_empty(blocks)
         saved = u.new_empty(blocks * -(-T // SPAN) * (live + SCALE_ROWS) * W if save else 0)
         outputs = (*new.tensors, y, passing, saved, poison)
-        launch(forward, u, decay, B, C, *old.tensors, *outputs, ctx.shape, ctx.layout)
-        ctx.save_for_backward(u, decay, B, C, passing, saved)
+        launch(forward, u, decay, B, C, noise, *old.tensors, *outputs, ctx.shape, ctx.layout)
+        ctx.save_for_backward(u, decay, B, C, passing, noise, saved)
         return y, not poison.any()
 
     @staticmethod
@@ -47,7 +56,7 @@ class _Scan(torch.autograd.Function):
         live_B, live_C, direct = (part.sum(2).transpose(1, 2) for part in sums)
         dB, dC = torch.cat([live_B[..., :live], direct * C[..., live:]], dim=-1), direct * B
         dC[..., :live] += live_C[..., :live]
-        return du, ddecay.transpose(1, 2), dB, dC, None, None, None
+        return du, ddecay.transpose(1, 2), dB, dC, None, None, None, None
 
 
 def _with_channels(state: State, P: int) -> State:
@@ -55,7 +64,7 @@ def _with_channels(state: State, P: int) -> State:
     return State(state.format, *(F.pad(x, (0, extra)) for x in state.tensors)) if extra else state
 
 
-def scan(u: Tensor, decay: Tensor, B: Tensor, C: Tensor, state: State) -> tuple[Tensor, State, bool]:
+def scan(u: Tensor, decay: Tensor, B: Tensor, C: Tensor, state: State, noise: Noise | None) -> Scanned:
     """As `reference.scan`. Heads are padded with idle channels to a whole number of lanes."""
     P = u.shape[-1]
     if P % W:
@@ -64,5 +73,6 @@ def scan(u: Tensor, decay: Tensor, B: Tensor, C: Tensor, state: State) -> tuple[
     new = State(state.format, *map(torch.empty_like, old.tensors))
     inputs = [x.contiguous() for x in (u, decay, B, C)]
     save = torch.is_grad_enabled() and any(x.requires_grad for x in inputs)
-    y, finite = _Scan.apply(*inputs, old, new, save)
-    return y[..., :P] if P % W else y, _with_channels(new, P), finite
+    table = u.new_empty(0) if noise is None else F.pad(torch.cat(noise, dim=2), (0, -P % W))
+    y, finite = _Scan.apply(*inputs, table, old, new, save)
+    return Scanned(y[..., :P] if P % W else y, _with_channels(new, P), finite)

@@ -8,23 +8,23 @@ on the shape alone, which makes the result independent of the thread count.
 import numpy as np
 from numba import prange
 
-from recall.kernels.cpu_forward import SCALE_ROWS, SPAN, Layout, Shape, advance, copy_block
+from recall.kernels.cpu_forward import SCALE_ROWS, SPAN, Inputs, Layout, Place, Shape, advance, copy_block
 from recall.kernels.lanes import W, load, multiply_add, row_totals, splat, splat_at, store, total
 from recall.kernels.launch import Array, inner, signed, threaded
 
 
 @inner
 def _reverse_block(
-    inputs: tuple[Array, Array, Array, Array, Array],
+    inputs: Inputs,
     saved: Array,
     gradients: tuple[Array, Array, Array],
     sums: tuple[Array, Array, Array],
     shape: Shape,
     layout: Layout,
-    place: tuple[int, int, int],
+    place: Place,
     team: int,
 ) -> None:
-    u, decay, B, C, passing = inputs
+    u, decay, B, C, passing, _ = inputs
     dy, du, ddecay = gradients
     team_B, team_C, team_direct = sums
     _, T, H, P, G, N = shape
@@ -67,6 +67,7 @@ def backward(
     B: Array,
     C: Array,
     passing: Array,
+    noise: Array,
     saved: Array,
     dy: Array,
     du: Array,
@@ -84,18 +85,18 @@ def backward(
     both are multiples of `team_direct`, the sum of dy * u.
     """
     batch, T, H, P, G, N = shape
-    kind, int8, live = layout
+    kind, int8, live, stored_scale = layout
     for item in prange(batch * H // team_size):
         team = signed(item)
         for head in range(team * team_size, (team + 1) * team_size):
             for p in range(0, P, W):
                 _reverse_block(
-                    (u, decay, B, C, passing),
+                    (u, decay, B, C, passing, noise),
                     saved,
                     (dy, du, ddecay),
                     (team_B, team_C, team_direct),
                     (batch, T, H, P, G, N),
-                    (kind, int8, live),
+                    (kind, int8, live, stored_scale),
                     (head // H, head % H, p),
                     team,
                 )

@@ -88,9 +88,10 @@ _operator(operator.truediv, "fdiv")
 
 
 def _round_half_away(builder: Any, z: Any) -> Any:
-    # The float just under 0.5: with 0.5 itself, that very float would round to 1.
-    nudge = _call(builder, "copysign", ir.Constant(_FLOATS, [0.5 - 2.0**-25] * W), z)
-    return _call(builder, "trunc", builder.fadd(z, nudge))
+    # Below 2^22 a half has its last bit clear. Setting that bit moves it off the tie, away from zero,
+    # and takes no other value onto a half or across one.
+    odd = builder.or_(builder.bitcast(z, _INTS), ir.Constant(_INTS, [1] * W))
+    return _call(builder, "roundeven", builder.bitcast(odd, _FLOATS))
 
 
 def _power_of_two(builder: Any, n: Any) -> Any:
@@ -100,6 +101,7 @@ def _power_of_two(builder: Any, n: Any) -> Any:
 
 round_half_away = _unary(_round_half_away)
 power_of_two = _unary(_power_of_two)  # of whole numbers from -126 to 127
+floor = _unary(lambda builder, a: _call(builder, "floor", a))
 absolute = _unary(lambda builder, a: _call(builder, "fabs", a))
 through_fp16 = _unary(lambda builder, a: builder.fpext(builder.fptrunc(a, _HALVES), _FLOATS))
 # Both give their second argument when either is NaN.

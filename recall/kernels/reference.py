@@ -1,13 +1,25 @@
 """The scan, one token at a time in plain torch: the definition that the kernels are held to."""
 
+from collections.abc import Callable
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
+from recall.state.noise import Noise
 from recall.state.packing import State, encode
 
 
-def scan(u: Tensor, decay: Tensor, B: Tensor, C: Tensor, state: State) -> tuple[Tensor, State, bool]:
-    """Returns y, the state after the last token, and whether everything stayed finite."""
+class Scanned(NamedTuple):
+    y: Tensor
+    state: State  # after the last token
+    finite: bool | Tensor  # a tensor on a GPU, where reading it waits for the device
+
+
+Backend = Callable[[Tensor, Tensor, Tensor, Tensor, State, Noise | None], Scanned]
+
+
+def scan(u: Tensor, decay: Tensor, B: Tensor, C: Tensor, state: State, noise: Noise | None) -> Scanned:
     _, H, _, N = state.shape
     B, C = (x.repeat_interleave(H // x.shape[2], dim=2) for x in (B, C))  # [batch, T, H, N]
     live = torch.arange(N, device=u.device) < state.format.live(N)
@@ -18,11 +30,11 @@ def scan(u: Tensor, decay: Tensor, B: Tensor, C: Tensor, state: State) -> tuple[
         # Two rounded products and one rounded sum; y is read before the state is rounded.
         h = decay[:, t, :, None, None] * carry + u[:, t, :, :, None] * B[:, t, :, None, :]
         outputs.append((h * C[:, t, :, None, :]).sum(-1))
-        state = encode(h, state.format)
+        state = encode(h, state.format, None if noise is None else noise.at(t))
         finite &= state.floats.isfinite().all()
         carry = state.decode()
         if h.requires_grad:
             # The surrogate: the value is the rounded carry, the derivative is 1 where it is live.
             carry = carry + live * (h - h.detach())
     y = torch.stack(outputs, dim=1)
-    return y, state, bool(finite & y.isfinite().all())
+    return Scanned(y, state, finite & y.isfinite().all())

@@ -1,5 +1,6 @@
 """What a batch of sequences carries from one token to the next."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -16,10 +17,13 @@ class LayerCache:
     state: State
 
     @classmethod
-    def zeros(cls, geometry: Geometry, format: StateFormat, batch: int, device: torch.device) -> "LayerCache":
+    def zeros(
+        cls, geometry: Geometry, format: StateFormat, batch: int, device: torch.device, clock: Tensor | None
+    ) -> "LayerCache":
         g = geometry
         history = torch.zeros(batch, g.conv_width, g.conv_channels, dtype=format.float_dtype, device=device)
-        return cls(history, State.zeros(format, (batch, g.heads, g.head_dim, g.state_size), device))
+        own = None if clock is None else clock.clone()
+        return cls(history, State.zeros(format, (batch, g.heads, g.head_dim, g.state_size), device, own))
 
 
 @dataclass
@@ -39,6 +43,11 @@ class Cache:
         """What each further sequence costs."""
         held = sum(layer.history.untyped_storage().nbytes() + layer.state.nbytes for layer in self.layers)
         return held // self.batch_size
+
+    @property
+    def prompt_bytes(self) -> int:
+        """What each sequence holds besides, for as long as it is inside an exact prompt."""
+        return sum(4 * math.prod(layer.state.shape[1:]) for layer in self.layers if layer.state.format.exact_prompt)
 
     @property
     def nbytes(self) -> int:

@@ -14,10 +14,11 @@ from recall.models.base import Base, checked_device, load_base
 from recall.models.cache import Cache
 from recall.models.export import ADAPTER, MANIFEST, open_export, read_export, trained_dtype
 from recall.models.generation import Sampling, generate, length_sorted_batches, prefill
-from recall.models.mamba2 import Variant
 from recall.models.source import Source
+from recall.models.variant import Variant
 from recall.state.calibration import identity_tables
-from recall.state.formats import StateFormat
+from recall.state.formats import StateFormat, Tiers
+from recall.state.packing import PromptEnd
 from recall.state.presets import resolve
 
 MAX_PROMPT_CHARACTERS = 16 * 2**20
@@ -48,24 +49,29 @@ class Model:
     def decode(self, ids: Sequence[int]) -> str:
         return self._base.tokenizer.decode([int(token) for token in ids])
 
-    def new_cache(self, batch_size: int) -> Cache:
-        """An empty packed cache. Its `nbytes` never changes."""
+    def new_cache(self, batch_size: int, *, prompt_end: PromptEnd = None) -> Cache:
+        """An empty packed cache. Its `nbytes` never changes, except inside an exact prompt, whose length in
+        tokens is `prompt_end`."""
         _require_count("batch_size", batch_size, 1)
-        return self._base.model.new_cache(self._variant, batch_size)
+        return self._base.model.new_cache(self._variant, batch_size, prompt_end)
 
     @torch.no_grad()
-    def logits(self, ids: Tensor | Sequence[Sequence[int]], cache: Cache | None = None) -> Tensor:
+    def logits(
+        self, ids: Tensor | Sequence[Sequence[int]], cache: Cache | None = None, *, prompt_end: PromptEnd = None
+    ) -> Tensor:
         """[batch, tokens] -> FP32 [batch, tokens, vocabulary]. A `cache` is continued and advanced."""
         model = self._base.model
         ids = self._checked_ids(ids).to(model.head.device)
         if cache is None:
-            cache = self.new_cache(len(ids))
+            cache = self.new_cache(len(ids), prompt_end=prompt_end)
         if cache.batch_size != len(ids):
             raise InputError(f"the cache holds {cache.batch_size} sequences, but ids has {len(ids)}")
-        if cache.tables is not self._variant.tables or len(cache.layers) != model.geometry.layers:
+        formats = [self._variant.layer_format(index) for index in range(model.geometry.layers)]
+        if cache.tables is not self._variant.tables or [layer.state.format for layer in cache.layers] != formats:
             raise InputError("the cache was made by another model")
         if cache.torn:
             raise InputError("an earlier call failed while it was advancing this cache; make a new one")
+        cache.layers[0].state.require_prompt_end(prompt_end)
         logits, done = torch.empty(*ids.shape, model.geometry.vocabulary, device=ids.device), 0
         for hidden in prefill(model, self._variant, ids, cache):
             logits[:, done : done + hidden.shape[1]] = model.logits(hidden)
@@ -150,15 +156,15 @@ def load(
     return Model(loaded, uncalibrated(loaded, format))
 
 
-def uncalibrated(base: Base, format: StateFormat) -> Variant:
-    if not format.tiered:
+def uncalibrated(base: Base, format: StateFormat, layers: tuple[Tiers, ...] | None = None) -> Variant:
+    if not (format.ordered or layers):
         return Variant(format)
     warnings.warn(
         "no calibration tables: coordinates fill the tiers in the identity order, which costs accuracy; "
         "+experiment=calibrate makes tables",
         stacklevel=3,
     )
-    return Variant(format, identity_tables(base.model.geometry.table_shape).to(base.model.head.device))
+    return Variant(format, identity_tables(base.model.geometry.table_shape).to(base.model.head.device), layers=layers)
 
 
 def _base_of(

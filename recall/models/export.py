@@ -12,12 +12,14 @@ from safetensors.torch import save
 from recall.errors import InputError
 from recall.models.adapter import Adapter
 from recall.models.base import Base
-from recall.models.mamba2 import Variant
+from recall.models.geometry import Geometry
 from recall.models.tensors import read_safetensors
+from recall.models.variant import Variant
 from recall.provenance.binding import Binding
 from recall.provenance.documents import Document, read_manifest, write_manifest
 from recall.provenance.durable import write_bytes
-from recall.state.calibration import checked_tables
+from recall.state.allotment import checked_layers
+from recall.state.calibration import checked_tables, table_name
 from recall.state.formats import StateFormat
 
 MANIFEST, ADAPTER, TABLES = "manifest.json", "adapter.safetensors", "tables.safetensors"
@@ -28,13 +30,14 @@ def write_export(folder: Path, base: Base, variant: Variant, binding: Binding) -
     if variant.adapter is not None:
         files[folder / ADAPTER] = save(variant.adapter.exported())
     if variant.tables is not None:
-        files[folder / TABLES] = save({"permutations": variant.tables.cpu()})
+        files[folder / TABLES] = save({table_name(variant.tables): variant.tables.cpu()})
     for path, data in files.items():
         write_bytes(path, data)
     body = {
         "base": {"sha256": base.sha256, "tokenizer_sha256": base.tokenizer_sha256, **base.origin},
         "geometry": asdict(base.model.geometry),
-        "state": asdict(variant.format),
+        "state": variant.format.plain(),
+        "layers": variant.layers,
         "binding": binding,
     }
     write_manifest(folder / MANIFEST, "export", body, files)
@@ -63,12 +66,19 @@ def read_export(folder: Path, base: Base) -> Variant:
                 f"{folder} was made for another base than {base.origin['source']}: the hash of its {what} "
                 f"is {manifest['base'][key][:12]}, not {found[:12]}"
             )
-    geometry, device = base.model.geometry, base.model.head.device
+    return read_variant(folder, manifest, base.model.head.device)
+
+
+def read_variant(folder: Path, manifest: Document, device: torch.device) -> Variant:
+    geometry = Geometry(**manifest["geometry"])
     tables = adapter = None
     if TABLES in manifest["files"]:
-        stored = read_safetensors(folder / TABLES).get("permutations")
+        stored = next(iter(read_safetensors(folder / TABLES).values()), None)
         tables = checked_tables(stored, geometry.table_shape, str(folder / TABLES)).to(device, copy=True)
     if ADAPTER in manifest["files"]:
         tensors = {name: x.to(device, copy=True) for name, x in read_safetensors(folder / ADAPTER).items()}
         adapter = Adapter.frozen(geometry, tensors, str(folder / ADAPTER))
-    return Variant(StateFormat(**manifest["state"]), tables, adapter)
+    format = StateFormat(**manifest["state"])
+    return Variant(
+        format, tables, adapter, checked_layers(manifest.get("layers"), format, geometry.layers, str(folder))
+    )

@@ -9,7 +9,8 @@ from torch import Tensor
 from recall.errors import InputError
 from recall.models.base import Base
 from recall.models.cache import Cache
-from recall.models.mamba2 import Mamba2, Variant
+from recall.models.mamba2 import Mamba2
+from recall.models.variant import Variant
 from recall.provenance.hashing import data_sha256
 
 _PIECE_TOKENS = 2048  # over the batch; this bounds the activations, whatever the prompts' length
@@ -54,17 +55,24 @@ class Sampling:
         return int(tokens[torch.multinomial(chances, 1, generator=generator)])
 
 
-@torch.no_grad()
 def generate(
     base: Base, variant: Variant, prompts: list[list[int]], max_new_tokens: int, sampling: Sampling
 ) -> list[str]:
+    outputs = generate_ids(base, variant, prompts, max_new_tokens, sampling)
+    return [base.tokenizer.continuation(*pair) for pair in zip(prompts, outputs, strict=True)]
+
+
+@torch.no_grad()
+def generate_ids(
+    base: Base, variant: Variant, prompts: list[list[int]], max_new_tokens: int, sampling: Sampling
+) -> list[list[int]]:
     """What follows each prompt of one batch, up to but not including EOS."""
     model, longest = base.model, max(map(len, prompts))
     device = model.head.device
     ids = torch.tensor([[0] * (longest - len(prompt)) + prompt for prompt in prompts], device=device)
     padding = torch.tensor([longest - len(prompt) for prompt in prompts], device=device)
     mask = torch.arange(longest, device=device) >= padding[:, None] if padding.any() else None
-    cache, choose = model.new_cache(variant, len(prompts)), sampling.chooser(prompts)
+    cache, choose = model.new_cache(variant, len(prompts), longest - padding), sampling.chooser(prompts)
     outputs: list[list[int]] = [[] for _ in prompts]
     running = set(range(len(prompts)))
     for _ in range(max_new_tokens):
@@ -77,7 +85,7 @@ def generate(
         for row in running:
             outputs[row].append(tokens[row])
         ids, mask = torch.tensor(tokens, device=device)[:, None], None
-    return [base.tokenizer.continuation(*pair) for pair in zip(prompts, outputs, strict=True)]
+    return outputs
 
 
 def length_sorted_batches(prompts: list[list[int]], size: int) -> list[list[int]]:

@@ -4,7 +4,6 @@ Parameters carry the names of a Hugging Face checkpoint. Activations have the ty
 the convolution, the scan and the norms are FP32.
 """
 
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -14,25 +13,35 @@ from torch.utils.checkpoint import checkpoint
 from recall.kernels import rowwise
 from recall.kernels.convolution import convolve
 from recall.kernels.norm import rms_norm
-from recall.kernels.scan import scan
-from recall.models.adapter import Adapter
+from recall.kernels.scan import require_finite, unchecked_scan
 from recall.models.cache import Cache, LayerCache
 from recall.models.geometry import Geometry
-from recall.state.formats import StateFormat
+from recall.models.variant import Variant
+from recall.state.packing import PromptEnd, new_clock
 
 
-@dataclass(frozen=True)
-class Variant:
-    """One way to run a base: its state format, the tables that sort coordinates into tiers, an adapter."""
+class Trace(NamedTuple):
+    """What one layer's scan read and gave."""
 
-    format: StateFormat
-    tables: Tensor | None = None  # [layers, G, N]
-    adapter: Adapter | None = None
+    u: Tensor
+    decay: Tensor
+    B: Tensor
+    C: Tensor
+    y: Tensor
+
+
+class Mixed(NamedTuple):
+    out: Tensor
+    present: LayerCache
+    finite: bool | Tensor
+    gate_logits: Tensor | None
+    trace: Trace
 
 
 class Output(NamedTuple):
     hidden: Tensor  # [batch, T, d_model], ready for the head
     gate_logits: list[Tensor]  # [batch, T] for each adapted layer
+    traces: list[Trace]  # for each layer, if asked for
 
 
 class Norm(nn.Module):
@@ -66,36 +75,33 @@ class Mixer(nn.Module):
         biases = self.in_proj.bias.split(widths) if g.bias else [None] * 3
         return [rowwise.linear(v, w, b) for w, b in zip(self.in_proj.weight.split(widths), biases, strict=True)]
 
-    def forward(
-        self, v: Tensor, variant: Variant, past: LayerCache, mask: Tensor | None
-    ) -> tuple[Tensor, LayerCache, Tensor | None]:
-        g = self.geometry
+    def forward(self, v: Tensor, variant: Variant, past: LayerCache, mask: Tensor | None) -> Mixed:
+        g, state = self.geometry, past.state
         batch, T, _ = v.shape
         v = v.to(self.in_proj.weight.dtype)
         z, xBC, dt = self._project(v)
         dt = rowwise.softplus(dt.float() + self.dt_bias)  # [batch, T, H]
         if g.dt_min > 0 or g.dt_max is not None:
             dt = dt.clamp(g.dt_min, g.dt_max)
-        if mask is not None:  # leading padding leaves the history and the state at zero
-            xBC, dt = xBC * mask[..., None], dt * mask[..., None]
+        if mask is not None:  # leading padding leaves the history and the state at zero, and takes no position
+            xBC, dt, state = xBC * mask[..., None], dt * mask[..., None], state.after(-(~mask).sum(1))
 
         xBC, history = convolve(xBC, past.history, self.conv1d.weight[:, 0].T, self.conv1d.bias)
         x, B, C = xBC.split([g.inner, g.groups * g.state_size, g.groups * g.state_size], dim=-1)
         x = x.view(batch, T, g.heads, g.head_dim)
         B, C = (part.view(batch, T, g.groups, g.state_size) for part in (B, C))
-        if variant.tables is not None:
-            order = variant.tables[self.index].long().expand_as(B)
-            B, C = B.gather(3, order), C.gather(3, order)
+        B, C = variant.arrange(self.index, B, C)
 
-        decay = (dt * -self.A_log.exp()).exp()
-        y, state = scan(dt[..., None] * x, decay, B, C, variant.format, past.state)
+        u, decay = dt[..., None] * x, (dt * -self.A_log.exp()).exp()
+        y, state, finite = unchecked_scan(u, decay, B, C, state)
+        trace = Trace(u, decay, B, C, y)
         y = (y + self.D[:, None] * x).to(v.dtype)
         gate_logits = None
         if variant.adapter is not None:
             y, gate_logits = variant.adapter.get_submodule(f"layer{self.index}")(y, v)
         y = self.norm(y.flatten(2), gate=z).to(v.dtype)
         out = rowwise.linear(y, self.out_proj.weight, self.out_proj.bias)
-        return out, LayerCache(history, state), gate_logits
+        return Mixed(out, LayerCache(history, state), finite, gate_logits, trace)
 
 
 class Block(nn.Module):
@@ -104,11 +110,9 @@ class Block(nn.Module):
         self.norm = Norm(geometry.d_model, geometry.eps)
         self.mixer = Mixer(geometry, index)
 
-    def forward(
-        self, residual: Tensor, variant: Variant, past: LayerCache, mask: Tensor | None
-    ) -> tuple[Tensor, LayerCache, Tensor | None]:
-        out, present, gate_logits = self.mixer(self.norm(residual), variant, past, mask)
-        return residual + out, present, gate_logits
+    def forward(self, residual: Tensor, variant: Variant, past: LayerCache, mask: Tensor | None) -> Mixed:
+        mixed = self.mixer(self.norm(residual), variant, past, mask)
+        return mixed._replace(out=residual + mixed.out)
 
 
 class Backbone(nn.Module):
@@ -131,11 +135,11 @@ class Mamba2(nn.Module):
         """[vocabulary, d_model]"""
         return (self.lm_head or self.backbone.embeddings).weight
 
-    def new_cache(self, variant: Variant, batch_size: int) -> Cache:
-        layers = [
-            LayerCache.zeros(self.geometry, variant.format, batch_size, self.head.device) for _ in self.backbone.layers
-        ]
-        return Cache(layers, variant.tables)
+    def new_cache(self, variant: Variant, batch_size: int, prompt_end: PromptEnd = 0) -> Cache:
+        device = self.head.device
+        clock = new_clock(variant.format, batch_size, device, prompt_end)
+        formats = map(variant.layer_format, range(self.geometry.layers))
+        return Cache([LayerCache.zeros(self.geometry, f, batch_size, device, clock) for f in formats], variant.tables)
 
     def forward(
         self,
@@ -144,28 +148,40 @@ class Mamba2(nn.Module):
         cache: Cache | None = None,
         mask: Tensor | None = None,
         recompute: bool = False,
+        prompt_end: PromptEnd = 0,
+        traced: bool = False,
     ) -> Output:
         """`mask` is False on padding, which may only come before a sequence's first token.
 
         `cache` is advanced layer by layer, so it is never held twice. `recompute` runs each layer again
-        in backward.
+        in backward. `prompt_end` is for a pass without a cache. `traced` returns what every scan saw, and
+        makes the output differentiable in it even if all weights are frozen.
         """
         residual = self.backbone.embeddings(ids)
         if self.geometry.residual_in_fp32:
             residual = residual.float()
-        gate_logits = []
+        if traced and torch.is_grad_enabled():
+            residual.requires_grad_()
+        clock = None if cache else new_clock(variant.format, len(ids), ids.device, prompt_end)
+        gate_logits, traces, finite = [], [], []
         for index, block in enumerate(self.backbone.layers):
             if cache is None:
-                past = LayerCache.zeros(self.geometry, variant.format, len(ids), ids.device)
+                past = LayerCache.zeros(self.geometry, variant.layer_format(index), len(ids), ids.device, clock)
             else:
                 past = cache.layers[index]
             inputs = (residual, variant, past, mask)
-            residual, present, logits = checkpoint(block, *inputs, use_reentrant=False) if recompute else block(*inputs)
+            mixed = checkpoint(block, *inputs, use_reentrant=False) if recompute else block(*inputs)
+            residual = mixed.out
             if cache is not None:
-                cache.layers[index], cache.torn = present, index + 1 < len(cache.layers)
-            if logits is not None:
-                gate_logits.append(logits)
-        return Output(self.backbone.norm_f(residual).to(self.head.dtype), gate_logits)
+                cache.layers[index], cache.torn = mixed.present, True
+            finite.append(mixed.finite)
+            gate_logits += [] if mixed.gate_logits is None else [mixed.gate_logits]
+            traces += [mixed.trace] if traced else []
+            del mixed
+        require_finite(finite, variant.format)
+        if cache is not None:
+            cache.torn = False
+        return Output(self.backbone.norm_f(residual).to(self.head.dtype), gate_logits, traces)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return rowwise.linear(hidden, self.head).float()

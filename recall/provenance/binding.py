@@ -28,8 +28,13 @@ def under(key: str, names: Iterable[str]) -> bool:
 
 
 def differences(before: Binding, now: Binding) -> dict[str, list[Any]]:
-    keys = sorted(before.keys() | now.keys())
-    return {key: [before.get(key), now.get(key)] for key in keys if before.get(key) != now.get(key)}
+    """A key that one side lacks counts as null or false: a setting that a release adds is off by default."""
+    pairs = {key: [before.get(key), now.get(key)] for key in sorted(before.keys() | now.keys())}
+    return {
+        key: pair
+        for key, pair in pairs.items()
+        if pair[0] != pair[1] and not all(x is None or x is False for x in pair)
+    }
 
 
 def describe(changes: Mapping[str, list[Any]]) -> str:

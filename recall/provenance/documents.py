@@ -15,7 +15,8 @@ from recall.provenance.hashing import data_sha256, file_sha256
 
 Document = dict[str, Any]
 
-VERSIONS = {"report": 1, "stage": 1, "checkpoint": 1, "export": 1, "scores": 1}
+# Each version so far only adds to the one before, so a reader treats what it lacks as absent.
+VERSIONS = {"report": 2, "stage": 1, "checkpoint": 1, "export": 2, "scores": 2}
 
 
 def seal(kind: str, body: Document) -> str:
@@ -30,10 +31,10 @@ def unseal(kind: str, text: str | bytes, source: Path) -> Document:
         raise ProofError(f"{source} is damaged: it is not JSON ({error})") from error
     if not isinstance(document, dict) or document.get("format") != f"recall.{kind}":
         raise InputError(f"{source} is not a Recall {kind}")
-    if document.get("format_version") != VERSIONS[kind]:
+    if document.get("format_version") not in range(1, VERSIONS[kind] + 1):
         raise InputError(
             f"{source} has format version {document.get('format_version')}, and this release reads "
-            f"version {VERSIONS[kind]}; upgrade Recall"
+            f"versions up to {VERSIONS[kind]}; upgrade Recall"
         )
     if document.pop("seal", None) != data_sha256(document):
         raise ProofError(f"{source} has changed since it was written: it no longer matches its seal")

@@ -1,14 +1,15 @@
 """State formats by name, as `conf/state` defines them for the command line and for Python alike."""
 
 from importlib.resources import files
-from typing import Literal
+from typing import Any, Literal
 
 import yaml
 from pydantic import NonNegativeInt
 
 from recall.errors import InputError
 from recall.schema import Schema
-from recall.state.formats import StateFormat
+from recall.state.allotment import checked_layers
+from recall.state.formats import Rounding, StateFormat, Tiers
 
 
 class Shares(Schema):
@@ -24,18 +25,25 @@ class StatePreset(Schema):
     int8: NonNegativeInt | None = None
     int4: NonNegativeInt | None = None
     dropped: NonNegativeInt | None = None
+    layers: list[Tiers] | None = None  # sizes for each layer, within the bytes of the sizes above
+    rounding: Rounding | None = None
+    seed: int | None = None
+    stored_scale: bool | None = None
+    exact_prompt: bool | None = None
 
     def format(self, size: int) -> StateFormat:
         """The format for rows of `size` coordinates. Shares round down; the rest is dropped."""
-        tiers = {}
+        tiers: dict[str, Any] = {}
         if self.shares is not None:
             whole = max(sum(self.shares.plain().values()), 1)
             int8, int4 = self.shares.int8 * size // whole, self.shares.int4 * size // whole
             tiers = {"int8": int8, "int4": int4, "dropped": size - int8 - int4}
-        tiers |= self.model_dump(include={"int8", "int4", "dropped"}, exclude_none=True)
-        format = StateFormat(**tiers, dense=self.dense)
+        format = StateFormat(**tiers | self.model_dump(exclude={"name", "shares", "layers"}, exclude_none=True))
         format.live(size)
         return format
+
+    def layer_sizes(self, size: int, count: int) -> tuple[Tiers, ...] | None:
+        return checked_layers(self.layers, self.format(size), count, "state.layers")
 
 
 def presets() -> dict[str, StatePreset]:

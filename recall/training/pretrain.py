@@ -8,7 +8,8 @@ from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 from recall.data.mixture import MixtureSettings, MixtureStream, Rows
 from recall.models.geometry import Geometry
 from recall.models.initialization import Start
-from recall.models.mamba2 import Mamba2, Variant
+from recall.models.mamba2 import Mamba2
+from recall.models.variant import Variant
 from recall.objectives.head import Loss, over_head
 from recall.objectives.terms import cross_entropy
 from recall.schema import Beta, Schema

@@ -1,6 +1,7 @@
 """The student that trains the adapter, and its frozen teacher, over one copy of the weights."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 from lightning import LightningModule
@@ -10,7 +11,8 @@ from torch import Tensor
 from recall.data.pairs import Example, OrderSettings, Pair, PairStream
 from recall.models.adapter import Adapter
 from recall.models.base import Base
-from recall.models.mamba2 import Output, Variant
+from recall.models.mamba2 import Output
+from recall.models.variant import Variant
 from recall.objectives.head import Loss, over_head
 from recall.objectives.terms import closure, cross_entropy, distillation, openness
 from recall.schema import Beta, Schema
@@ -80,11 +82,11 @@ class Student(Recipe[list[Pair]]):
         adam = torch.optim.AdamW(groups, betas=s.betas, eps=s.eps, weight_decay=s.weight_decay)
         super().__init__(stage, stream, adapter, [adam], team)
         self.base, self.settings, self.order = base, settings, stream.order
-        self.variant = Variant(quantized.format, quantized.tables, adapter)
+        self.variant = replace(quantized, adapter=adapter)
         self.teacher = Teacher(base)
 
-    def forward(self, ids: Tensor) -> Output:
-        return self.base.model(ids, self.variant, recompute=bool(self.settings.recompute))
+    def forward(self, ids: Tensor, prompt_end: int = 0) -> Output:
+        return self.base.model(ids, self.variant, recompute=bool(self.settings.recompute), prompt_end=prompt_end)
 
     def totals(self) -> dict[str, int]:
         return super().totals() | self.order.totals(self.progress.updates)
@@ -96,7 +98,7 @@ class Student(Recipe[list[Pair]]):
 
     def _answer_loss(self, example: Example) -> Loss:
         tokens, first = example.tokens.to(self.team.device), example.prompt_length
-        output = self(tokens[None, :-1])
+        output = self(tokens[None, :-1], first)
         loss = over_head(
             output.hidden[0, first - 1 :],
             self.base.model.head,

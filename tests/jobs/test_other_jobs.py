@@ -8,7 +8,7 @@ import transformers
 import recall
 from recall.jobs import benchmark, plan, study
 from recall.models.deployed import Model
-from recall.models.mamba2 import Variant
+from recall.models.variant import Variant
 from recall.provenance.documents import read_rows
 from tests.helpers import GEOMETRY, ROOT, TINY_PRETRAIN, journal, random_adapter, random_ids, relative_error, report
 

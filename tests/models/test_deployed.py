@@ -11,7 +11,7 @@ from recall.models.deployed import Model
 from recall.models.export import write_export
 from recall.models.generation import Sampling
 from recall.models.loaders import huggingface
-from recall.models.mamba2 import Variant
+from recall.models.variant import Variant
 from recall.state.calibration import identity_tables
 from recall.state.formats import S16
 from tests.helpers import GEOMETRY, edit_json, flip_byte, prose, random_adapter, random_ids, random_model

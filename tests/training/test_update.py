@@ -11,7 +11,7 @@ from recall.data.corpus import read_corpus
 from recall.data.windows import tokenize, training_windows
 from recall.models.adapter import Adapter
 from recall.models.export import read_export
-from recall.models.mamba2 import Variant
+from recall.models.variant import Variant
 from recall.state.formats import S16
 from recall.training import resurface
 from recall.training.checkpoint import Checkpoint, checkpoint_path

@@ -25,12 +25,16 @@ def run(session: Session) -> None:
         open_export(root / folder)
     say(f"ok: the report's seal and the hashes of {len(report['files'])} files")
     stages = [Finished.open(root / name) for name in report["stages"]]
-    for parent, stage in zip([None, *stages], stages, strict=False):
-        audit_stage(report, settings, stage, parent)
-        say(f"ok: {stage.folder.name}: lineage, receipts, schedule, data order, scaler trace, checkpoints, export")
+    lineage = [
+        (before if before and before.folder.parent == stage.folder.parent else None, stage)  # a control starts anew
+        for before, stage in zip([None, *stages], stages, strict=False)
+    ]
+    for name, (parent, stage) in zip(report["stages"], lineage, strict=True):
+        audit_stage(report, settings, name, stage, parent)
+        say(f"ok: {name}: lineage, receipts, schedule, data order, scaler trace, checkpoints, export")
     if "arms" in report:
         audit_scores(root, report, settings)
         say(f"ok: scores, intervals and gates of {', '.join(report['arms'])}, and the baseline's repeat")
     if session.settings.audit.replay:
-        replay(session, report, settings, stages)
+        replay(session, report, settings, lineage)
     say(f"Audit passed: {root}")

@@ -35,8 +35,10 @@ class _AgainstJournal(Hook):
             raise ProofError(f"replay: {self.path}, line {row['attempt']}: {describe(changes)}")
 
 
-def replay(auditor: Session, report: Document, settings: Settings, stages: list[Finished]) -> None:
-    if not stages:
+def replay(
+    auditor: Session, report: Document, settings: Settings, lineage: list[tuple[Finished | None, Finished]]
+) -> None:
+    if not lineage:
         raise InputError(f"a {report['job']} run trains nothing, so there is nothing to replay")
     torch.set_num_threads(report["binding"]["numerics.threads"])
     moved = auditor.settings if auditor.gave("data.prose") else settings
@@ -49,14 +51,15 @@ def replay(auditor: Session, report: Document, settings: Settings, stages: list[
         protocol = AdapterProtocol.prepare(
             session.with_settings(session.settings.model_copy(update={"model": located}))
         )
-    for parent, stage in zip([None, *stages], stages, strict=False):
+    for parent, stage in lineage:
         if stage.folder.name == PARENT:
             continue
         binding = stage.record["binding"]
         if protocol is None:
             training = pretrain.prepare(session)[0]
         else:
-            training = protocol.training(stage.folder.parent / CALIBRATION, parent, binding["parent.changed"])
+            own = protocol if stage.record["name"] == stage.folder.name else protocol.control()
+            training = own.training(stage.folder.parent / CALIBRATION, parent, binding["parent.changed"])
         if changes := differences(binding, training.stage.binding):
             raise InputError(f"{stage.folder} cannot be replayed here: {describe(changes)}")
         earlier = [path for path in saved_checkpoints(stage.folder) if path < stage.checkpoint]
@@ -65,4 +68,4 @@ def replay(auditor: Session, report: Document, settings: Settings, stages: list[
         fit(recipe, [_AgainstJournal(stage), ProgressBar()], auditor.settings.trainer.num_nodes)
         if name := Checkpoint.of(recipe).difference(Checkpoint.read(stage.checkpoint), "progress"):
             raise ProofError(f"replay: {name} in {stage.checkpoint} is not what training gives")
-        say(f"ok: {stage.folder.name}: updates {first} to {recipe.progress.updates} replayed bit for bit")
+        say(f"ok: {training.stage.name}: updates {first} to {recipe.progress.updates} replayed bit for bit")

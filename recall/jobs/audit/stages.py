@@ -8,6 +8,7 @@ from recall.callbacks.journal import JOURNAL
 from recall.data.cases import case_ids
 from recall.data.pairs import OrderSettings, PairOrder
 from recall.errors import ProofError
+from recall.evaluation.comparison import CONTROL
 from recall.jobs.adapter_stage import stage_schedule
 from recall.jobs.audit.compare import require_part, require_same
 from recall.jobs.calibrate import CALIBRATION
@@ -18,6 +19,7 @@ from recall.models.export import ADAPTER, MANIFEST, open_export
 from recall.provenance.binding import Binding, flatten, require_receipts
 from recall.provenance.documents import Document, read_rows
 from recall.provenance.hashing import file_sha256
+from recall.state.formats import S16
 from recall.training.checkpoint import Checkpoint, saved_checkpoints
 from recall.training.progress import Lineage
 from recall.training.scaling import ScalerState, transition
@@ -31,20 +33,19 @@ def _group(binding: Binding, prefix: str) -> dict[str, Any]:
     return {key.removeprefix(prefix): value for key, value in binding.items() if key.startswith(prefix)}
 
 
-def audit_stage(report: Document, settings: Settings, stage: Finished, parent: Finished | None) -> None:
+def audit_stage(report: Document, settings: Settings, name: str, stage: Finished, parent: Finished | None) -> None:
     record, binding, place = stage.record, stage.record["binding"], str(stage.folder / RECORD)
     adapter = stage.exported_masters.name == ADAPTER
     if stage.folder.name != PARENT:  # a copied parent had settings and ancestors of its own
-        require_part(f"{place}: binding", binding, {k: v for k, v in report["binding"].items() if k in binding})
+        run = report["binding"] | (flatten({"state": S16.plain()}) if name.startswith(f"{CONTROL}/") else {})
+        require_part(f"{place}: binding", binding, {k: v for k, v in run.items() if k in binding})
         require_same(f"{place}: lineage", record["lineage"], asdict(parent.lineage if parent else Lineage()))
-        schedule = stage_schedule(settings.stages, parent) if adapter else settings.pretrain.schedule
+        schedule = stage_schedule(settings, parent) if adapter else settings.pretrain.schedule
         require_same(f"{place}: schedule", record["schedule"], schedule.plain())
     needed = [*_RECEIPTS, *(_ADAPTER_RECEIPTS if adapter else ())]
     needed += ["continuation"] if record["lineage"]["ancestors"] else []
     require_receipts(record["receipts"], needed, binding, place)
-    require_part(
-        "the report's checks", report["checks"], {f"{stage.folder.name}.{k}": v for k, v in record["receipts"].items()}
-    )
+    require_part("the report's checks", report["checks"], {f"{name}.{k}": v for k, v in record["receipts"].items()})
 
     trace, totals = _audit_journal(stage, parent, adapter)
     require_same(f"{place}: totals", record["totals"], totals)
@@ -57,7 +58,9 @@ def audit_stage(report: Document, settings: Settings, stage: Finished, parent: F
         calibration, manifest = stage.folder.parent / CALIBRATION, open_export(stage.export)
         require_same(f"{place}: binding: calibration", binding["calibration"], file_sha256(calibration / MANIFEST))
         source = open_export(calibration)
-        require_part(str(stage.export), manifest, {"binding": binding, "state": source["state"]})
+        require_part(
+            str(stage.export), manifest, {"binding": binding, "state": source["state"], "layers": source.get("layers")}
+        )
         require_part(f"{stage.export}: files", manifest["files"], source["files"])
         require_part(place, binding, {"base": manifest["base"]["sha256"], **flatten({"state": manifest["state"]})})
         if parent is not None:

@@ -1,0 +1,64 @@
+"""Cases beside the benchmark, which neither training nor calibration reads. A case's one group names its suite."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from torch import Tensor
+
+from recall.data.cases import Case, Split, make_cases
+from recall.data.records import read_records
+from recall.data.windows import evenly_spaced
+from recall.errors import InputError
+from recall.models.tokenizer import Tokenizer
+
+UNSEEN_FORMS = {
+    "json": ('  "{k}": {v},', '{{\n{records}\n}}\n\nOne entry again:\n  "{key}":'),
+    "table": ("| {k} | {v} |", "| account | pin |\n{records}\n\nFind this row.\n| {key} |"),
+    "code": ("x{k} = {v};", "{records}\n\nassert x{key} =="),
+    "sentence": ("Locker {k} opens with code {v}.", "{records}\n\nWhich code opens locker {key}? It is"),
+    "value first": ("{v} is stored under {k}", "{records}\n\nStored under {key} is"),
+}
+MAX_OWN_CASES = 100_000
+
+
+def unseen_form_cases(name: str, split: Split, samples: int) -> list[Case]:
+    cases, labels = make_cases(f"{name}-unseen", split, samples, list(UNSEEN_FORMS.values())), list(UNSEEN_FORMS)
+    return [replace(x, groups={"unseen form": labels[int(x.groups["form"])]}) for x in cases if not x.removed]
+
+
+def distance_cases(
+    name: str, split: Split, samples: int, distances: list[int], prose: Tensor, tokenizer: Tokenizer
+) -> list[Case]:
+    """The benchmark's shortest cases, each at every distance: that much prose stands before its question."""
+    if (room := len(prose) - max(distances)) < 0:
+        raise InputError(f"evaluation.distances needs {max(distances)} evaluation tokens; the corpus has {len(prose)}")
+    near = [x for x in make_cases(name, split, samples) if not x.removed and x.groups["records"] == min(split.records)]
+    starts, cases = evenly_spaced(room + 1, len(near)), []
+    for distance in sorted(set(distances)):
+        for index, case in enumerate(near):
+            start = starts[index % len(starts)]
+            records, question = case.prompt.rsplit("\n\n", 1)
+            between = tokenizer.decode(prose[start : start + distance].tolist()).strip()
+            prompt = "\n\n".join(filter(None, (records, between, question)))
+            cases.append(Case(f"{case.id}-d{distance}", prompt, case.answer, groups={"distance": distance}))
+    return cases
+
+
+def own_cases(path: Path, tokenizer: Tokenizer, max_new_tokens: int) -> list[Case]:
+    """A `prompt` and an `answer` in each row. An `id` and a `group` are used if they are there."""
+    cases: dict[str, Case] = {}
+    for line, row in read_records(path, ["prompt", "answer"], optional=["id", "group"]):
+        place, prompt, answer = f"{path}, line {line}", row["prompt"].rstrip(" "), row["answer"].strip()
+        label = f"own-{row.get('id', '').strip() or len(cases) + 1}"
+        if not (prompt.strip() and answer):
+            raise InputError(f"{place}: the {'answer' if prompt.strip() else 'prompt'} is empty")
+        if label in cases:
+            raise InputError(f"{place}: the id {label.removeprefix('own-')} is used twice")
+        if (length := len(tokenizer.encode(f" {answer}"))) > max_new_tokens:
+            raise InputError(f"{place}: the answer has {length} tokens; raise evaluation.max_new_tokens to that")
+        if len(cases) == MAX_OWN_CASES:
+            raise InputError(f"{path} has more than the limit of {MAX_OWN_CASES:,} cases")
+        cases[label] = Case(label, prompt, answer, groups={"own": row.get("group", "").strip() or "all"})
+    if not cases:
+        raise InputError(f"{path} holds no cases")
+    return list(cases.values())

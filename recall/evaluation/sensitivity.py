@@ -1,0 +1,114 @@
+"""What the state's coordinates and bytes are worth to a model's predictions: the measurements of calibration.
+
+Everything comes from the scan's own backward pass. With a random `dy`, the gradient of C is a random mix of
+the state's rows, so its square is their second moment without any state being formed. With a random `u`, the
+gradient of B does the same for the rows of the loss's gradient to the state, decay and all.
+"""
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from recall.kernels.scan import scan
+from recall.models.mamba2 import Mamba2, Trace
+from recall.models.variant import Variant
+from recall.objectives.head import over_head
+from recall.objectives.terms import signed_margins
+from recall.state.allotment import candidates
+from recall.state.formats import FP32, S16, Tiers
+
+
+class Sample(NamedTuple):
+    tokens: Tensor
+    prompt_end: int  # every later token is a target; 0 for prose
+    weight: float
+
+
+class Reading(NamedTuple):
+    """One layer on one sample, under `s16`."""
+
+    layer: int
+    trace: Trace
+    dy: Tensor  # scaled so that its squares sum to the weighted mean over the targets
+    prompt_end: int
+
+
+def readings(model: Mamba2, sample: Sample, seed: int, chunk: int, recompute: bool) -> Iterator[Reading]:
+    """The gradient is of each target's margin over all other tokens. That of its loss would all but ignore
+    the answers that the model is sure of, which are the ones to keep."""
+    generator = torch.Generator().manual_seed(seed)
+    tokens, first = sample.tokens.to(model.head.device), max(sample.prompt_end, 1)
+    output, count = model(tokens[None, :-1], Variant(S16), recompute=recompute, traced=True), len(tokens) - first
+    terms = signed_margins(tokens[first:], _signs((count,), generator, tokens.device))
+    margins = over_head(output.hidden[0, first - 1 :], model.head, terms, {"margin": count}, chunk).total
+    gradients = torch.autograd.grad(margins, [trace.y for trace in output.traces])
+    for layer, (trace, dy) in enumerate(zip(output.traces, gradients, strict=True)):
+        detached = Trace(*(x.detach() for x in trace))
+        yield Reading(layer, detached, dy * (sample.weight / count) ** 0.5, sample.prompt_end)
+
+
+def _signs(shape: tuple[int, ...], generator: torch.Generator, device: torch.device) -> Tensor:
+    return (2.0 * torch.randint(2, shape, generator=generator) - 1).to(device)
+
+
+def _carried_gradients(trace: Trace, u: Tensor, dy: Tensor) -> tuple[Tensor, Tensor]:
+    """Of B and C, each [G, T, N], without what a token adds to its own output: no rounding touches that."""
+    B, C = (x.clone().requires_grad_() for x in (trace.B, trace.C))
+    dB, dC = torch.autograd.grad(scan(u, trace.decay, B, C, FP32)[0], [B, C], dy)
+    direct = (u * dy).sum(-1).unflatten(2, (B.shape[2], -1)).sum(-1, keepdim=True)
+    return (dB - direct * trace.C)[0].transpose(0, 1).double(), (dC - direct * trace.B)[0].transpose(0, 1).double()
+
+
+def _by_layer(parts: Iterable[tuple[int, Tensor]]) -> Tensor:
+    totals: dict[int, Tensor] = {}
+    for layer, part in parts:
+        totals[layer] = totals.get(layer, 0) + part.cpu()
+    return torch.stack(list(totals.values()))
+
+
+def readout_energies(found: Iterable[Reading]) -> Tensor:
+    """[layers, G, N]: the summed square of `carry * C`. Each sample counts by its weight in the gradient."""
+    generator = torch.Generator().manual_seed(1)
+
+    def energy(trace: Trace, dy: Tensor) -> Tensor:
+        probe = _signs(dy.shape, generator, dy.device) * dy.square().mean().sqrt()
+        return (_carried_gradients(trace, trace.u, probe)[1] * trace.C[0].transpose(0, 1)).square().sum(1)
+
+    return _by_layer((layer, energy(trace, dy)) for layer, trace, dy, _ in found)
+
+
+def gramians(found: Iterable[Reading]) -> Tensor:
+    """[layers, 2, G, N, N]: the second moments of the state's rows, and of the gradient to them.
+
+    A head's state counts by how much its output matters, and its gradient by how much it writes.
+    """
+    generator = torch.Generator().manual_seed(1)
+
+    def like(x: Tensor) -> Tensor:
+        return _signs(x.shape, generator, x.device) * x.square().mean((1, 3), keepdim=True).sqrt()
+
+    def moments(trace: Trace, dy: Tensor) -> Tensor:
+        rows = torch.stack(
+            [_carried_gradients(trace, trace.u, like(dy))[1], _carried_gradients(trace, like(trace.u), dy)[0]]
+        )
+        return rows.mT @ rows
+
+    return _by_layer((layer, moments(trace, dy)) for layer, trace, dy, _ in found)
+
+
+def damages(found: Iterable[Reading], variant: Variant) -> list[dict[Tiers, float]]:
+    """For each layer and candidate tier sizes, the mean squared change of the margins, to first order.
+
+    Each candidate is really run: INT4 loses most by swallowing writes below half a step, which no noise model shows.
+    """
+    options = candidates(variant.format)
+
+    def each(layer: int, trace: Trace, dy: Tensor, prompt_end: int) -> Tensor:
+        B, C = variant.arrange(layer, trace.B, trace.C)
+        formats = (variant.format.in_layer(layer, sizes) for sizes in options)
+        outputs = (scan(trace.u, trace.decay, B, C, format, prompt_end=prompt_end)[0] for format in formats)
+        return torch.stack([((y - trace.y) * dy).sum(-1).sum(-1).double().square().sum() for y in outputs])
+
+    return [dict(zip(options, row, strict=True)) for row in _by_layer((x.layer, each(*x)) for x in found).tolist()]

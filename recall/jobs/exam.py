@@ -1,0 +1,61 @@
+"""What arms are scored on."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from torch import Tensor
+
+from recall.data.cases import Case, cases_sha256, make_cases
+from recall.data.corpus import Corpus
+from recall.data.suites import distance_cases, own_cases, unseen_form_cases
+from recall.data.windows import evaluation_windows, tokenize
+from recall.errors import InputError
+from recall.jobs.settings import Settings
+from recall.models.tokenizer import Tokenizer
+from recall.provenance.binding import Binding, flatten
+from recall.provenance.hashing import tensors_sha256
+
+
+def evaluation_cases(settings: Settings) -> list[Case]:
+    split = getattr(settings.data.cases, settings.evaluation.split)
+    return make_cases(settings.evaluation.split, split, settings.evaluation.samples)
+
+
+def _suites(settings: Settings, prose: Tensor, tokenizer: Tokenizer) -> list[Case]:
+    options, cases = settings.evaluation, []
+    drawn = (options.split, getattr(settings.data.cases, options.split), options.suite_samples)
+    if options.distances:
+        cases += distance_cases(*drawn, options.distances, prose, tokenizer)
+    if options.unseen_forms:
+        cases += unseen_form_cases(*drawn)
+    if options.own_cases is not None:
+        cases += own_cases(Path(options.own_cases).expanduser(), tokenizer, options.max_new_tokens)
+    return cases
+
+
+@dataclass(frozen=True)
+class Exam:
+    cases: list[Case]
+    windows: list[Tensor]
+    extra: list[Case]  # of the suites
+    binding: Binding
+
+    @classmethod
+    def prepare(cls, settings: Settings, corpus: Corpus, tokenizer: Tokenizer) -> "Exam":
+        options, tokens = settings.evaluation, tokenize(corpus.evaluation, tokenizer)
+        least = min(options.window, settings.training.order.segment)
+        if len(tokens) <= least:
+            raise InputError(
+                f"the corpus is too short: its evaluation part ({corpus.split}) has {len(tokens)} tokens, "
+                f"and more than {least} are needed"
+            )
+        cases, windows = evaluation_cases(settings), evaluation_windows(tokens, options.window, options.windows)
+        extra = _suites(settings, tokens, tokenizer)
+        hashes = {
+            "cases": cases_sha256(cases),
+            "suites": cases_sha256(extra) if extra else None,
+            "prose": tensors_sha256({str(index): window for index, window in enumerate(windows)}),
+            "targets": sum(len(window) - 1 for window in windows),
+        }
+        bound = options.model_dump(mode="json", exclude={"own_cases"})  # the file may move
+        return cls(cases, windows, extra, flatten({"evaluation": bound | hashes}))

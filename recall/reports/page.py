@@ -1,0 +1,114 @@
+"""`report.html`: one file that loads nothing and runs nothing. Every piece of text is escaped."""
+
+import base64
+import json
+from collections.abc import Iterator
+from html import escape
+from pathlib import Path
+
+from matplotlib.figure import Figure
+
+from recall.callbacks.journal import JOURNAL
+from recall.evaluation.evidence import Evidence
+from recall.provenance.documents import Document, read_document, read_rows
+from recall.reports import plots, tables
+from recall.reports.tables import Table
+
+PAGE = "report.html"
+_EXAMPLES, _PROMPT_END = 12, 400  # cases shown; characters shown of each one's prompt
+_HEAD = """<!doctype html>
+<html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
+<style>
+body { font: 15px/1.45 system-ui, sans-serif; max-width: 62rem; margin: 2rem auto; padding: 0 1rem; color: #222;
+  background: white }
+h2 { margin-top: 2rem; border-bottom: 1px solid #ccc } img { width: 100% } summary { cursor: pointer }
+div { overflow-x: auto } table { border-collapse: collapse; margin: .8rem 0; font-variant-numeric: tabular-nums }
+caption { text-align: left; font-weight: 600; white-space: nowrap }
+th, td { padding: .2rem .7rem; border-bottom: 1px solid #e4e4e4; text-align: right; vertical-align: top }
+th:first-child, td:first-child, .text th, .text td { text-align: left }
+.text td { white-space: pre-wrap; overflow-wrap: anywhere; font: 12px/1.4 ui-monospace, monospace; min-width: 9rem }
+</style>
+"""
+
+
+def _table(table: Table, text: bool = False) -> str:
+    def row(cells: list[str], tag: str) -> str:
+        return "<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in cells) + "</tr>"
+
+    body = "\n".join([row(table.columns, "th"), *(row(cells, "td") for cells in table.rows)])
+    kind = "text" if text else "figures"
+    return f'<div><table class="{kind}"><caption>{escape(table.title)}</caption>{body}</table></div>' * bool(table.rows)
+
+
+def _folded(table: Table, text: bool = True) -> str:
+    inside = _table(table._replace(title=""), text)
+    return inside and f"<details><summary>{escape(table.title)}</summary>{inside}</details>"
+
+
+def _image(figure: Figure, description: str) -> str:
+    data = base64.b64encode(plots.rendered(figure, "svg")).decode()
+    return f'<img alt="{description}" src="data:image/svg+xml;base64,{data}">'
+
+
+def _shown(value: object) -> str:
+    return value if isinstance(value, str) else json.dumps(value)
+
+
+def _examples(root: Path, report: Document) -> Table:
+    """Cases on which the arms disagree come first, and of those the user's own."""
+    evidence = [Evidence.read(root / "evaluation" / arm) for arm in report["arms"]]
+    cases = [rows for rows in zip(*(x.extra[::-1] + x.cases for x in evidence), strict=True) if not rows[0]["removed"]]
+    cases.sort(key=lambda rows: (len({row["correct"] for row in rows}) == 1, "own" not in rows[0]["groups"]))
+    shown = [
+        [
+            rows[0]["id"],
+            "..." * (len(rows[0]["prompt"]) > _PROMPT_END) + rows[0]["prompt"][-_PROMPT_END:],
+            rows[0]["answer"],
+        ]
+        + [f"{'right' if row['correct'] else 'wrong'}: {row['output']}" for row in rows]
+        for rows in cases[:_EXAMPLES]
+    ]
+    return Table("Some cases and outputs", ["id", "prompt", "answer", *report["arms"]], shown)
+
+
+def _proofs(report: Document) -> Table:
+    rows = []
+    for name, receipt in report["checks"].items():
+        evidence = {key: x for key, x in receipt.items() if key not in ("passed", "binding", "probe", "checks")}
+        details = ", ".join(f"{key} {x[:12] if key.endswith('sha256') else _shown(x)}" for key, x in evidence.items())
+        rows.append([name, "passed" if receipt["passed"] else "failed", details])
+    return Table("", ["check", "verdict", "evidence"], rows)
+
+
+def _sections(root: Path, report: Document, summaries: list[Table]) -> Iterator[str]:
+    yield from map(_table, summaries)
+    if "arms" in report:
+        yield from map(_table, (tables.arms_table(report), tables.comparisons_table(report)))
+        yield from (f"<p>{escape(note)}</p>" for note in tables.notes(report))
+        yield "<h2>Recall</h2>" + _image(plots.recall_figure(report["arms"]), "Recall of each arm by kind of case")
+        yield _table(tables.suites_table(report))
+        yield _folded(tables.breakdown_table(report, list(tables.GROUP_TITLES)), text=False)
+        yield _folded(_examples(root, report))
+        yield "<h2>Drift</h2>" + _image(plots.drift_figure(report["arms"]), "KL by position, and state error by layer")
+    journals = {
+        stage: (
+            read_document(root / stage / "stage.json", "stage")["lineage"]["totals"].get("updates", 0),
+            [row for row in read_rows(root / stage / JOURNAL) if row["grad_norm"] is not None],
+        )
+        for stage in report["stages"]
+    }
+    if journals:
+        yield "<h2>Training</h2>" + _image(plots.training_figure(journals), "Losses, gradient norm and rate")
+    yield "<h2>Proofs</h2>" + _table(_proofs(report), text=True)
+    for title in ("binding", "environment"):
+        yield _folded(Table(title.capitalize(), ["key", "value"], [[k, _shown(x)] for k, x in report[title].items()]))
+
+
+def page(root: Path, report: Document, summaries: list[Table]) -> str:
+    """`summaries` are the job's own tables."""
+    title = escape(f"Recall: {report['job']} on {report['settings']['model']['source']}")
+    with plots.styled():
+        return "\n".join(
+            [f"{_HEAD}<title>{title}</title><h1>{title}</h1>", *_sections(root, report, summaries), "</html>\n"]
+        )

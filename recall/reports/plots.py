@@ -1,0 +1,140 @@
+"""Figures of a run and of a sweep. They are drawn without pyplot, so no window or global state is involved."""
+
+import io
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import matplotlib as mpl
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, MaxNLocator
+
+from recall.evaluation.comparison import BASELINE
+from recall.provenance.documents import Document
+from recall.reports.tables import GROUP_TITLES
+
+_STYLE = {
+    "text.parse_math": False,  # a `$` in a user's label is a dollar sign
+    "svg.fonttype": "none",
+    "svg.hashsalt": "recall",
+    "font.size": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.grid": True,
+    "axes.axisbelow": True,
+    "grid.alpha": 0.3,
+    "legend.frameon": False,
+}
+_COLOURS = ("#555555", "#D55E00", "#0072B2", "#009E73", "#CC79A7", "#E69F00", "#56B4E9")  # safe for colour blindness
+_MARKERS = "osD^vP*X<>"
+_COLUMNS, _POINTS, _LABEL, _MOST_GROUPS = 3, 200, 60, 12
+_PLAIN = FuncFormatter(lambda value, _: f"{value:g}")
+
+
+@contextmanager
+def styled() -> Iterator[None]:
+    with mpl.rc_context(_STYLE):  # type: ignore[arg-type]
+        yield
+
+
+def rendered(figure: Figure, format: str) -> bytes:
+    buffer = io.BytesIO()
+    figure.savefig(buffer, format=format, dpi=130, metadata={"Date": None} if format == "svg" else None)
+    return buffer.getvalue()
+
+
+def _panels(count: int, height: float = 2.6) -> tuple[Figure, list[Axes]]:
+    columns = min(count, _COLUMNS)
+    rows = math.ceil(count / columns)
+    figure = Figure(figsize=(10, height * rows + 0.4), layout="constrained")
+    return figure, [figure.add_subplot(rows, columns, index + 1) for index in range(count)]
+
+
+def _legend(figure: Figure, axes: Axes) -> Figure:
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside upper center", ncols=6)
+    return figure
+
+
+def _colour(index: int) -> str:
+    return _COLOURS[index % len(_COLOURS)]
+
+
+def _logarithmic(axes: Axes) -> None:
+    if any((np.asarray(line.get_ydata()) > 0).any() for line in axes.lines):
+        axes.set_yscale("log", nonpositive="mask")
+        axes.yaxis.set_major_formatter(_PLAIN)
+        axes.yaxis.set_minor_formatter("")
+
+
+def training_figure(journals: dict[str, tuple[int, list[Document]]]) -> Figure:
+    """Each stage's first step and its applied updates. A point is a mean over neighbouring updates."""
+
+    def values(row: Document) -> Document:
+        return row["losses"] | {"gradient norm": row["grad_norm"], "rate factor": row["lr_factor"]}
+
+    names = list(dict.fromkeys(name for _, rows in journals.values() for name in values(rows[0])))
+    figure, panels = _panels(len(names), 2.0)
+    for name, axes in zip(names, panels, strict=True):
+        for index, (stage, (first, rows)) in enumerate(journals.items()):
+            points = np.array([(first + row["update"] + 1, values(row).get(name)) for row in rows], float)
+            means = np.array([part.mean(0) for part in np.array_split(points, min(len(points), _POINTS))])
+            axes.plot(*means.T, color=_colour(index + 2), linewidth=1.2, label=stage)
+        axes.set(title=name, xlabel="update")
+    return _legend(figure, panels[0])
+
+
+def recall_figure(arms: Document) -> Figure:
+    groups = [group for group in GROUP_TITLES if group in arms[BASELINE]["recall_by"]]
+    figure, panels = _panels(len(groups))
+    for group, axes in zip(groups, panels, strict=True):
+        labels, width = list(arms[BASELINE]["recall_by"][group])[:_MOST_GROUPS], 0.8 / len(arms)
+        for index, (name, arm) in enumerate(arms.items()):
+            shares = [100 * x["correct"] / x["count"] for x in map(arm["recall_by"][group].get, labels)]
+            places = np.arange(len(labels)) + (index - (len(arms) - 1) / 2) * width
+            axes.bar(places, shares, width, color=_colour(index), label=name)
+        tilt: dict[str, Any] = {"rotation": 25, "ha": "right"} if len("".join(labels)) > 24 else {}
+        axes.set_xticks(range(len(labels)), [f"{label:.20}" for label in labels], **tilt)
+        axes.set(xlabel=GROUP_TITLES[group], ylabel="recall, %", ylim=(0, 100))
+        axes.grid(axis="x", visible=False)
+    return _legend(figure, panels[0])
+
+
+def drift_figure(arms: Document) -> Figure:
+    figure, (kl, *errors) = _panels(3)
+    for index, (name, arm) in enumerate(arms.items()):
+        style: dict[str, Any] = {
+            "color": _colour(index),
+            "marker": _MARKERS[index % 10],
+            "markersize": 4,
+            "label": name,
+        }
+        kl.plot(list(arm["kl_by_position"]), list(arm["kl_by_position"].values()), **style)
+        for axes, (text, layers) in zip(errors, arm["state_error"].items(), strict=True):
+            axes.plot(layers, **style)
+            axes.set(title=f"state error on {text}", xlabel="layer", ylabel="relative error of the readout")
+            axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    kl.set(title="KL to the exact state", xlabel="positions up to", ylabel="nats a token")
+    kl.tick_params(axis="x", labelrotation=45)
+    for axes in (kl, *errors):
+        _logarithmic(axes)
+    return _legend(figure, kl)
+
+
+def sweep_figure(series: dict[str, list[Document]]) -> Figure:
+    """Recall and perplexity against the bytes of a sequence; each series has a row for each seed."""
+    figure = Figure(figsize=(10, 3.6 + 0.2 * math.ceil(len(series) / 2)), layout="constrained")
+    recall, perplexity = figure.subplots(1, 2)
+    for index, (name, rows) in enumerate(series.items()):
+        label = name if len(name) <= _LABEL else f"{name[: _LABEL // 2]}...{name[-_LABEL // 2 :]}"
+        style = {"edgecolors": _colour(index), "facecolors": "none", "marker": _MARKERS[index % 10], "label": label}
+        sizes = [row["sequence_bytes"] / 1024 for row in rows]
+        recall.scatter(sizes, [100 * row["correct"] / row["count"] for row in rows], 50, linewidths=1.5, **style)
+        perplexity.scatter(sizes, [row["perplexity"] for row in rows], 50, linewidths=1.5, **style)
+    recall.set(xlabel="KiB a sequence", ylabel="recall, %", ylim=(-3, 103), xlim=(0, None))
+    perplexity.set(xlabel="KiB a sequence", ylabel="perplexity", xlim=(0, None))
+    perplexity.ticklabel_format(useOffset=False)
+    figure.legend(*recall.get_legend_handles_labels(), loc="outside lower center", ncols=2)
+    return figure

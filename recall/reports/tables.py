@@ -1,0 +1,116 @@
+"""A report's results as tables of plain text, for the terminal and the page alike."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from recall.display import say, show_table
+from recall.evaluation.comparison import BASELINE, CONTROL, QUANTIZED
+from recall.provenance.documents import Document
+from recall.state.formats import StateFormat
+
+GROUP_TITLES = {
+    "records": "records",
+    "position": "quarter of the list",
+    "form": "form",
+    "distance": "tokens before the question",
+    "unseen form": "unseen form",
+    "own": "your cases",
+}
+
+
+class Table(NamedTuple):
+    title: str
+    columns: list[str]
+    rows: list[list[str]]
+
+
+def tally(counts: Document) -> str:
+    return "{correct}/{count}".format(**counts)
+
+
+def points(pair: Document) -> str:
+    return "{:+.1f} [{:+.1f}, {:+.1f}]".format(*(100 * x for x in (pair["difference"], *pair["interval"])))
+
+
+def _verdict(gate: Document | None) -> str:
+    if gate is None or gate["passed"]:
+        return "-" if gate is None else "passed"
+    failed = [name for name, key in (("recall", "recall_rose"), ("perplexity", "perplexity_held")) if not gate[key]]
+    return f"failed: {', '.join(failed)}"
+
+
+def arms_table(report: Document) -> Table:
+    rows = [
+        [
+            name,
+            f"{arm['cache_bytes']:,}",
+            f"{arm['sequence_bytes']:,}",
+            f"{arm['perplexity']:.3f}",
+            f"{tally(arm['recall'])} ({arm['recall']['correct'] / arm['recall']['count']:.1%})",
+            tally(arm["removed"]),
+        ]
+        for name, arm in report["arms"].items()
+    ]
+    title = f"Arms on the {report['settings']['evaluation']['split']} split"
+    return Table(title, ["arm", "cache bytes", "a sequence", "perplexity", "recall", "removed"], rows)
+
+
+def comparisons_table(report: Document) -> Table:
+    rows = []
+    for name, pair in report["comparisons"].items():
+        if pair["reference"] != BASELINE or pair["candidate"] in (QUANTIZED, CONTROL):
+            label, gate = f"{pair['candidate']} vs {pair['reference']}", _verdict(report["gates"].get(name))
+            rows.append([label, points(pair), f"{pair['perplexity_ratio'] - 1:+.2%}", gate])
+    confidence = report["settings"]["evaluation"]["statistics"]["confidence"]
+    title = f"Paired differences, with {confidence:.0%} intervals"
+    return Table(title, ["comparison", "recall, points", "perplexity", "gate"], rows)
+
+
+def suites_table(report: Document) -> Table:
+    pairs = [pair for pair in report["comparisons"].values() if "suites" in pair and pair["reference"] == BASELINE]
+    suites = list(pairs[0]["suites"]) if pairs else []
+    rows = [[pair["candidate"], *(points(pair["suites"][suite]) for suite in suites)] for pair in pairs]
+    return Table(f"Suites: recall against {BASELINE}, in points", ["arm", *suites], rows)
+
+
+def breakdown_table(report: Document, groups: list[str]) -> Table:
+    arms = {name: arm["recall_by"] for name, arm in report["arms"].items()}
+    rows = [
+        [f"{GROUP_TITLES[group]}: {value}", *(tally(each[group][value]) for each in arms.values())]
+        for group in groups
+        for value in arms[BASELINE].get(group, ())
+    ]
+    return Table("Recall by kind of case", ["cases", *arms], rows)
+
+
+def notes(report: Document) -> Iterator[str]:
+    if QUANTIZED in report["arms"]:
+        state, arm = report["states"][QUANTIZED], report["arms"][QUANTIZED]
+        yield f"Quantized state: {StateFormat(**state['format'])}."
+        if state["layers"]:
+            sizes = ", ".join("/".join(map(str, layer)) for layer in state["layers"])
+            yield f"Its bytes are shared among the layers as int8/int4/dropped: {sizes}."
+        if arm["table_bytes"]:
+            yield (
+                f"Its tables take {arm['table_bytes']:,} bytes, shared by all sequences, and "
+                f"{state['table_microseconds']:.1f} microseconds a token in prefill."
+            )
+        if arm["prompt_bytes"]:
+            yield (
+                f"Inside its prompt a sequence holds {arm['prompt_bytes']:,} bytes more. "
+                "Perplexity treats no token as a prompt."
+            )
+    for name, check in report["checks"].items():
+        if check.get("decode_equal") is False:
+            yield (
+                f"{name}: on this platform, decoding token by token differs from the training forward "
+                f"by up to {check['decode_max_difference']:.3g} in a logit. Prefill is equal."
+            )
+
+
+def show_results(report: Document) -> None:
+    suites = breakdown_table(report, ["distance", "unseen form", "own"])
+    for table in (suites, suites_table(report), arms_table(report), comparisons_table(report)):
+        show_table(*table)
+    for note in notes(report):
+        say(note)
