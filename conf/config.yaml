@@ -78,8 +78,14 @@ audit:
 
 benchmark:
   tokens: 512
+  shapes: [base, mamba2_130m, nvidia_8b] # model=, and one layer of each of the others with random weights
+  batches: [1, 64, 128] # of decoding
   prefill: 32768
+  updates: 40
+  gpu_geometry: # on a GPU, updates are also timed on random weights of this shape: the 8B's
+    {layers: 56, d_model: 4096, heads: 128, head_dim: 64, state_size: 128, groups: 8, vocabulary: 256000, residual_in_fp32: false}
   repeats: 21
+  seconds: 15 # a race ends after this long, once it has had three rounds
 
 hydra:
   output_subdir: null

@@ -15,7 +15,7 @@ template: |
     audit            check run=DIR from its files; audit.replay=true also trains again
     import_adapter   turn a published adapter into an export
     pretrain         train a small base from scratch
-    benchmark        time the scan and a long prefill
+    benchmark        time the scan, a mixer, decoding and an update against their peers
 
   Common keys:
     size=quick                 the same path with few updates and cases

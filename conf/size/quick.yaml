@@ -19,5 +19,8 @@ pretrain:
     updates: 16
     warmup: 4
 benchmark:
+  shapes: [base]
   prefill: 8192
+  updates: 16
+  gpu_geometry: null
   repeats: 3

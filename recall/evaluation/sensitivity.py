@@ -102,6 +102,8 @@ def damages(found: Iterable[Reading], variant: Variant) -> list[dict[Tiers, floa
     """For each layer and candidate tier sizes, the mean squared change of the margins, to first order.
 
     Each candidate is really run: INT4 loses most by swallowing writes below half a step, which no noise model shows.
+    Heads are squared apart. Together they would hide a layer that loses everything, because the norm that
+    follows makes the gradient orthogonal to the output.
     """
     options = candidates(variant.format)
 
@@ -109,6 +111,6 @@ def damages(found: Iterable[Reading], variant: Variant) -> list[dict[Tiers, floa
         B, C = variant.arrange(layer, trace.B, trace.C)
         formats = (variant.format.in_layer(layer, sizes) for sizes in options)
         outputs = (scan(trace.u, trace.decay, B, C, format, prompt_end=prompt_end)[0] for format in formats)
-        return torch.stack([((y - trace.y) * dy).sum(-1).sum(-1).double().square().sum() for y in outputs])
+        return torch.stack([((y - trace.y) * dy).sum(-1).double().square().sum() for y in outputs])
 
     return [dict(zip(options, row, strict=True)) for row in _by_layer((x.layer, each(*x)) for x in found).tolist()]

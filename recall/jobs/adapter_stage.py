@@ -27,11 +27,11 @@ from recall.training.recipe import Hook, Stage
 from recall.training.resurface import Student, TrainingSettings
 from recall.training.schedule import Schedule
 
-FIRST, NEXT = "resurface", "resurface_more"
+FIRST, NEXT, BEST = "resurface", "resurface_more", "resurface_best"
 
 
 def stage_name(settings: Settings, parent: Finished | None) -> str:
-    return NEXT if parent else FIRST if settings.job == NEXT else settings.job
+    return NEXT if parent else BEST if settings.job == BEST else FIRST
 
 
 def stage_schedule(settings: Settings, parent: Finished | None) -> Schedule:

@@ -45,12 +45,12 @@ class Plan:
         with torch.device("meta"):
             return Mamba2(self.geometry)
 
-    def variant(self, preset: StatePreset) -> Variant:
+    def variant(self, preset: StatePreset, method: str | None = None) -> Variant:
         """With tables of the size that calibration will give, and no content."""
-        g, options = self.geometry, self.settings.calibration
+        g, method = self.geometry, method or self.settings.calibration.method
         format, layers = preset.format(g.state_size), preset.layer_sizes(g.state_size, g.layers)
         tables = identity_tables(g.table_shape) if format.ordered or layers else None
-        if format.tiered and options.method == "balanced":
+        if format.tiered and method == "balanced":
             tables = torch.empty(g.layers, g.groups, 2, g.state_size, g.state_size, dtype=torch.float16, device="meta")
         return Variant(format, tables, layers=layers)
 

@@ -12,6 +12,7 @@ import torch
 
 from recall import display
 from recall.jobs.settings import Settings
+from recall.kernels.scan import device_backend, find_backend
 from recall.models.base import compute_dtype
 from recall.provenance.binding import Binding, flatten, under
 from recall.provenance.hashing import code_sha256
@@ -47,13 +48,14 @@ class Session:
         numerics = {
             "device": device.type,
             "dtype": str(compute_dtype(self.settings.model.dtype, device)).removeprefix("torch."),
-            "scan": "cpu" if device.type == "cpu" else "reference",
+            "scan": device_backend(device),
             "matmul_precision": torch.get_float32_matmul_precision(),
             "tf32": torch.backends.cuda.matmul.allow_tf32,
             "autocast": torch.is_autocast_enabled(device.type),
             "threads": torch.get_num_threads(),
         }
-        code = {**code_sha256(), **{library: version(library) for library in ("torch", "numba")}}
+        libraries = ("torch", "numba" if device.type == "cpu" else "triton")
+        code = {**code_sha256(), **{library: version(library) for library in libraries}}
         return flatten({"numerics": numerics, "code": code, "trainer": {"ranks": self.team.size}})
 
 
@@ -73,7 +75,7 @@ def open_session(settings: Settings, program: list[str], overrides: list[str]) -
             torch.set_num_threads(settings.threads or threads)
             torch.set_float32_matmul_precision("highest")
             if team.device.type == "cuda":
-                display.say("There is no GPU kernel: the scan runs as the torch reference, one token at a time.")
+                find_backend("auto", team.device)  # Triton's absence is said before a long load
                 os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
                 torch.use_deterministic_algorithms(True)
             yield Session(settings, team, program, overrides)

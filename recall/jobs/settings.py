@@ -151,8 +151,13 @@ class AuditSettings(Schema):
 
 class BenchmarkSettings(Schema):
     tokens: PositiveInt
+    shapes: list[Literal["base", "mamba2_130m", "nvidia_8b"]]
+    batches: list[PositiveInt]
     prefill: int = Field(ge=8)
+    updates: PositiveInt
+    gpu_geometry: Geometry | None
     repeats: PositiveInt
+    seconds: NonNegativeFloat
 
 
 class Settings(Schema):

@@ -132,17 +132,7 @@ def _train(workspace: Workspace, training: Training, folder: Path, latest: Path 
         _require_same_binding(checkpoint.record, stage, latest)
         recipe = training.recipe(checkpoint)
         say(f"{stage.name}: resuming after update {recipe.progress.updates}")
-    recorders: list[Hook] = []
-    if workspace.team.leads:
-        recorders = [
-            Journal(folder),
-            Scalars(workspace.root / "tensorboard", folder / JOURNAL, options.log_every_n_steps),
-        ]
-        recorders += [ProgressBar()] if options.enable_progress_bar else []
-    saving = _saving(workspace, folder)
-    # Recorders come before guards, so that a faulty attempt is in the journal.
-    hooks = [Stopping(workspace.stop, saving), Admission("smoke"), *recorders]
-    fit(recipe, hooks + _guarded(training, recipe, folder, saving), options.num_nodes)
+    fit(recipe, [Admission("smoke"), *stage_hooks(workspace, training, recipe, workspace.root)], options.num_nodes)
     record = {
         "name": stage.name,
         "progress": asdict(recipe.progress),
@@ -157,6 +147,16 @@ def _train(workspace: Workspace, training: Training, folder: Path, latest: Path 
     workspace.team.lead(
         lambda: write_manifest(folder / RECORD, "stage", record, [*files, *(folder / EXPORT).glob("[!.]*")])
     )
+
+
+def stage_hooks(workspace: Workspace, training: Training, recipe: Recipe[Any], root: Path) -> list[Hook]:
+    """Recorders come before guards, so that a faulty attempt is in the journal."""
+    options, folder = workspace.settings.trainer, root / training.stage.name
+    saving, recorders = _saving(workspace, folder), list[Hook]()
+    if workspace.team.leads:
+        recorders = [Journal(folder), Scalars(root / "tensorboard", folder / JOURNAL, options.log_every_n_steps)]
+        recorders += [ProgressBar()] if options.enable_progress_bar else []
+    return [Stopping(workspace.stop, saving), *recorders, *_guarded(training, recipe, folder, saving)]
 
 
 def _saving(workspace: Workspace, folder: Path) -> Saving:

@@ -12,6 +12,7 @@ from recall.kernels.cpu_forward import CLAMPED, FP16, FP32, NOISY, SCALE_ROWS, S
 from recall.kernels.lanes import W
 from recall.kernels.launch import launch
 from recall.kernels.reference import Scanned
+from recall.kernels.surrogate import shared_gradients
 from recall.state.formats import StateFormat
 from recall.state.noise import Noise
 from recall.state.packing import State
@@ -53,10 +54,7 @@ class _Scan(torch.autograd.Function):
         du, ddecay = torch.empty_like(u), u.new_zeros(batch, H, T)
         sums = [u.new_zeros(*teams, width) for width in (live + -live % W, live + -live % W, 1)]
         launch(backward, *kept, dy.contiguous(), du, ddecay, *sums, ctx.shape, ctx.layout, team_size)
-        live_B, live_C, direct = (part.sum(2).transpose(1, 2) for part in sums)
-        dB, dC = torch.cat([live_B[..., :live], direct * C[..., live:]], dim=-1), direct * B
-        dC[..., :live] += live_C[..., :live]
-        return du, ddecay.transpose(1, 2), dB, dC, None, None, None, None
+        return du, ddecay.transpose(1, 2), *shared_gradients(B, C, live, sums), None, None, None, None
 
 
 def _with_channels(state: State, P: int) -> State:

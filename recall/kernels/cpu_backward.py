@@ -79,11 +79,7 @@ def backward(
     layout: Layout,
     team_size: int,
 ) -> None:
-    """Fills du and adds to ddecay [batch, H, T] and to the teams' sums [teams, T, ...].
-
-    `team_C` leaves out the current token's own write, and `team_B` the dropped coordinates:
-    both are multiples of `team_direct`, the sum of dy * u.
-    """
+    """Fills du and adds to ddecay [batch, H, T] and to the teams' sums [teams, T, ...]."""
     batch, T, H, P, G, N = shape
     kind, int8, live, stored_scale = layout
     for item in prange(batch * H // team_size):

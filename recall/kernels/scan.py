@@ -48,7 +48,7 @@ def scan(
 
 def unchecked_scan(u: Tensor, decay: Tensor, B: Tensor, C: Tensor, state: State, backend: str = "auto") -> Scanned:
     """For a model, which knows its shapes, and waits for a GPU once for all its layers."""
-    kernel = _backend(device_backend(u.device) if backend == "auto" else backend, u.device)
+    kernel = find_backend(backend, u.device)
     if u.numel() == 0:
         return Scanned(torch.empty_like(u, dtype=torch.float32), state, True)
     return phases.run(kernel, (u.float(), decay.float(), B.float(), C.float()), state)
@@ -67,7 +67,8 @@ def device_backend(device: torch.device) -> str:
     return {"cpu": "cpu", "cuda": "triton"}.get(device.type, "reference")
 
 
-def _backend(name: str, device: torch.device) -> Backend:
+def find_backend(name: str, device: torch.device) -> Backend:
+    name = device_backend(device) if name == "auto" else name
     if name == "reference":
         return reference.scan
     if name == "cpu":

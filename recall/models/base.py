@@ -124,8 +124,7 @@ def _load_weights(layout: Layout, name: str, device: torch.device, dtype: torch.
         tensor = stored[layout.stored_name(key)]
         if tensor.dtype not in DTYPES.values():
             raise InputError(f"{name}: {layout.stored_name(key)} is {tensor.dtype}, not FP32, FP16 or BF16")
-        projection = "_proj." in key or key in (EMBEDDING, HEAD)
-        tensor = tensor.detach().to(device, dtype if projection else torch.float32).contiguous()
+        tensor = tensor.detach().to(device, dtype if model.in_compute_type(key) else torch.float32).contiguous()
         if not torch.stack(tensor.aminmax()).isfinite().all():
             raise InputError(f"{name}: {layout.stored_name(key)} is not finite as {tensor.dtype}")
         return tensor

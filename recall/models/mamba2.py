@@ -135,6 +135,11 @@ class Mamba2(nn.Module):
         """[vocabulary, d_model]"""
         return (self.lm_head or self.backbone.embeddings).weight
 
+    @staticmethod
+    def in_compute_type(name: str) -> bool:
+        """Projections, embeddings and the head are. Every other parameter is FP32."""
+        return "_proj." in name or name in ("backbone.embeddings.weight", "lm_head.weight")
+
     def new_cache(self, variant: Variant, batch_size: int, prompt_end: PromptEnd = 0) -> Cache:
         device = self.head.device
         clock = new_clock(variant.format, batch_size, device, prompt_end)

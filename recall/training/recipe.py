@@ -94,6 +94,7 @@ class Recipe(LightningModule, Generic[Batch]):
         self.stop_at = stage.schedule.updates
         self.receipts: dict[str, Row] = {}
         self.hooks: list[Hook] = []
+        self._threads = torch.get_num_threads()
 
     def losses(self, batch: Batch) -> Iterator[Loss]:
         """Each is differentiated before the next is computed. Terms of one name are added up."""
@@ -110,6 +111,9 @@ class Recipe(LightningModule, Generic[Batch]):
     def scaler_state(self) -> ScalerState:
         state = self.scaler.state_dict()
         return ScalerState(state.get("scale", 1.0), state.get("_growth_tracker", 0))
+
+    def setup(self, stage: str) -> None:
+        torch.set_num_threads(self._threads)  # Lightning's DDP launcher has just chosen its own
 
     def configure_optimizers(self) -> list[Optimizer]:
         return self.rules

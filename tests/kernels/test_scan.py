@@ -1,5 +1,3 @@
-import random
-
 import pytest
 import torch
 
@@ -8,37 +6,12 @@ from recall.errors import NumericalError
 from recall.kernels import chunked, launch
 from recall.state.formats import FP32, S16
 from tests.helpers import relative_error
+from tests.kernels.cases import SQ, inputs, random_case, require_agreement, same_bits, with_gradients
 
-SQ = StateFormat(16, 64, 48)
 BACKENDS = ["cpu", "reference"]
 
 
-def inputs(batch, T, H, P, G, N, seed=0):
-    generator = torch.Generator().manual_seed(seed)
-    u, B, C = (torch.randn(batch, T, *shape, generator=generator) for shape in ((H, P), (G, N), (G, N)))
-    return [u, 1 - 0.3 * torch.rand(batch, T, H, generator=generator), B, C]
-
-
-def same_bits(a, b):
-    return all(torch.equal(x.view(torch.int8), y.view(torch.int8)) for x, y in zip(a.tensors, b.tensors, strict=True))
-
-
-def with_gradients(given, format, state=None, backend="cpu"):
-    leaves = [x.clone().requires_grad_() for x in given]
-    y, state = scan(*leaves, format, state, backend)
-    weights = torch.randn(y.shape, generator=torch.Generator().manual_seed(1))
-    return state, [y, *torch.autograd.grad(y, leaves, weights)]
-
-
-def random_case(seed):
-    rng = random.Random(seed)
-    tiers = StateFormat(rng.choice([0, 3, 16]), rng.choice([0, 1, 9, 32]), rng.choice([1, 7]))
-    G, N = rng.choice([1, 2, 8]), tiers.int8 + tiers.int4 + tiers.dropped
-    shape = (rng.randint(1, 3), rng.choice([2, 31, 33, 70]), G * rng.randint(1, 3), rng.choice([1, 16, 20, 80]), G, N)
-    return inputs(*shape, seed), rng.choice([tiers, tiers, tiers, S16, FP32])
-
-
-CASES = [random_case(seed) for seed in range(24)] + [
+CASES = [random_case(seed) for seed in range(40)] + [
     (inputs(1, 40, 8, P, G, N), StateFormat(N // 8, N // 2, 3 * N // 8))
     for P, N, G in ((32, 64, 1), (64, 128, 2), (128, 256, 8))
 ]
@@ -46,12 +19,7 @@ CASES = [random_case(seed) for seed in range(24)] + [
 
 @pytest.mark.parametrize(("given", "format"), CASES)
 def test_kernel_matches_reference_from_a_running_state(given, format):
-    start = scan(*given, format)[1]
-    (state, found), (wanted, expected) = (with_gradients(given, format, start, backend) for backend in BACKENDS)
-    assert same_bits(state, wanted)
-    assert state.nbytes == wanted.nbytes
-    for a, b in zip(found, expected, strict=True):
-        assert relative_error(a, b) < 1e-5
+    require_agreement(given, format, "cpu")
 
 
 @pytest.mark.parametrize("format", [SQ, S16, FP32, StateFormat(0, 127, 1)])
@@ -135,7 +103,7 @@ def test_refusals():
         ((u[:, :, :3], decay[:, :, :3], B, C, SQ), "G dividing H"),
         ((u, decay, B, C, StateFormat(1, 2, 3)), "sum to 6"),
         ((u, decay, B, C, SQ, scan(u, decay, B, C, S16)[1]), "the state is"),
-        ((u, decay, B, C, SQ, None, "triton"), "no 'triton' backend"),
+        ((u, decay, B, C, SQ, None, "metal"), "no 'metal' backend"),
     ):
         with pytest.raises(RecallError, match=message):
             scan(*arguments)

@@ -75,20 +75,26 @@ def layout(source: Source, options: dict[str, Any], path: Path) -> Layout:
     )
 
 
-def write(folder: Path, model: Mamba2, tokenizer: JsonTokenizer) -> None:
-    g = model.geometry
-    config = {
+def config(g: Geometry, eos: int | None) -> dict[str, Any]:
+    options = {
         "architectures": ["Mamba2ForCausalLM"],
         "model_type": "mamba2",
         **{theirs: getattr(g, ours) for ours, theirs in _NAMES.items()},
         "expand": g.inner // g.d_model,
-        **dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"), tokenizer.eos),
+        **dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"), eos),
     }
     if g.dt_min > 0 or g.dt_max is not None:
-        config["time_step_limit"] = [g.dt_min, float("inf") if g.dt_max is None else g.dt_max]
+        options["time_step_limit"] = [g.dt_min, float("inf") if g.dt_max is None else g.dt_max]
+    return options
+
+
+def write(folder: Path, model: Mamba2, tokenizer: JsonTokenizer) -> None:
     tokenizer_config = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<|endoftext|>"}
     tensors = {name: tensor.cpu() for name, tensor in model.state_dict().items()}
     write_bytes(folder / "model.safetensors", save(tensors, {"format": "pt"}))
     write_bytes(folder / "tokenizer.json", tokenizer.backend.to_str().encode())
-    for name, data in (("tokenizer_config.json", tokenizer_config), ("config.json", config)):
+    for name, data in (
+        ("tokenizer_config.json", tokenizer_config),
+        ("config.json", config(model.geometry, tokenizer.eos)),
+    ):
         write_bytes(folder / name, (json.dumps(data, indent=2) + "\n").encode())

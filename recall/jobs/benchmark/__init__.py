@@ -1,0 +1,68 @@
+"""`+experiment=benchmark`: check that the rivals agree, then time them in turn, in one run."""
+
+import platform
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import torch
+
+from recall.display import say
+from recall.jobs.adapter_stage import AdapterProtocol
+from recall.jobs.benchmark import layers, peers, scans
+from recall.jobs.benchmark.race import Race, run_race, timings_table
+from recall.jobs.benchmark.update import measure_updates, update_table
+from recall.jobs.session import Session
+from recall.jobs.study import Study
+from recall.jobs.workspace import Workspace, open_workspace
+from recall.models.base import compute_dtype
+from recall.provenance.binding import flatten, receipt
+from recall.provenance.documents import Document
+
+
+def hardware(device: torch.device) -> Document:
+    processor = platform.processor() or platform.machine()
+    with suppress(OSError, IndexError):
+        processor = Path("/proc/cpuinfo").read_text().split("model name")[1].split("\n")[0].strip("\t: ")
+    return {
+        "processor": processor,
+        "vectors": torch.backends.cpu.get_cpu_capability(),
+        "cores": psutil.cpu_count(),
+        "threads": torch.get_num_threads(),
+        "memory_bytes": psutil.virtual_memory().total,
+        "gpu": torch.cuda.get_device_name(device) if device.type == "cuda" else None,
+    }
+
+
+def _races(workspace: Workspace, study: Study) -> Iterator[Race]:
+    """Made one after the other, so that only one shape's weights are held."""
+    settings, options, device = workspace.settings, workspace.settings.benchmark, workspace.team.device
+    dtype, base = compute_dtype(settings.model.dtype, device), study.base
+    for shape in options.shapes:
+        model = base.model if shape == "base" else layers.random_model(layers.SHAPES[shape], device, dtype)
+        format = settings.state.format(model.geometry.state_size)
+        inputs = scans.random_inputs(options.tokens, model.geometry, device)
+        error = max(scans.agreement(inputs, format), layers.agreement(model))
+        workspace.checks[f"agreement, {shape}"] = receipt(workspace.binding, error=error)
+        yield scans.scan_race(shape, inputs, format)
+        yield from layers.layer_races(shape, model, format, options.tokens, options.batches)
+    yield layers.prefill_race(base.model, study.format, options.prefill)
+
+
+def run(session: Session) -> None:
+    settings, device = session.settings, session.team.device
+    for shape in settings.benchmark.shapes:
+        if shape != "base":
+            settings.state.format(layers.SHAPES[shape].state_size)
+    protocol = AdapterProtocol.prepare(session)
+    binding = flatten({"benchmark": settings.benchmark.plain()}) | protocol.study.binding
+    with open_workspace(session, binding) as workspace:
+        found = peers.versions(device)
+        for name in (name for name, version in found.items() if version is None):
+            say(f"{name} is left out: it is not installed" + (", or there is no GPU." if name == "mamba-ssm" else "."))
+        timings = [row for race in _races(workspace, protocol.study) for row in run_race(workspace, race)]
+        measured, machine = measure_updates(workspace, protocol), hardware(device)
+        title = f"{machine['gpu'] or machine['processor']} ({machine['vectors']}), {machine['threads']} threads"
+        tables = [timings_table(f"{title}; state {settings.state.name}", timings), update_table(measured)]
+        workspace.finish(tables, hardware=machine, peers=found, timings=timings, updates=measured)

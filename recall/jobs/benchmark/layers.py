@@ -1,0 +1,128 @@
+"""A whole mixer, decoding and prefill, against transformers and against the projections alone."""
+
+from collections import deque
+from collections.abc import Callable, Iterator
+from copy import deepcopy
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from recall.jobs.benchmark import peers
+from recall.jobs.benchmark.race import Race, Work, fastest, require_agreement
+from recall.models.generation import prefill
+from recall.models.geometry import Geometry
+from recall.models.initialization import fresh_model
+from recall.models.mamba2 import Mamba2, Mixer
+from recall.models.variant import Variant
+from recall.state.calibration import identity_tables
+from recall.state.formats import FP32, S16, StateFormat
+
+SHAPES = {
+    "mamba2_130m": Geometry(1, d_model=768, heads=24, head_dim=64, state_size=128, groups=1, vocabulary=256),
+    "nvidia_8b": Geometry(1, d_model=4096, heads=128, head_dim=64, state_size=128, groups=8, vocabulary=256),
+}
+_AGREEMENT_TOKENS = 16
+_LONGER = 10
+
+
+def random_model(geometry: Geometry, device: torch.device, dtype: torch.dtype) -> Mamba2:
+    """Every layer is a copy of one random layer, so that no more than that is ever held on the host."""
+    model = fresh_model(replace(geometry, layers=1), 0, "plain", []).requires_grad_(False)
+    for name, parameter in model.named_parameters():
+        parameter.data = parameter.to(device, dtype if Mamba2.in_compute_type(name) else torch.float32)
+    model.geometry = geometry
+    for index in range(1, geometry.layers):
+        model.backbone.layers.append(block := deepcopy(model.backbone.layers[0]))
+        block.get_submodule("mixer").index = index  # type: ignore[assignment]
+    return model
+
+
+def _variant(model: Mamba2, format: StateFormat) -> Variant:
+    return Variant(
+        format, identity_tables(model.geometry.table_shape).to(model.head.device) if format.ordered else None
+    )
+
+
+def _ids(model: Mamba2, batch: int, T: int) -> Tensor:
+    ids = torch.randint(model.geometry.vocabulary, (batch, T), generator=torch.Generator().manual_seed(0))
+    return ids.to(model.head.device)
+
+
+def _twin(model: Mamba2) -> Any:
+    return peers.transformers_twin(model) if peers.versions(model.head.device)["transformers"] else None
+
+
+@torch.no_grad()
+def agreement(model: Mamba2) -> float:
+    """Whole and token by token, on the exact state, in FP32."""
+    model = model if model.head.dtype == torch.float32 else deepcopy(model).float()
+    if (twin := _twin(model)) is None:
+        return 0.0
+    ids = _ids(model, 1, _AGREEMENT_TOKENS)
+    ours, first = model(ids, Variant(FP32)).hidden, twin(ids[:, :-1], use_cache=True)
+    last = twin(ids[:, -1:], None, _cache_of(first), use_cache=True).last_hidden_state
+    return require_agreement("Recall and transformers", ours, torch.cat([first.last_hidden_state, last], dim=1))
+
+
+def _cache_of(output: Any) -> Any:
+    return output.to_tuple()[1]  # its name differs between releases
+
+
+def layer_races(shape: str, model: Mamba2, format: StateFormat, T: int, batches: list[int]) -> Iterator[Race]:
+    twin, variant = _twin(model), _variant(model, format)
+    mixer = next(module for module in model.modules() if isinstance(module, Mixer))
+    v = model.backbone.get_submodule("layers.0.norm")(model.backbone.embeddings(_ids(model, 1, T))).to(model.head.dtype)
+    past, y = model.new_cache(variant, 1).layers[0], v.new_ones(1, T, model.geometry.inner)
+
+    def projections(v: Tensor) -> Tensor:
+        F.linear(v, mixer.in_proj.weight)
+        return F.linear(y, mixer.out_proj.weight)
+
+    def theirs(chunk: int, v: Tensor) -> Tensor:
+        twin.layers[0].mixer.chunk_size = chunk
+        return twin.layers[0].mixer(v)
+
+    forwards: dict[str, Callable[[Tensor], Tensor]] = {"Recall": lambda v: mixer(v, variant, past, None).out}
+    if twin is not None:
+        chunk = fastest({size: partial(theirs, size, v) for size in peers.CHUNKS}, v.device)
+        forwards = {"transformers": partial(theirs, chunk), **forwards}
+    rivals: dict[str, Work] = {
+        name: partial(work, v) for name, work in {"projections": projections, **forwards}.items()
+    }
+    against = {"Recall": ["transformers", "projections", "FP16 state"]}
+    yield Race(f"{shape}, mixer forward", rivals, against)
+    leaf = v.clone().requires_grad_()
+
+    def both_ways(work: Callable[[Tensor], Tensor]) -> object:
+        return torch.autograd.grad(work(leaf), leaf, v)
+
+    yield Race(f"{shape}, mixer both ways", {name: partial(both_ways, x) for name, x in forwards.items()}, against)
+    for batch in batches:
+        yield Race(f"{shape}, decode {batch}", _decoders(model, twin, variant, _ids(model, batch, 1)), against)
+
+
+def _decoders(model: Mamba2, twin: Any, variant: Variant, ids: Tensor) -> dict[str, Work]:
+    """One token for each sequence through every layer, without the head."""
+    steps: dict[str, Work] = {}
+    if twin is not None:
+        for layer in twin.layers:  # the first token is padded to a chunk, for every sequence
+            layer.mixer.chunk_size = 1
+        steps["transformers"] = partial(twin, ids, None, _cache_of(twin(ids, use_cache=True)), use_cache=True)
+    for name, each in (("FP16 state", Variant(S16)), ("Recall", variant)):
+        steps[name] = partial(model, ids, each, model.new_cache(each, len(ids)))
+    return {name: torch.no_grad()(step) for name, step in steps.items()}
+
+
+def prefill_race(model: Mamba2, format: StateFormat, length: int) -> Race:
+    variant, ids = _variant(model, format), _ids(model, 1, length)
+
+    def work(tokens: int) -> None:
+        deque(prefill(model, variant, ids[:, :tokens], model.new_cache(variant, 1)), maxlen=0)
+
+    least = max(length // _LONGER, 1)
+    short, long = (f"{tokens:,} tokens" for tokens in (least, length))
+    return Race("base, prefill", {short: partial(work, least), long: partial(work, length)}, {long: [short]})

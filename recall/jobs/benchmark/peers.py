@@ -1,0 +1,54 @@
+"""Other people's Mamba-2, where it is installed."""
+
+from collections.abc import Callable
+from functools import partial
+from importlib.metadata import PackageNotFoundError, version
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from recall.errors import ProofError
+from recall.models.loaders import huggingface
+from recall.models.mamba2 import Mamba2
+
+CHUNKS = (32, 64, 128)  # a chunked peer runs at the fastest of these
+_TF32_TOLERANCE = 1e-2  # mamba-ssm multiplies FP32 matrices with 10 bits
+
+
+def _version(package: str) -> str | None:
+    try:
+        return version(package)
+    except PackageNotFoundError:
+        return None
+
+
+def versions(device: torch.device) -> dict[str, str | None]:
+    return {
+        "transformers": _version("transformers"),
+        "mamba-ssm": _version("mamba-ssm") if device.type == "cuda" else None,
+    }
+
+
+def transformers_twin(model: Mamba2) -> Any:
+    """Its `Mamba2Model` over the very same weights, in the type of the projections."""
+    import transformers
+
+    transformers.logging.set_verbosity_error()  # it says that it runs without mamba-ssm, which the table shows
+    with torch.device("meta"):
+        twin = transformers.Mamba2Model(transformers.Mamba2Config(**huggingface.config(model.geometry, 0)))
+    twin.load_state_dict(model.backbone.state_dict(), assign=True)
+    return twin.to(model.head.dtype).requires_grad_(False).eval()
+
+
+def mamba_ssm_scan(u: Tensor, decay: Tensor, B: Tensor, C: Tensor) -> Callable[[], Tensor]:
+    """With A = -1, its `dt` is -log(decay) and its `x` is u / dt."""
+    from mamba_ssm.ops.triton.ssd_combined import mamba_chunk_scan_combined
+
+    dt = -decay.log()
+    return partial(mamba_chunk_scan_combined, u / dt[..., None], dt, -u.new_ones(u.shape[2]), B, C, chunk_size=256)
+
+
+def require_mamba_ssm_agrees(exact: Tensor, u: Tensor, decay: Tensor, B: Tensor, C: Tensor) -> None:
+    if not (error := float((mamba_ssm_scan(u, decay, B, C)() - exact).norm() / exact.norm())) <= _TF32_TOLERANCE:
+        raise ProofError(f"mamba-ssm's scan disagrees by {error:.3g} in relative norm, so its time means nothing")

@@ -1,0 +1,92 @@
+"""Real updates of the adapter under every guard and recorder, and the share of them that is not the update."""
+
+import shutil
+import statistics
+import time
+from dataclasses import replace
+from itertools import pairwise
+from typing import Any
+
+import torch
+
+from recall.display import say
+from recall.jobs.adapter_stage import AdapterProtocol
+from recall.jobs.benchmark.layers import random_model
+from recall.jobs.plan import GIB, Plan, available_bytes
+from recall.jobs.stage import stage_hooks
+from recall.jobs.workspace import Workspace
+from recall.models.base import compute_dtype
+from recall.models.export import write_export
+from recall.provenance.documents import Document
+from recall.reports.tables import Table
+from recall.training.fit import fit
+from recall.training.recipe import Hook, Recipe, Row
+
+_WARM_UP = 3
+
+
+class _Stopwatch(Hook):
+    """An attempt times its own forward, backward and step. The rest of the way to the next is overhead."""
+
+    def __init__(self) -> None:
+        self.laps: list[tuple[float, float]] = []
+
+    def on_attempt(self, recipe: Recipe[Any], row: Row) -> None:
+        self.laps.append((time.perf_counter(), row["seconds"]))
+
+
+def measure_updates(workspace: Workspace, protocol: AdapterProtocol) -> list[Document]:
+    """On the base, and on a GPU also on random weights of `benchmark.gpu_geometry`."""
+    settings, device = workspace.settings, workspace.team.device
+    found = [{"model": "base", **_measure(workspace, protocol)}]
+    if device.type == "cuda" and (geometry := settings.benchmark.gpu_geometry) is not None:
+        plan, study = Plan(settings, geometry, device), protocol.study
+        if plan.needed_bytes(training=True) > available_bytes(device):
+            say(f"benchmark.gpu_geometry is left out: it needs about {plan.needed_bytes(True) / GIB:.0f} GiB.")
+            return found
+        base = replace(study.base, model=random_model(geometry, device, compute_dtype(settings.model.dtype, device)))
+        training = protocol.settings.model_copy(update={"recompute": plan.recompute, "rate_multiplier": 1.0})
+        study = replace(study, base=base, format=settings.state.format(geometry.state_size))
+        found.append(
+            {"model": "gpu_geometry", **_measure(workspace, replace(protocol, study=study, settings=training))}
+        )
+    return found
+
+
+def _measure(workspace: Workspace, protocol: AdapterProtocol) -> Document:
+    settings, device, base = workspace.settings, workspace.team.device, protocol.study.base
+    root, watch = workspace.root / ".updates", _Stopwatch()
+    try:
+        variant = Plan(settings, base.model.geometry, device).variant(settings.state, "magnitude")
+        write_export(root / "calibration", base, variant, protocol.binding)
+        training = protocol.training(root / "calibration", None, {})
+        recipe = training.recipe()
+        recipe.stop_at = _WARM_UP + settings.benchmark.updates + 1
+        if device.type == "cuda":
+            torch.cuda.reset_peak_memory_stats(device)
+        fit(recipe, [watch, *stage_hooks(workspace, training, recipe, root)])
+    finally:
+        shutil.rmtree(root, ignore_errors=True)
+    ends, own = zip(*watch.laps[_WARM_UP:], strict=True)
+    whole = [after - before for before, after in pairwise(ends)]
+    return {
+        "updates": len(whole),
+        "median_ms": 1000 * statistics.median(whole),
+        "range_ms": [1000 * min(whole), 1000 * max(whole)],
+        "overhead": 1 - sum(own[1:]) / sum(whole),
+        "gpu_peak_bytes": torch.cuda.max_memory_allocated(device) if device.type == "cuda" else None,
+    }
+
+
+def update_table(measured: list[Document]) -> Table:
+    rows = [
+        [
+            row["model"],
+            f"{row['median_ms']:.1f}",
+            "{:.1f} to {:.1f}".format(*row["range_ms"]),
+            f"{row['overhead']:.1%}",
+            "-" if row["gpu_peak_bytes"] is None else f"{row['gpu_peak_bytes'] / GIB:.1f}",
+        ]
+        for row in measured
+    ]
+    return Table("An update", ["model", "median ms", "range ms", "guards, logs, Lightning", "GPU GiB"], rows)

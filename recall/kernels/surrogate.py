@@ -1,0 +1,16 @@
+"""The last step of both kernels' backward passes."""
+
+import torch
+from torch import Tensor
+
+
+def shared_gradients(B: Tensor, C: Tensor, live: int, sums: list[Tensor]) -> tuple[Tensor, Tensor]:
+    """dB and dC from partial sums [batch, G, teams, T, ...], which are added in a fixed order.
+
+    The first is dB on the live coordinates, and the second dC through the carry. What is left of both, the
+    token's own write, is a multiple of the third: the sum of dy * u.
+    """
+    live_B, live_C, direct = (part.sum(2).transpose(1, 2) for part in sums)
+    dB, dC = torch.cat([live_B[..., :live], direct * C[..., live:]], dim=-1), direct * B
+    dC[..., :live] += live_C[..., :live]
+    return dB, dC

@@ -1,0 +1,58 @@
+"""Inputs and comparisons that the tests of every back end share."""
+
+import random
+from dataclasses import replace
+
+import torch
+
+from recall import StateFormat, scan
+from recall.state.formats import FP32, S16
+from tests.helpers import relative_error
+
+SQ = StateFormat(16, 64, 48)
+OPTIONS = [
+    {"stored_scale": True},
+    {"rounding": "dither"},
+    {"rounding": "stochastic", "seed": 7},
+    {"exact_prompt": True},
+    {"rounding": "stochastic", "stored_scale": True, "exact_prompt": True},
+]
+
+
+def inputs(batch, T, H, P, G, N, seed=0):
+    generator = torch.Generator().manual_seed(seed)
+    u, B, C = (torch.randn(batch, T, *shape, generator=generator) for shape in ((H, P), (G, N), (G, N)))
+    return [u, 1 - 0.3 * torch.rand(batch, T, H, generator=generator), B, C]
+
+
+def same_bits(a, b):
+    pairs = zip(a.tensors, b.tensors, strict=True)
+    return all(torch.equal(x.cpu().view(torch.int8), y.cpu().view(torch.int8)) for x, y in pairs)
+
+
+def with_gradients(given, format, state=None, backend="cpu", prompt_end=None):
+    leaves = [x.clone().requires_grad_() for x in given]
+    y, state = scan(*leaves, format, state, backend, prompt_end=prompt_end)
+    weights = torch.randn(y.shape, generator=torch.Generator().manual_seed(1)).to(y.device)
+    return state, [x.cpu() for x in (y, *torch.autograd.grad(y, leaves, weights))]
+
+
+def random_case(seed):
+    rng = random.Random(seed)
+    tiers = StateFormat(rng.choice([0, 3, 16]), rng.choice([0, 1, 9, 32]), rng.choice([1, 7]))
+    G, N = rng.choice([1, 2, 8]), tiers.int8 + tiers.int4 + tiers.dropped
+    shape = (rng.randint(1, 3), rng.choice([2, 31, 33, 70]), G * rng.randint(1, 3), rng.choice([1, 16, 20, 80]), G, N)
+    return inputs(*shape, seed), rng.choice([tiers, tiers, tiers, S16, FP32, *(replace(tiers, **x) for x in OPTIONS)])
+
+
+def require_agreement(given, format, backend, device="cpu"):
+    """With the reference on a CPU, from a running state. An exact prompt ends within the second call."""
+    end, results = 3 * given[0].shape[1] // 2, []
+    for name, tensors in ((backend, [x.to(device) for x in given]), ("reference", given)):
+        start = scan(*tensors, format, None, name, prompt_end=end)[1]
+        results.append(with_gradients(tensors, format, start, name))
+    (state, found), (wanted, expected) = results
+    assert same_bits(state, wanted)
+    assert state.nbytes == wanted.nbytes
+    for a, b in zip(found, expected, strict=True):
+        assert relative_error(a, b) < 1e-5

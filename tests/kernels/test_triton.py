@@ -1,0 +1,124 @@
+"""Without a GPU these run under Triton's interpreter."""
+
+import json
+import os
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from recall import StateFormat, scan
+from recall.errors import NumericalError
+from recall.kernels import scan as entry
+from recall.models.variant import Variant
+from recall.state.formats import FP32, S16
+from tests.helpers import ROOT, random_adapter, random_ids, random_model, relative_error, report
+from tests.kernels.cases import OPTIONS, SQ, inputs, random_case, require_agreement, same_bits
+
+pytest.importorskip("triton", reason="Triton is built for Linux only")
+# The interpreter computes in NumPy, which warns where a GPU silently makes inf or NaN.
+pytestmark = pytest.mark.filterwarnings("ignore:.*encountered:RuntimeWarning")
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+ODD = StateFormat(3, 9, 2)
+FORMATS = [S16, FP32, StateFormat(14, 0, 0), StateFormat(0, 13, 1), StateFormat(0, 0, 14)]
+
+
+def on_device(*shape):
+    return [x.to(DEVICE) for x in inputs(*shape)]
+
+
+@pytest.mark.parametrize("format", [*FORMATS, *(replace(ODD, **x) for x in OPTIONS)], ids=str)
+def test_every_format_matches_the_reference(format):
+    require_agreement(inputs(1, 4, 2, 5, 1, 14), format, "triton", DEVICE)
+
+
+@pytest.mark.parametrize(
+    ("shape", "format"),
+    [((1, 35, 1, 3, 1, 14), replace(ODD, rounding="dither")), ((2, 2, 4, 20, 2, 128), SQ)],
+    ids=["two spans", "groups and blocks"],
+)
+def test_shapes(shape, format):
+    require_agreement(inputs(*shape), format, "triton", DEVICE)
+
+
+@pytest.mark.parametrize("format", [ODD, S16, replace(ODD, rounding="stochastic")], ids=str)
+def test_decoding_on_the_packed_cache_equals_one_pass(format):
+    given, state, steps = on_device(1, 5, 1, 4, 1, 14), None, []
+    y, whole = scan(*given, format, backend="triton")
+    for token in zip(*(x.split(1, dim=1) for x in given), strict=True):
+        step, state = scan(*token, format, state, "triton")
+        steps.append(step)
+    assert torch.equal(torch.cat(steps, dim=1), y)
+    assert same_bits(state, whole)
+
+
+def test_halves_round_away_from_zero_and_the_float_under_one_does_not():
+    B = torch.tensor([7.0, 2.5, -2.5, 0.5 - 2.0**-25], device=DEVICE).view(1, 1, 1, 4)
+    one = torch.ones(1, 1, 1, device=DEVICE)
+    assert scan(one[None], one, B, B, StateFormat(0, 4, 0), backend="triton")[1].decode().flatten().tolist() == [
+        7,
+        3,
+        -3,
+        0,
+    ]
+
+
+@pytest.mark.parametrize("format", [ODD, S16], ids=str)
+@pytest.mark.parametrize(("token", "value"), [(0, 1e8), (2, 1e8), (1, float("nan"))])
+def test_overflow_is_an_error(format, token, value):
+    u, *rest = on_device(1, 3, 1, 4, 1, 14)
+    u[0, token, 0, 3] = value
+    with pytest.raises(NumericalError, match="overflowed FP16"):
+        scan(u, *rest, format, backend="triton")
+
+
+class CountReads(TorchDispatchMode):
+    count = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        self.count += function is torch.ops.aten._local_scalar_dense.default
+        return function(*args, **(kwargs or {}))
+
+
+def test_a_model_trains_on_triton_and_waits_for_the_device_once(monkeypatch):
+    model = random_model(layers=3, heads=2).to(DEVICE)
+    adapter, ids, gradients = random_adapter(model.geometry).to(DEVICE), random_ids(1, 4).to(DEVICE), []
+    for backend in ("reference", "triton"):
+        monkeypatch.setattr(entry, "device_backend", lambda device, name=backend: name)
+        with CountReads() as reads:
+            hidden = model(ids, Variant(StateFormat(4, 16, 12), None, adapter)).hidden
+            found = torch.autograd.grad(hidden[..., 0].sum(), list(adapter.parameters()))
+        gradients.append(torch.cat([x.flatten() for x in found]))
+    assert reads.count == 1
+    assert relative_error(*gradients) < 2**-10  # they pass through the adapter's FP16 cast
+
+
+def test_the_kernels_compile_for_ampere_and_hopper_without_fused_or_approximate_arithmetic(tmp_path):
+    environment = {k: x for k, x in os.environ.items() if k != "TRITON_INTERPRET"} | {"TRITON_CACHE_DIR": str(tmp_path)}
+    done = subprocess.run(
+        [sys.executable, "-m", "tests.kernels.compile_triton"], cwd=ROOT, env=environment, capture_output=True
+    )
+    assert done.returncode == 0, done.stderr.decode()
+    found = json.loads(done.stdout)
+    assert len(found["kernels"]) == 20
+    assert {name: x["inexact"] for name, x in found["kernels"].items() if x["inexact"] or not x["cubin"]} == {}
+    assert found["fused"]["inexact"]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(24))
+def test_random_shapes_on_a_gpu(seed):
+    require_agreement(*random_case(seed), "triton", "cuda")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("job", ["resurface_more", "resurface_best"])
+def test_a_whole_job_on_a_gpu_repeats_and_passes_its_audit(job, tiny, recall_cli, tmp_path):
+    for out in "ab":
+        tiny(f"+experiment={job}", "trainer.accelerator=gpu", f"out={out}").ok()
+    assert report(tmp_path / "a")["checks"] == report(tmp_path / "b")["checks"]
+    recall_cli("+experiment=audit", "run=a").ok()
