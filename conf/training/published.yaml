@@ -26,4 +26,5 @@ order:
 router_bias: -4.0
 logit_chunk: 64
 recompute: null # default: when the activations are large
+teacher_cache_mib: 512 # of the teacher's outputs, kept for when their prose comes round again
 probe_tokens: 128

@@ -24,7 +24,7 @@ from recall.provenance.hashing import data_sha256, file_sha256, tensors_sha256
 from recall.state.formats import S16
 from recall.training.progress import Lineage
 from recall.training.recipe import Hook, Stage
-from recall.training.resurface import Student, TrainingSettings
+from recall.training.resurface import Student, Teacher, TrainingSettings
 from recall.training.schedule import Schedule
 
 FIRST, NEXT, BEST = "resurface", "resurface_more", "resurface_best"
@@ -53,6 +53,7 @@ class AdapterProtocol:
     settings: TrainingSettings  # with every automatic choice made
     case_ids: list[str]
     examples: list[Example]
+    teacher: Teacher
     place: str = ""  # the folder of the lineage, within the run
 
     @classmethod
@@ -66,7 +67,10 @@ class AdapterProtocol:
         }
         cases = make_cases("train", settings.data.cases.train)
         examples = encode_cases(cases, study.base.tokenizer)
-        return cls(session, study, settings.training.model_copy(update=chosen), [c.id for c in cases], examples)
+        teacher = Teacher(study.base, settings.training.teacher_cache_mib * 2**20)
+        return cls(
+            session, study, settings.training.model_copy(update=chosen), [c.id for c in cases], examples, teacher
+        )
 
     def control(self) -> "AdapterProtocol":
         """The same, on the unquantized model."""
@@ -89,7 +93,9 @@ class AdapterProtocol:
 
     @property
     def binding(self) -> Binding:
-        training = self.settings.model_dump(mode="json", exclude={"recompute"})  # it changes no bit
+        training = self.settings.model_dump(
+            mode="json", exclude={"recompute", "teacher_cache_mib"}
+        )  # no bit depends on these
         given = self.session.settings
         cases = given.data.cases.train.model_dump(include={"records", "samples"})
         return (
@@ -131,7 +137,7 @@ class AdapterProtocol:
 
         return Training(
             stage,
-            lambda: Student(stage, self._stream(lineage), base, quantized, self.settings, team),
+            lambda: Student(stage, self._stream(lineage), self.teacher, quantized, self.settings, team),
             guards,
             lambda student, folder: write_export(folder, base, student.variant, binding),
             ADAPTER,

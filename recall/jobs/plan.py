@@ -78,6 +78,17 @@ class Plan:
         return 4 * self._tokens * (3 * g.d_model + 3 * g.conv_channels + (8 + states) * g.inner)
 
     @property
+    def _taught_bytes(self) -> int:
+        s, stages = self.settings, self.settings.stages
+        read = (
+            (stages.resurface.updates + stages.resurface_more.updates)
+            * s.training.order.pairs
+            * s.training.order.segment
+        )
+        tokens = min(read, s.data.windows * s.data.window)
+        return min(4 * tokens * self.geometry.d_model, s.training.teacher_cache_mib * 2**20)
+
+    @property
     def recompute(self) -> bool:
         chosen = self.settings.training.recompute
         return self.geometry.layers * self._layer_bytes > _KEEP_ACTIVATIONS if chosen is None else chosen
@@ -91,7 +102,7 @@ class Plan:
         )
         if training:
             kept = 4 * self._tokens * g.d_model if self.recompute else self._layer_bytes
-            workspace = max(workspace, g.layers * kept + 2 * self._layer_bytes)
+            workspace = max(workspace, g.layers * kept + 2 * self._layer_bytes) + self._taught_bytes
         return int(_RUNTIME + self.weight_bytes + logits + workspace)
 
     def require_memory(self, training: bool) -> None:

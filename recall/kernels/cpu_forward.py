@@ -69,7 +69,7 @@ def _update(
     h: Array,
     inputs: Inputs,
     kind: int,
-    tier: tuple[int, int, int, Lanes, Lanes],
+    tier: tuple[int, int, int, int],
     token: tuple[Lanes, Lanes, int, int, Lanes, int],
     out: Lanes,
     y: Array | None,
@@ -77,15 +77,15 @@ def _update(
 ) -> tuple[Lanes, Lanes]:
     """One token over one tier; returns `out` and the absmax. `kind` is a constant, so each has its own loop."""
     _, _, B, C, _, noise = inputs
-    first, last, qmax, divisor, scale = tier
+    first, last, qmax, at = tier
     x, a, shared, slot, offset, noise_at = token
     absmax = splat(0)
     for n in range(first, last):
         carry = load(h, n * W)
         if kind == FP16:
             carry = through_fp16(carry)
-        elif kind != FP32:
-            carry = _code(carry, divisor, qmax, kind, offset, noise, noise_at + n) * scale
+        elif kind != FP32:  # divisor and scale are read each time: AVX2 would spill the sums to keep them
+            carry = _code(carry, load(h, at), qmax, kind, offset, noise, noise_at + n) * load(h, at + W)
         new = a * carry + x * splat_at(B, shared + n)
         store(h, n * W, new)
         absmax = larger(absolute(new), absmax)
@@ -122,14 +122,14 @@ def advance(
         token = (x, splat_at(decay, row), shared * N, (t - start) * live, offset, noise_at)
         out = zero + x * splat_at(passing, shared)
         if kind == FP32:
-            out, _ = _update(h, inputs, FP32, (0, live, 0, zero, zero), token, out, y, carries)
+            out, _ = _update(h, inputs, FP32, (0, live, 0, 0), token, out, y, carries)
         elif kind == FP16:
-            out, _ = _update(h, inputs, FP16, (0, live, 0, zero, zero), token, out, y, carries)
+            out, _ = _update(h, inputs, FP16, (0, live, 0, 0), token, out, y, carries)
         else:
             for index in range(2):
                 first, last, qmax = (0, int8, INT8_MAX) if index == 0 else (int8, live, INT4_MAX)
                 at = (live + 2 * index) * W
-                tier = (first, last, qmax, load(h, at), load(h, at + W))
+                tier = (first, last, qmax, at)
                 if kind == TIERED:
                     out, absmax = _update(h, inputs, TIERED, tier, token, out, y, carries)
                 elif kind == CLAMPED:

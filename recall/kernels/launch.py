@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 
 import llvmlite.binding as llvm
 import numba
+import numpy as np
 import numpy.typing as npt
 import torch
 from torch import Tensor
@@ -37,8 +38,8 @@ def threaded(kernel: Kernel) -> Kernel:
 def _flat(argument: Any) -> Any:
     if not isinstance(argument, Tensor):
         return argument
-    array = argument.detach().view(-1).numpy()
-    return array.view("int16") if argument.dtype == torch.float16 else array
+    array = (argument.detach() if argument.requires_grad else argument).numpy().reshape(-1, copy=False)
+    return array.view(np.int16) if array.dtype == np.float16 else array
 
 
 @cache

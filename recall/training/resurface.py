@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import torch
 from lightning import LightningModule
-from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor
 
 from recall.data.pairs import Example, OrderSettings, Pair, PairStream
@@ -49,27 +49,43 @@ class TrainingSettings(Schema):
     router_bias: float
     logit_chunk: PositiveInt
     recompute: bool | None
+    teacher_cache_mib: NonNegativeInt
     probe_tokens: PositiveInt
 
 
 class Teacher(LightningModule):
-    """The unadapted base with an FP16 state."""
+    """The unadapted base with an FP16 state. Prose comes round again, so outputs are kept while `room` bytes last."""
 
-    def __init__(self, base: Base) -> None:
+    def __init__(self, base: Base, room: int) -> None:
         super().__init__()
-        self.base = base
+        self.base, self.room = base, room
+        self.seen: dict[bytes, Tensor] = {}
 
     @torch.no_grad()
-    def forward(self, ids: Tensor) -> Tensor:
-        return self.base.model(ids, Variant(S16)).hidden
+    def forward(self, tokens: Tensor) -> Tensor:
+        """One segment, on the CPU, to its hidden states."""
+        key = tokens.numpy().tobytes()
+        if key in self.seen:
+            return self.seen[key]
+        hidden = self.base.model(tokens[None].to(self.base.model.head.device), Variant(S16)).hidden[0]
+        if hidden.nbytes <= self.room:
+            self.seen[key], self.room = hidden, self.room - hidden.nbytes
+        return hidden
 
 
 class Student(Recipe[list[Pair]]):
     """The base with the `quantized` state and a trainable adapter."""
 
     def __init__(
-        self, stage: Stage, stream: PairStream, base: Base, quantized: Variant, settings: TrainingSettings, team: Team
+        self,
+        stage: Stage,
+        stream: PairStream,
+        teacher: Teacher,
+        quantized: Variant,
+        settings: TrainingSettings,
+        team: Team,
     ) -> None:
+        base = teacher.base
         adapter, s = Adapter(base.model.geometry, settings.router_bias).to(team.device), settings.optimizer
         groups = [
             {
@@ -83,7 +99,7 @@ class Student(Recipe[list[Pair]]):
         super().__init__(stage, stream, adapter, [adam], team)
         self.base, self.settings, self.order = base, settings, stream.order
         self.variant = replace(quantized, adapter=adapter)
-        self.teacher = Teacher(base)
+        self.teacher = teacher
 
     def forward(self, ids: Tensor, prompt_end: int = 0) -> Output:
         return self.base.model(ids, self.variant, recompute=bool(self.settings.recompute), prompt_end=prompt_end)
@@ -94,7 +110,7 @@ class Student(Recipe[list[Pair]]):
     def losses(self, batch: list[Pair]) -> Iterator[Loss]:
         for example, segment in batch:
             yield self._answer_loss(example).shared_by(len(batch))
-            yield self._prose_loss(segment.to(self.team.device)).shared_by(len(batch))
+            yield self._prose_loss(segment).shared_by(len(batch))
 
     def _answer_loss(self, example: Example) -> Loss:
         tokens, first = example.tokens.to(self.team.device), example.prompt_length
@@ -110,8 +126,9 @@ class Student(Recipe[list[Pair]]):
         return Loss(loss.total, {**loss.terms, "gate_recall": openness(output.gate_logits)}, len(tokens) - 1)
 
     def _prose_loss(self, segment: Tensor) -> Loss:
+        taught, segment = self.teacher(segment[:-1]), segment.to(self.team.device)
         weights, head, ids = self.settings.objective, self.base.model.head, segment[None, :-1]
-        terms = distillation(segment[1:], self.teacher(ids)[0], head)
+        terms = distillation(segment[1:], taught, head)
         output = self(ids)
         loss = over_head(
             output.hidden[0],

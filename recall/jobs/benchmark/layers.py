@@ -27,6 +27,7 @@ SHAPES = {
 }
 _AGREEMENT_TOKENS = 16
 _LONGER = 10
+_TUNED = "its best chunk"  # transformers again, at the fastest of our chunk sizes in place of its default
 
 
 def random_model(geometry: Geometry, device: torch.device, dtype: torch.dtype) -> Mamba2:
@@ -89,11 +90,11 @@ def layer_races(shape: str, model: Mamba2, format: StateFormat, T: int, batches:
     forwards: dict[str, Callable[[Tensor], Tensor]] = {"Recall": lambda v: mixer(v, variant, past, None).out}
     if twin is not None:
         chunk = fastest({size: partial(theirs, size, v) for size in peers.CHUNKS}, v.device)
-        forwards = {"transformers": partial(theirs, chunk), **forwards}
+        forwards = {"transformers": partial(theirs, twin.config.chunk_size), _TUNED: partial(theirs, chunk), **forwards}
     rivals: dict[str, Work] = {
         name: partial(work, v) for name, work in {"projections": projections, **forwards}.items()
     }
-    against = {"Recall": ["transformers", "projections", "FP16 state"]}
+    against = {"Recall": ["transformers", _TUNED, "projections", "FP16 state"]}
     yield Race(f"{shape}, mixer forward", rivals, against)
     leaf = v.clone().requires_grad_()
 

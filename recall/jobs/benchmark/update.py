@@ -21,6 +21,7 @@ from recall.provenance.documents import Document
 from recall.reports.tables import Table
 from recall.training.fit import fit
 from recall.training.recipe import Hook, Recipe, Row
+from recall.training.resurface import Teacher
 
 _WARM_UP = 3
 
@@ -48,7 +49,10 @@ def measure_updates(workspace: Workspace, protocol: AdapterProtocol) -> list[Doc
         training = protocol.settings.model_copy(update={"recompute": plan.recompute, "rate_multiplier": 1.0})
         study = replace(study, base=base, format=settings.state.format(geometry.state_size))
         found.append(
-            {"model": "gpu_geometry", **_measure(workspace, replace(protocol, study=study, settings=training))}
+            {
+                "model": "gpu_geometry",
+                **_measure(workspace, replace(protocol, study=study, settings=training, teacher=Teacher(base, 0))),
+            }
         )
     return found
 
