@@ -7,7 +7,7 @@ run: .venv/installed
 	$(BIN)/python run.py +experiment=resurface_more $(ARGS)
 
 test: lint
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q --numprocesses 2 --dist loadfile
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -61,6 +61,7 @@ def _request(config: DictConfig, typed: dict[str, str]) -> Request:
         plain["data"]["prose"] = str(path.absolute() if path.exists() else glob.escape(os.getcwd()) / path)
     script = sys.argv[0]
     program = ["python", script] if script.endswith(".py") else [Path(script).name]
+    program = ["python", "-m", "recall"] if script.endswith("__main__.py") else program
     return Request(plain, program, [typed.get(override, override) for override in state.overrides.task])
 
 

@@ -15,6 +15,7 @@ from recall.models.loaders import huggingface
 from recall.models.source import Source
 from recall.models.tokenizer import JsonTokenizer
 from tests.helpers import GEOMETRY, TINY, prose, random_model
+from tests.processes import Process
 
 
 class Result(NamedTuple):
@@ -115,6 +116,13 @@ def finished(tmp_path_factory, tiny):
     out = tmp_path_factory.mktemp("finished") / "run"
     tiny(f"out={out}").ok()
     return out
+
+
+@pytest.fixture(scope="session")
+def sweep(tmp_path_factory, tiny_arguments):
+    """Three jobs, of which the second fails. Returns the folder, the exit status and the output."""
+    out = tmp_path_factory.mktemp("sweep") / "sweep"
+    return out, *Process(["-m", *tiny_arguments(f"out={out}", "seed=1,-1,0")]).wait()
 
 
 @pytest.fixture

@@ -18,6 +18,7 @@ GEOMETRY = Geometry(layers=2, d_model=32, heads=4, head_dim=16, state_size=32, g
 TINY = [
     "+experiment=resurface_more",
     "threads=1",
+    "report_html=false",
     "data.window=128",
     "data.windows=6",
     "data.cases.train.samples=2",
@@ -32,9 +33,11 @@ TINY = [
     "calibration.tokens=8",
     "stages.resurface.updates=6",
     "stages.resurface_more.updates=8",
+    "stages.resurface_best.updates=5",
     "checkpoint.every=3",
     "evaluation.window=64",
     "evaluation.windows=3",
+    "evaluation.drift=1",
     "evaluation.batch_size=5",
     "evaluation.max_new_tokens=3",
     "evaluation.statistics.draws=200",
@@ -120,6 +123,20 @@ def assert_same_result(run, expected):
         assert found[key] == wanted[key]
     for stage in wanted["stages"]:
         assert journal(run, stage) == journal(expected, stage)
-    timed = ("attempts.jsonl", "stage.json")
+    timed = ("attempts.jsonl", "stage.json", "report.html")
     ours, theirs = ({k: v for k, v in each["files"].items() if not k.endswith(timed)} for each in (found, wanted))
     assert ours == theirs
+
+
+def execute_notebook(name):
+    """Returns its names, and how many figures it drew."""
+    import matplotlib.pyplot as plt
+
+    plt.switch_backend("agg")
+    names = {}
+    for cell in json.loads((ROOT / f"notebooks/{name}.ipynb").read_text())["cells"]:
+        if cell["cell_type"] == "code":
+            exec("".join(cell["source"]), names)
+    figures = len(plt.get_fignums())
+    plt.close("all")
+    return names, figures

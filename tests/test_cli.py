@@ -8,7 +8,7 @@ import pytest
 from omegaconf import OmegaConf
 
 from recall.jobs.dispatch import JOBS, Request
-from tests.helpers import ROOT, assert_same_result, report
+from tests.helpers import ROOT
 from tests.processes import PATIENCE, Process
 
 GROUPS = sorted(f"{path.parent.name}={path.stem}" for path in (ROOT / "conf").glob("*/*.yaml"))
@@ -28,16 +28,6 @@ def test_help_lists_every_experiment(recall_cli):
     assert all(f"\n  {job}  " in out for job in JOBS)
     recall_cli().refused("choose what to run with +experiment=")
     recall_cli("experiment=calibrate").refused("with the plus")
-
-
-def test_a_sweeps_jobs_equal_jobs_run_alone_and_a_failure_shows(finished, tiny_arguments, tmp_path):
-    status, log = Process(["-m", *tiny_arguments("out=sweep", "seed=1,-1,0")]).wait()
-    assert status == 1
-    assert "seed=-1: Input should be" in log
-    assert log.endswith("error: job 1 of the sweep failed\n")
-    assert report(tmp_path / "sweep/0")["binding"]["seed"] == 1
-    assert_same_result(tmp_path / "sweep/2", finished)
-    assert "exists already" in Process(["-m", *tiny_arguments("out=sweep")]).wait()[1]
 
 
 @pytest.mark.parametrize("number", [SIGINT, SIGKILL])

@@ -54,7 +54,7 @@ class Case:
     prompt: str
     answer: str
     removed: bool = False  # a control: the queried record is not in the prompt
-    groups: dict[str, int | str] = field(default_factory=dict)  # what recall is broken down by
+    groups: dict[str, int | str] = field(default_factory=dict, hash=False)  # what recall is broken down by
 
 
 def cases_sha256(cases: Iterable[Case]) -> str:

@@ -35,8 +35,9 @@ def read_lines(path: Path) -> Iterator[str]:
             raise InputError(f"{path} is past the limit of {MAX_BYTES:,} bytes")
         with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
             for number, line in enumerate(file, start=1):
-                if _NOT_TEXT.search(line):
-                    raise InputError(f"{path} is not UTF-8 text (line {number}); save it as UTF-8")
+                if found := _NOT_TEXT.search(line):
+                    cause = "holds NUL characters, so it " * (found[0] == "\0")
+                    raise InputError(f"{path} {cause}is not UTF-8 text (line {number}); save it as UTF-8")
                 yield line
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from error

@@ -4,6 +4,7 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import recall
+from recall.models.mamba2 import Mamba2
 from recall.provenance.documents import read_rows
 from recall.provenance.hashing import tensors_sha256
 from tests.helpers import assert_same_result, contents, journal, prose, report
@@ -171,3 +172,16 @@ def test_an_export_runs_in_the_type_that_it_trained_in(tiny, tmp_path):
 def test_the_tuned_rate_is_for_the_bundled_weights_only(tiny, tmp_path):
     tiny("+experiment=resurface", "training.rate_multiplier=null", "out=out").ok()
     assert journal(tmp_path / "out", "resurface")[0]["rates"] == {"read": 1e-4, "router": 3e-4}
+
+
+def test_keeping_the_teachers_outputs_changes_no_bit(tiny, tmp_path, monkeypatch):
+    passes, original = [], Mamba2.forward
+    monkeypatch.setattr(Mamba2, "forward", lambda *a, **k: passes.append(None) or original(*a, **k))
+    counts = []
+    for size in (0, 1):
+        tiny("data.window=32", "data.windows=2", f"training.teacher_cache_mib={size}", f"out={size}").ok()
+        counts.append(len(passes))
+    assert_same_result(tmp_path / "0", tmp_path / "1")
+    assert (
+        counts[0] - (counts[1] - counts[0]) == 14 + 2 - 2
+    )  # of the updates and smoke runs, two prose segments are new

@@ -6,11 +6,11 @@ import torch
 import transformers
 
 import recall
-from recall.jobs import benchmark, plan, study
+from recall.jobs import plan, study
 from recall.models.deployed import Model
 from recall.models.variant import Variant
 from recall.provenance.documents import read_rows
-from tests.helpers import GEOMETRY, ROOT, TINY_PRETRAIN, journal, random_adapter, random_ids, relative_error, report
+from tests.helpers import GEOMETRY, ROOT, TINY_PRETRAIN, journal, random_adapter, random_ids, relative_error
 
 
 def test_generate_from_a_run_an_export_or_a_base(finished, base_folder, recall_cli, tmp_path):
@@ -121,14 +121,6 @@ def test_too_little_memory_or_no_gpu_is_said_before_loading(tiny, monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
     tiny("model=nvidia_8b").refused("GiB on cpu, and 16.0 GiB are available")
     tiny("trainer.accelerator=gpu").refused("a GPU was asked for")
-
-
-def test_the_benchmark_reports_ratios_only_for_scans_that_agree(recall_cli, tmp_path, monkeypatch):
-    arguments = ["+experiment=benchmark", "benchmark.tokens=8", "benchmark.repeats=1", "benchmark.prefill=16"]
-    recall_cli(*arguments, "out=out").ok()
-    assert sum(timing["ratio"] == 1 for timing in report(tmp_path / "out")["timings"]) == 3
-    monkeypatch.setattr(benchmark.chunked, "scan", lambda u, *_: (u, None))
-    recall_cli(*arguments).refused("the scans disagree")
 
 
 def test_the_bundled_base_is_small_and_matches_transformers():

@@ -1,0 +1,75 @@
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from recall import scan
+from recall.errors import ProofError
+from recall.jobs.benchmark import layers, peers, race, scans
+from recall.kernels import chunked, cpu
+from recall.models.variant import Variant
+from recall.state.formats import FP32, StateFormat
+from tests.helpers import GEOMETRY, random_ids, random_model, report
+
+SMALL = ["+experiment=benchmark", "benchmark.shapes=[base]", "benchmark.tokens=8", "benchmark.repeats=1"]
+SMALL += ["benchmark.prefill=20", "benchmark.updates=2", "benchmark.batches=[2]"]
+CPU = torch.device("cpu")
+
+
+def test_every_rival_is_timed_and_its_ratios_follow(tiny, tmp_path):
+    out = tiny(*SMALL, "out=out", "report_html=true").ok().out
+    found = report(tmp_path / "out")
+    times = {(row["race"], row["work"]): row for row in found["timings"]}
+    ours, floor = (times["base, mixer forward", name] for name in ("Recall", "projections"))
+    assert ours["ratios"]["projections"] == ours["median_ms"] / floor["median_ms"]
+    assert {"transformers", "FP16 state"} == set(times["base, decode 2", "Recall"]["ratios"])
+    assert len({name for name, _ in times}) == 5
+    assert found["updates"][0]["updates"] == 2
+    assert 0 < found["updates"][0]["overhead"] < 1
+    assert found["hardware"]["processor"] in out
+    assert "mamba-ssm is left out" in out
+    assert "decode 2: Recall" in (tmp_path / "out/report.html").read_text()
+
+
+def test_rivals_that_disagree_are_not_timed(tiny, monkeypatch):
+    monkeypatch.setattr(chunked, "scan", lambda u, *_: (u, None))
+    tiny(*SMALL).refused("the scans disagree")
+
+
+def test_wrong_codes_and_a_wrong_model_are_caught(monkeypatch):
+    original = cpu.scan
+    monkeypatch.setattr(cpu, "scan", lambda u, *rest: original(1.01 * u, *rest))
+    with pytest.raises(ProofError, match="codes are not the reference's"):
+        scans.agreement(scans.random_inputs(8, GEOMETRY, CPU), StateFormat(4, 16, 12))
+    with pytest.raises(ProofError, match="Recall and transformers disagree"):
+        layers.agreement(random_model())
+
+
+def test_mamba_ssm_gets_its_inputs_in_its_own_terms(monkeypatch):
+    def published(x, dt, A, B, C, chunk_size):
+        return chunked.scan(x * dt[..., None], (dt * A).exp(), B, C)[0]
+
+    monkeypatch.setitem(
+        sys.modules, "mamba_ssm.ops.triton.ssd_combined", SimpleNamespace(mamba_chunk_scan_combined=published)
+    )
+    given = scans.random_inputs(8, GEOMETRY, CPU)
+    exact = scan(*given, FP32)[0]
+    peers.require_mamba_ssm_agrees(exact, *given)
+    with pytest.raises(ProofError, match="mamba-ssm's scan disagrees"):
+        peers.require_mamba_ssm_agrees(1.1 * exact, *given)
+
+
+def test_peak_memory_counts_what_is_alive_and_no_view():
+    with race.PeakMemory() as memory:
+        for _ in range(3):
+            torch.empty(1000).view(10, 100).add_(1)
+        kept = [torch.empty(600), torch.empty(600)]
+    assert memory.peak == sum(x.nbytes for x in kept)
+
+
+def test_a_random_model_has_distinct_layers_in_the_compute_type():
+    model = layers.random_model(GEOMETRY, CPU, torch.bfloat16)
+    assert len({x.data_ptr() for x in model.parameters()}) == len(list(random_model().parameters()))
+    assert [block.mixer.index for block in model.backbone.layers] == [0, 1]
+    assert model(random_ids(1, 3), Variant(FP32)).hidden.dtype == torch.bfloat16

@@ -1,0 +1,72 @@
+import pytest
+import torch
+
+import recall
+from recall.models.export import open_export
+from recall.provenance.documents import read_rows
+from tests.helpers import report
+
+CALIBRATE = "+experiment=calibrate"
+
+
+def test_on_the_bundled_base_the_balanced_calibration_keeps_what_magnitude_loses(recall_cli, tmp_path):
+    small = ["size=quick", "threads=1", "evaluation.split=dev", "evaluation.samples=4", "data.cases.dev.records=[64]"]
+    small += ["report_html=false", "evaluation.max_new_tokens=4", "evaluation.windows=1", "calibration.windows=4"]
+    recall_cli(CALIBRATE, *small, "out=magnitude").ok()
+    recall_cli(CALIBRATE, *small, "out=balanced", "calibration=balanced", "calibration.cases=6").ok()
+    exact, before = report(tmp_path / "magnitude")["arms"].values()
+    after = report(tmp_path / "balanced")["arms"]["quantized"]
+    assert after["sequence_bytes"] == before["sequence_bytes"]
+    assert after["perplexity"] < 1.015 * exact["perplexity"]
+    assert after["recall"]["correct"] >= exact["recall"]["correct"] - 1 > before["recall"]["correct"]
+    assert after["state_error"]["recall"][1] < before["state_error"]["recall"][1] / 2
+
+
+@pytest.mark.parametrize("choice", ["readout", "basis"])
+def test_own_prompts_decide_the_tables_and_are_bound_by_content(choice, tiny, tmp_path):
+    for name, text in (("a", "ban dor 123456\nkin"), ("b", "\ufeffban dor 123456\r\n\r\nkin\r\n"), ("c", "tush mel")):
+        (tmp_path / f"{name}.txt").write_bytes(text.encode())
+        tiny(CALIBRATE, f"calibration={choice}", f"calibration.prompts={name}.txt", f"out={name}").ok()
+    a, b, c = (open_export(tmp_path / name / "calibration") for name in "abc")
+    assert a == b
+    assert a["files"] != c["files"]
+
+
+def test_an_evaluation_case_cannot_calibrate(finished, tiny, tmp_path):
+    (tmp_path / "p.jsonl").write_text((finished / "evaluation/s16/cases.jsonl").read_text())
+    tiny(CALIBRATE, "calibration=basis", "calibration.prompts=p.jsonl").refused("also an evaluation case")
+
+
+def test_given_layers_reach_the_cache(tiny, tmp_path):
+    tiny(CALIBRATE, "state.layers=[[0,4,28],[24,0,8]]", "out=out").ok()
+    cache = recall.load(tmp_path / "out/calibration").new_cache(1)
+    assert [layer.state.nbytes for layer in cache.layers] == [4 * 16 * (2 + 2), 4 * 16 * (24 + 2)]
+    assert read_rows(tmp_path / "out/evaluation/quantized/drift.jsonl")[0]["error"][0] > 0
+
+
+@pytest.mark.parametrize(("name", "row"), [("int8", 34), ("int4", 18)])
+def test_a_uniform_baseline_needs_no_tables(name, row, base_folder, tiny, tmp_path):
+    tiny(CALIBRATE, f"state={name}", "out=out").ok()
+    calibrated, plain = recall.load(tmp_path / "out/calibration"), recall.load(base_folder, name)
+    assert calibrated.new_cache(1).nbytes == plain.new_cache(1).sequence_bytes
+    assert plain.new_cache(1).layers[0].state.nbytes == 4 * 16 * row
+    assert torch.equal(calibrated.logits([[1, 2, 3]]), plain.logits([[1, 2, 3]]))
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        (["state.layers=[[32,0,0],[4,16,12]]"], "spends 50 bytes on a row of all layers, past the 32"),
+        (["state.layers=[[4,16,12]]"], "for 1 layers, and the model has 2"),
+        (["state.layers=[[4,16,11],[4,16,12]]"], "sum to 31"),
+        (["state.layers=[[4,16,12],[4,16,12]]", "calibration=balanced"], "calibration.allot=false"),
+        (["state=s16", "state.rounding=dither"], "not to a dense state"),
+        (["state.seed=1"], "stochastic rounding only"),
+        (["calibration.cases=2"], "ranks on prose alone"),
+        (["calibration=basis", "calibration.prompts=absent.txt"], "cannot read absent.txt"),
+        (["evaluation.distances=[100000]"], "needs 100000 evaluation tokens"),
+    ],
+)
+def test_refusals_come_before_a_folder(overrides, message, tiny, tmp_path):
+    tiny(CALIBRATE, *overrides, "out=out").refused(message)
+    assert not (tmp_path / "out").exists()
