@@ -25,6 +25,7 @@ class Session:
     team: Team
     program: list[str]  # how the user calls Recall
     overrides: list[str]  # and what they typed after it
+    started: float  # when the job was launched, in Unix time
 
     def with_settings(self, settings: Settings) -> "Session":
         return replace(self, settings=settings)
@@ -50,6 +51,7 @@ class Session:
             "dtype": str(compute_dtype(self.settings.model.dtype, device)).removeprefix("torch."),
             "scan": device_backend(device),
             "matmul_precision": torch.get_float32_matmul_precision(),
+            "mkl": os.environ.get("MKL_CBWR") if device.type == "cpu" else None,
             "tf32": torch.backends.cuda.matmul.allow_tf32,
             "autocast": torch.is_autocast_enabled(device.type),
             "threads": torch.get_num_threads(),
@@ -64,7 +66,7 @@ def _key(override: str) -> str:
 
 
 @contextmanager
-def open_session(settings: Settings, program: list[str], overrides: list[str]) -> Iterator[Session]:
+def open_session(settings: Settings, program: list[str], overrides: list[str], started: float) -> Iterator[Session]:
     """Whatever is changed for the whole process is put back afterwards."""
     trainer = settings.trainer
     threads, precision = torch.get_num_threads(), torch.get_float32_matmul_precision()
@@ -78,7 +80,7 @@ def open_session(settings: Settings, program: list[str], overrides: list[str]) -
                 find_backend("auto", team.device)  # Triton's absence is said before a long load
                 os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
                 torch.use_deterministic_algorithms(True)
-            yield Session(settings, team, program, overrides)
+            yield Session(settings, team, program, overrides, started)
         finally:
             display.console.quiet = quiet
             torch.set_num_threads(threads)

@@ -5,12 +5,11 @@ so each team of heads sums into its own buffer and the buffers are added in orde
 on the shape alone, which makes the result independent of the thread count.
 """
 
-import numpy as np
 from numba import prange
 
 from recall.kernels.cpu_forward import SCALE_ROWS, SPAN, Inputs, Layout, Place, Shape, advance, copy_block
 from recall.kernels.lanes import W, load, multiply_add, row_totals, splat, splat_at, store, total
-from recall.kernels.launch import Array, inner, signed, threaded
+from recall.kernels.launch import Array, aligned_zeros, inner, signed, threaded
 
 
 @inner
@@ -32,9 +31,8 @@ def _reverse_block(
     b, head, p = place
     block, group = ((b * H + head) * P + p) // W, head // (H // G)
     spans, size, padded = (T + SPAN - 1) // SPAN, (live + SCALE_ROWS) * W, (live + W - 1) // W * W
-    h, carries = np.empty(size, np.float32), np.empty(SPAN * live * W, np.float32)
-    dcarry = np.zeros(live * W, np.float32)
-    for_B, for_C = np.zeros(padded * W, np.float32), np.zeros(padded * W, np.float32)
+    h, carries, dcarry = aligned_zeros(size), aligned_zeros(SPAN * live * W), aligned_zeros(live * W)
+    for_B, for_C = aligned_zeros(padded * W), aligned_zeros(padded * W)
     for span in range(spans - 1, -1, -1):
         start = span * SPAN
         copy_block(saved, (block * spans + span) * size, h, 0, size)

@@ -16,8 +16,10 @@ from recall.kernels.lanes import (
     W,
     absolute,
     floor,
+    fused,
     larger,
     load,
+    off_the_tie,
     round_half_away,
     smaller,
     splat,
@@ -26,10 +28,12 @@ from recall.kernels.lanes import (
     through_fp16,
     total,
 )
-from recall.kernels.launch import Array, inner, signed, threaded
+from recall.kernels.launch import Array, aligned_zeros, cpu_features, inner, signed, threaded
 from recall.state.formats import INT4_MAX, INT8_MAX, MIN_STEP
 
 FP32, FP16, TIERED, CLAMPED, NOISY = range(5)  # the last three are tiered
+_WHOLE = 1.5 * 2**23  # adding it rounds to a whole number
+_AVX512 = "+avx512f" in cpu_features()
 SCALE_ROWS = 4
 SPAN = 32  # tokens between two saved blocks; backward recomputes the carries in between
 
@@ -51,6 +55,23 @@ def _code(value: Lanes, divisor: Lanes, qmax: int, kind: int, offset: Lanes, noi
     else:
         z = round_half_away(z)
     return larger(smaller(z, splat(qmax)), splat(-qmax))
+
+
+@inner
+def prepared(divisor: Lanes, scale: Lanes) -> tuple[Lanes, Lanes, Lanes, Lanes]:
+    return divisor * splat(-1), splat(1) / divisor, scale, scale * splat(-_WHOLE)  # exact: a scale has 11 bits
+
+
+@inner
+def carried(value: Lanes, held: tuple[Lanes, Lanes, Lanes, Lanes]) -> Lanes:
+    """`round_half_away(value / divisor) * scale` to the bit. AVX-512 divides slowly, and has registers to spare.
+
+    A product with the rounded inverse, corrected once by its exact remainder, is the rounded quotient.
+    """
+    minus_divisor, inverse, scale, shift = held
+    z = value * inverse
+    z = fused(fused(z, minus_divisor, value), inverse, z)
+    return fused(off_the_tie(z) + splat(_WHOLE), scale, shift)
 
 
 @inner
@@ -80,10 +101,13 @@ def _update(
     first, last, qmax, at = tier
     x, a, shared, slot, offset, noise_at = token
     absmax = splat(0)
+    held = prepared(load(h, at), load(h, at + W))
     for n in range(first, last):
         carry = load(h, n * W)
         if kind == FP16:
             carry = through_fp16(carry)
+        elif kind == TIERED and _AVX512:
+            carry = carried(carry, held)
         elif kind != FP32:  # divisor and scale are read each time: AVX2 would spill the sums to keep them
             carry = _code(carry, load(h, at), qmax, kind, offset, noise, noise_at + n) * load(h, at + W)
         new = a * carry + x * splat_at(B, shared + n)
@@ -244,7 +268,7 @@ def forward(
     for item in prange(batch * H * blocks):
         block = signed(item)
         head, p = block // blocks, block % blocks * W
-        h = np.zeros(size, np.float32)
+        h = aligned_zeros(size)
         # A parallel loop takes in no tuples, so they are made again here.
         sizes, options, place = (batch, T, H, P, G, N), (kind, int8, live, stored_scale), (head // H, head % H, p)
         _unpack(h, (old8, old4, old_floats), options, head, P, p)

@@ -7,6 +7,8 @@ Codes equal the reference's because division is correctly rounded and the launch
 Loops are `while` loops, which Triton's interpreter also runs under NumPy 2.4.
 """
 
+from typing import TypeAlias
+
 import triton
 import triton.language as tl
 
@@ -17,7 +19,7 @@ SPAN = tl.constexpr(32)  # tokens between two saved states; backward recomputes 
 _MIN_STEP = tl.constexpr(formats.MIN_STEP)
 _INT8_MAX, _INT4_MAX = tl.constexpr(formats.INT8_MAX), tl.constexpr(formats.INT4_MAX)
 
-Value = tl.tensor  # a pointer, a size or a tile
+Value: TypeAlias = tl.tensor  # a pointer, a size or a tile
 
 
 @triton.jit

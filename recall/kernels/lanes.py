@@ -87,11 +87,10 @@ _operator(operator.mul, "fmul")
 _operator(operator.truediv, "fdiv")
 
 
-def _round_half_away(builder: Any, z: Any) -> Any:
+def _off_the_tie(builder: Any, z: Any) -> Any:
     # Below 2^22 a half has its last bit clear. Setting that bit moves it off the tie, away from zero,
     # and takes no other value onto a half or across one.
-    odd = builder.or_(builder.bitcast(z, _INTS), ir.Constant(_INTS, [1] * W))
-    return _call(builder, "roundeven", builder.bitcast(odd, _FLOATS))
+    return builder.bitcast(builder.or_(builder.bitcast(z, _INTS), ir.Constant(_INTS, [1] * W)), _FLOATS)
 
 
 def _power_of_two(builder: Any, n: Any) -> Any:
@@ -99,7 +98,8 @@ def _power_of_two(builder: Any, n: Any) -> Any:
     return builder.bitcast(builder.shl(biased, ir.Constant(_INTS, [23] * W)), _FLOATS)
 
 
-round_half_away = _unary(_round_half_away)
+off_the_tie = _unary(_off_the_tie)
+round_half_away = _unary(lambda builder, z: _call(builder, "roundeven", _off_the_tie(builder, z)))
 power_of_two = _unary(_power_of_two)  # of whole numbers from -126 to 127
 floor = _unary(lambda builder, a: _call(builder, "floor", a))
 absolute = _unary(lambda builder, a: _call(builder, "fabs", a))
@@ -113,6 +113,12 @@ smaller = _binary(lambda builder, a, b: builder.select(builder.fcmp_ordered("<",
 def multiply_add(typing: Any, a: Any, b: Any, c: Any) -> Typed:
     """a * b + c, fused where the machine can. Not for the state, whose rounding order is fixed."""
     return _lanes(a, b, c), lambda context, builder, signature, args: _call(builder, "fmuladd", *args)
+
+
+@intrinsic
+def fused(typing: Any, a: Any, b: Any, c: Any) -> Typed:
+    """a * b + c with one rounding, on every machine."""
+    return _lanes(a, b, c), lambda context, builder, signature, args: _call(builder, "fma", *args)
 
 
 @intrinsic

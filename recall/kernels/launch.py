@@ -25,6 +25,14 @@ signed: Callable[[int], int] = numba.int64  # a `prange` index is unsigned, and 
 _AUTOMATIC_THREADING = ("comprehension", "reduction", "inplace_binop", "setitem", "numpy")
 
 
+@inner
+def aligned_zeros(size: int) -> Array:
+    """FP32 that starts on a cache line. Numba's own start on half of one, which splits every 16-lane access."""
+    room = np.zeros(size + 16, np.float32)
+    first = (64 - signed(room.ctypes.data) % 64) // 4
+    return room[first : first + size]
+
+
 def threaded(kernel: Kernel) -> Kernel:
     """Only explicit `prange` loops are threaded; they never reduce, so the thread count changes no bit.
 
@@ -42,13 +50,16 @@ def _flat(argument: Any) -> Any:
     return array.view(np.int16) if array.dtype == np.float16 else array
 
 
+def cpu_features() -> str:
+    """Those that Numba compiles for."""
+    chosen = numba.config.CPU_FEATURES
+    return llvm.get_host_cpu_features().flatten() if chosen is None else chosen
+
+
 @cache
 def require_fp16_instructions() -> None:
     """Without them LLVM would abort the process. Only old or generically emulated x86 lacks them."""
-    features = numba.config.CPU_FEATURES
-    if features is None:
-        features = llvm.get_host_cpu_features().flatten()
-    if llvm.get_process_triple().startswith("x86") and "+f16c" not in features:
+    if llvm.get_process_triple().startswith("x86") and "+f16c" not in cpu_features():
         raise InputError("the CPU kernels need F16C instructions, which this processor (or NUMBA_CPU_NAME) lacks")
 
 

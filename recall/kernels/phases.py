@@ -24,8 +24,8 @@ def run(backend: Backend, inputs: Inputs, state: State) -> Scanned:
         return _from_prompt(backend, inputs, state, state.clock, cuts[0])
     parts = []
     for row, cut in enumerate(cuts):
-        u, decay, B, C, *packed, clock = (x[row, None] for x in (*inputs, *state.tensors, state.clock))
-        alone = State(state.format, *packed, clock, None if state.exact is None else state.exact[row, None])
+        u, decay, B, C, int8, int4, floats, clock = (x[row, None] for x in (*inputs, *state.tensors, state.clock))
+        alone = State(state.format, int8, int4, floats, clock, None if state.exact is None else state.exact[row, None])
         parts.append(_from_prompt(backend, (u, decay, B, C), alone, clock, cut))
     return _joined(parts)
 

@@ -5,6 +5,10 @@ One differing bit can flip a code and persist in the state. On a CPU, torch's `s
 and a matrix product picks its kernel by the number of rows and by their strides.
 """
 
+import os
+from contextlib import suppress
+from pathlib import Path
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -12,6 +16,17 @@ from torch import Tensor
 _BLOCK = 4
 _EXP_LIMIT = 80.0  # exp stays finite, so that no gradient is 0 * inf
 _SOFTPLUS_LINEAR = 20.0  # above it, softplus(x) rounds to x
+
+
+def _ask_for_one_order_of_sums() -> None:
+    """On Intel processors MKL sums few rows in another order than many, unless its strict mode is on. It reads
+    this variable at its first product. Elsewhere it has no such mode, and padding the rows is enough."""
+    with suppress(OSError), Path("/proc/cpuinfo").open() as file:
+        if "GenuineIntel" in file.read(200):
+            os.environ.setdefault("MKL_CBWR", "AUTO,STRICT")
+
+
+_ask_for_one_order_of_sums()
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -23,6 +38,11 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     out = F.linear(F.pad(rows, (0, 0, 0, spare)), weight)[:count] if spare else F.linear(rows, weight)
     out = out.view(*x.shape[:-1], -1)
     return out if bias is None else out + bias
+
+
+def biased(logits: Tensor, bias: Tensor | None) -> Tensor:
+    """In FP32."""
+    return logits.float() if bias is None else logits.float() + bias
 
 
 def sigmoid(x: Tensor) -> Tensor:

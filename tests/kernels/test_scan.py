@@ -1,9 +1,13 @@
+import numba
+import numpy as np
 import pytest
 import torch
 
 from recall import RecallError, StateFormat, scan
 from recall.errors import NumericalError
-from recall.kernels import chunked, launch
+from recall.kernels import chunked, lanes, launch
+from recall.kernels.cpu_forward import carried, prepared
+from recall.kernels.lanes import W
 from recall.state.formats import FP32, S16
 from tests.helpers import relative_error
 from tests.kernels.cases import SQ, inputs, random_case, require_agreement, same_bits, with_gradients
@@ -128,3 +132,28 @@ def test_an_x86_without_fp16_instructions_gets_an_error_not_an_abort(monkeypatch
     launch.require_fp16_instructions.cache_clear()
     with pytest.raises(RecallError, match="need F16C"):
         scan(*inputs(1, 2, 2, 16, 1, 128), SQ)
+
+
+@numba.njit
+def _differing_carries(steps, halves):
+    """Of the nine floats around each step times each half, how many the two ways of rounding disagree on."""
+    values, differing = np.empty(W, np.float32), 0.0
+    for at in range(0, len(steps), W):
+        step = lanes.load(steps, at)
+        scale = lanes.through_fp16(step)
+        for half in halves:
+            lanes.store(values, 0, step * lanes.splat(half))
+            values.view(np.int32)[:] -= 5
+            for _ in range(9):
+                values.view(np.int32)[:] += 1
+                value = lanes.load(values, 0)
+                gap = carried(value, prepared(step, scale)) - lanes.round_half_away(value / step) * scale
+                differing += lanes.total(lanes.absolute(gap)) != 0
+    return differing
+
+
+def test_rounding_without_a_division_is_exact_at_every_tie():
+    mantissas = np.concatenate([np.random.default_rng(0).integers(0, 2**23, 2**14), np.arange(-64, 64) % 2**23])
+    for exponent in (107, 127, 141):
+        steps = (mantissas + (exponent << 23)).astype(np.int32).view(np.float32)
+        assert _differing_carries(steps, np.arange(-127, 127) + 0.5) == 0
