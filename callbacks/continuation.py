@@ -17,7 +17,7 @@ class Continuation(Hook):
         if recipe.progress.attempts:  # resumed past the start; the receipt came with the checkpoint
             return
         live = Checkpoint.of(recipe)
-        if name := live.difference(Checkpoint.read(self.checkpoint)):
+        if name := live.difference(Checkpoint.read(self.checkpoint).without_averages()):
             raise ProofError(f"continuation: {name} differs from the parent's {self.checkpoint}")
         require_cast_equals_export("continuation", live, self.exported)
         recipe.attest("continuation", tensors=len(live.tensors), scaler=live.record["scaler"])

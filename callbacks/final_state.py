@@ -4,14 +4,14 @@ from pathlib import Path
 from typing import Any
 
 from recall.errors import ProofError
-from recall.models.tensors import read_safetensors
+from recall.models.tensors import exported_part, read_safetensors
 from recall.training.checkpoint import Checkpoint, checkpoint_path, first_difference
 from recall.training.recipe import Hook, Recipe
 
 
 def require_cast_equals_export(check: str, checkpoint: Checkpoint, exported: Path) -> None:
     stored = read_safetensors(exported)
-    cast = {name: x.to(stored.get(name, x).dtype) for name, x in checkpoint.masters.items()}
+    cast = {name: x.to(stored.get(name, x).dtype) for name, x in exported_part(checkpoint.masters).items()}
     if name := first_difference(cast, stored):
         raise ProofError(f"{check}: the master {name}, once cast, is not the tensor in {exported}")
 
@@ -24,7 +24,7 @@ class FinalState(Hook):
 
     def end(self, recipe: Recipe[Any]) -> None:
         live, path = Checkpoint.of(recipe), checkpoint_path(self.folder, recipe.progress.updates)
-        if name := live.difference(Checkpoint.read(path), "progress", "totals", "binding", "lineage"):
+        if name := live.difference(Checkpoint.read(path), "progress", "notes", "totals", "binding", "lineage"):
             raise ProofError(f"final state: {name} in {path} is not what the run holds")
         require_cast_equals_export("final state", live, self.exported)
         recipe.attest("final_state", tensors=len(live.tensors))

@@ -14,7 +14,8 @@ class FiniteMasters(Hook):
 
     @torch.no_grad()
     def on_attempt(self, recipe: Recipe[Any], row: Row) -> None:
-        if not torch.cat([x.flatten() for x in recipe.masters.values()]).to(self.dtype).isfinite().all():
+        extremes = torch.stack([end for x in recipe.masters.values() for end in x.aminmax()])
+        if not extremes.to(self.dtype).isfinite().all():
             name = next(name for name, x in recipe.masters.items() if not x.to(self.dtype).isfinite().all())
             raise ProofError(f"masters: after attempt {row['attempt']}, {name} is not finite as {self.dtype}")
 

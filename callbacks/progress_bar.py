@@ -15,10 +15,14 @@ class ProgressBar(Hook):
         self.loss: float | None = None
 
     def start(self, recipe: Recipe[Any]) -> None:
-        self.update = self.bar.enter_context(progress(recipe.stage.name, recipe.stop_at, recipe.progress.updates))
+        self.bar.close()
+        self.total = recipe.stop_at
+        self.update = self.bar.enter_context(progress(recipe.stage.name, self.total, recipe.progress.updates))
 
     def on_attempt(self, recipe: Recipe[Any], row: Row) -> None:
-        if not row["overflow"]:
+        if recipe.stop_at != self.total:  # the stage was planned anew
+            self.start(recipe)
+        if row["grad_norm"] is not None:
             loss = row["losses"]["total"]
             self.loss = loss if self.loss is None else self.loss + _SMOOTHING * (loss - self.loss)
             self.update(recipe.progress.updates, f"loss {self.loss:.3f}")

@@ -1,4 +1,4 @@
-"""Checkpoints by count, by timer and at the last update."""
+"""Checkpoints by count, by rank 0's timer, on request and at the last update."""
 
 import time
 from collections.abc import Callable
@@ -16,10 +16,10 @@ class Saving(Hook):
     def start(self, recipe: Recipe[Any]) -> None:
         self.saved_at, self.saved_update = self.clock(), recipe.progress.updates
 
-    def after_update(self, recipe: Recipe[Any]) -> None:
-        updates = recipe.progress.updates
-        late = recipe.team.largest(self.clock() - self.saved_at >= self.seconds)
-        if late or updates % self.every == 0 or updates == recipe.stop_at:
+    def settled(self, recipe: Recipe[Any]) -> None:
+        updates, due, recipe.save_due = recipe.progress.updates, recipe.save_due, False
+        late = recipe.team.largest(recipe.team.leads and self.clock() - self.saved_at >= self.seconds)
+        if due or late or updates % self.every == 0 or updates == recipe.stop_at:
             self.save(recipe)
 
     def save(self, recipe: Recipe[Any]) -> None:

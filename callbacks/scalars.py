@@ -1,4 +1,4 @@
-"""TensorBoard scalars: a view of the journal, one step for each update of the whole lineage."""
+"""TensorBoard scalars: a view of the journal and the measurements, one step for each update of the whole lineage."""
 
 import os
 import time
@@ -52,6 +52,8 @@ class Scalars(Hook):
         self._write(step=recipe.stage.lineage.updates + 1, session_log=SessionLog(status=SessionLog.START))
         for row in read_rows(self.journal):
             self.on_attempt(recipe, row)
+        for row in recipe.notes.measurements:
+            self.on_measurement(recipe, row)
 
     def _write(self, **fields: Any) -> None:
         with writing(self.folder):
@@ -59,9 +61,15 @@ class Scalars(Hook):
 
     def on_attempt(self, recipe: Recipe[Any], row: Row) -> None:
         step = recipe.stage.lineage.updates + row["update"] + 1
-        if not row["overflow"] and step % self.every == 0:
-            values = [Summary.Value(tag=tag, simple_value=value) for tag, value in scalars(row).items()]
-            self._write(step=step, summary=Summary(value=values))
+        if row["grad_norm"] is not None and step % self.every == 0:
+            self._write_scalars(step, scalars(row))
+
+    def on_measurement(self, recipe: Recipe[Any], row: Row) -> None:
+        measured = {f"{recipe.stage.name}/{name}": value for name, value in row.items() if name != "update"}
+        self._write_scalars(recipe.stage.lineage.updates + row["update"], measured)
+
+    def _write_scalars(self, step: int, values: dict[str, float]) -> None:
+        self._write(step=step, summary=Summary(value=[Summary.Value(tag=k, simple_value=x) for k, x in values.items()]))
 
     def before_save(self) -> None:
         with writing(self.folder):

@@ -15,7 +15,8 @@ class ScalerTransition(Hook):
         self.expected = recipe.scaler_state
 
     def on_attempt(self, recipe: Recipe[Any], row: Row) -> None:
-        self.expected = transition(self.expected, row["overflow"], self.growth_interval)
+        if row["losses"]:
+            self.expected = transition(self.expected, row["overflow"], self.growth_interval)
         if recipe.scaler_state != self.expected:
             raise ProofError(
                 f"scaler: after attempt {row['attempt']} it is at {tuple(recipe.scaler_state)}, "
@@ -23,4 +24,5 @@ class ScalerTransition(Hook):
             )
 
     def end(self, recipe: Recipe[Any]) -> None:
-        recipe.attest("scaler", attempts=recipe.progress.attempts, overflows=recipe.progress.overflows)
+        progress = recipe.progress
+        recipe.attest("scaler", attempts=progress.attempts, overflows=progress.retries + progress.skipped)

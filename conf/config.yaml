@@ -7,6 +7,9 @@ defaults:
   - training: published
   - evaluation: default
   - pretrain: default
+  - timed_continue: default
+  - replay_finetune: default
+  - drafter: default
   - size: full
   - help
   - override hydra/job_logging: none
@@ -25,6 +28,7 @@ dry_run: false
 check_memory: true
 control: false # also train the same adapter on the unquantized model
 report_html: true
+max_skips: 25 # overflows in a row, where an overflow skips its batch
 
 state: # a preset sets name, and shares or dense
   int8: null # a tier left null takes its share of the model's N

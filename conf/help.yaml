@@ -14,7 +14,10 @@ template: |
     generate         continue prompt=TEXT or prompts=FILE with run=DIR or a base
     audit            check run=DIR from its files; audit.replay=true also trains again
     import_adapter   turn a published adapter into an export
-    pretrain         train a small base from scratch
+    pretrain         train a Mamba-2 or a GPT from scratch
+    timed_continue   train parent=DIR on until a deadline
+    replay_finetune  teach a task to all weights without forgetting the language
+    drafter          distil a speculative drafter from stored teacher targets
     benchmark        time the scan, a mixer, decoding and an update against their peers
 
   Common keys:

@@ -5,11 +5,13 @@ import os
 import re
 import signal
 import sys
+import time
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, cast
 
 import hydra
+import psutil
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException, MissingConfigException
@@ -19,18 +21,14 @@ from omegaconf.errors import OmegaConfBaseException
 
 from recall.errors import InputError, RecallError
 from recall.jobs.dispatch import Request, exit_status, run_job
+from recall.jobs.settings import TEXT_KEYS
 from recall.jobs.workers import supervise
 from recall.provenance.binding import flatten
 from recall.reports.sweep import SweepJob, summarize
 from recall.training.team import external_launcher
 
 _CONFIG = "pkg://recall.conf"
-# Paths and prompts are taken as typed. Hydra would read `,`, `=`, `(` and `${` in them as its own syntax.
-_TEXT_KEYS = (
-    *("out", "run", "parent.run", "prompt", "prompts", "data.prose", "model.source", "model.revision"),
-    *("model.tokenizer", "published.adapter", "published.calibration", "hydra.sweep.dir"),
-    *("calibration.prompts", "evaluation.own_cases"),
-)
+_TEXT_KEYS = (*TEXT_KEYS, "hydra.sweep.dir")  # Hydra would read `,`, `=`, `(` and `${` in them as its own syntax
 
 
 def _for_hydra(argument: str, sweep: bool) -> str:
@@ -62,7 +60,8 @@ def _request(config: DictConfig, typed: dict[str, str]) -> Request:
     script = sys.argv[0]
     program = ["python", script] if script.endswith(".py") else [Path(script).name]
     program = ["python", "-m", "recall"] if script.endswith("__main__.py") else program
-    return Request(plain, program, [typed.get(override, override) for override in state.overrides.task])
+    started = time.time() if state.mode == RunMode.MULTIRUN else psutil.Process().create_time()
+    return Request(plain, program, [typed.get(override, override) for override in state.overrides.task], started)
 
 
 def _launch(request: Request, sweep: bool) -> int:

@@ -7,6 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from recall.errors import InputError
 
 Beta = Annotated[float, Field(ge=0, lt=1)]  # the decay of a running average
+Share = Annotated[float, Field(ge=0, le=1)]
 
 
 class Schema(BaseModel):

@@ -2,6 +2,7 @@ import contextlib
 import io
 import shutil
 import sys
+from types import SimpleNamespace
 from typing import NamedTuple
 from unittest import mock
 
@@ -9,7 +10,9 @@ import pytest
 import torch
 
 from recall import cli
+from recall.callbacks.journal import Journal
 from recall.data.vocabulary import train_tokenizer
+from recall.jobs import timed_continue
 from recall.models.base import load_base
 from recall.models.loaders import huggingface
 from recall.models.source import Source
@@ -98,8 +101,12 @@ def tiny_arguments(base_folder, corpus):
     def arguments(*overrides):
         given = [*TINY, f"model.source={base_folder}", f"data.prose={corpus}", *map(str, overrides)]
         merged = {override.split("=")[0]: override for override in given}
-        if merged["+experiment"].endswith("pretrain"):
+        if merged["+experiment"].endswith(("pretrain", "timed_continue")) and "model.source" not in str(overrides):
             del merged["model.source"]
+        if "parent" in merged and merged["+experiment"].endswith("timed_continue"):
+            merged = {key: x for key, x in merged.items() if not key.startswith("pretrain") or "validation" in key}
+        if "pretrain.data.train" in merged:
+            del merged["data.prose"]
         return list(merged.values())
 
     return arguments
@@ -126,5 +133,30 @@ def sweep(tmp_path_factory, tiny_arguments):
 
 
 @pytest.fixture
+def clock(monkeypatch):
+    """For `timed_continue`: seconds since 1970, which pass only as its updates are made, at `lap(update)` each."""
+    state = SimpleNamespace(updates=0, lap=lambda update: 1)
+
+    def following(method):
+        def hook(self, recipe, *row):
+            state.updates = recipe.progress.updates * (recipe.stage.name == "timed_continue")
+            method(self, recipe, *row)
+
+        return hook
+
+    for name in ("start", "on_attempt"):
+        monkeypatch.setattr(Journal, name, following(getattr(Journal, name)))
+    monkeypatch.setattr(timed_continue, "clock", lambda: sum(map(state.lap, range(state.updates))))
+    return state
+
+
+@pytest.fixture
 def run(finished, tmp_path):
     return shutil.copytree(finished, tmp_path / "copy")
+
+
+@pytest.fixture
+def other_base(tmp_path, tokenizer):
+    """A smaller base with the same tokenizer, in `other`."""
+    huggingface.write(tmp_path / "other", random_model(seed=1, layers=1), tokenizer)
+    return tmp_path / "other"

@@ -5,12 +5,15 @@ import random
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from recall.models.adapter import Adapter
 from recall.models.geometry import Geometry
 from recall.models.initialization import fresh_model
+from recall.models.tensors import exported_part
 from recall.provenance.documents import read_document, read_rows, write_manifest
+from recall.training.checkpoint import Checkpoint, saved_checkpoints
 
 ROOT = Path(__file__).parents[1]
 GEOMETRY = Geometry(layers=2, d_model=32, heads=4, head_dim=16, state_size=32, groups=2, vocabulary=1320)
@@ -52,6 +55,33 @@ TINY_PRETRAIN = [
     "pretrain.mixture.last_records=6",
     "evaluation.samples=1",
     "data.cases.dev.records=[3]",
+    "pretrain.validation.tokens=200",
+    "pretrain.validation.window=16",
+    "pretrain.validation.every=4",
+]
+TINY_GPT = [*TINY_PRETRAIN, "pretrain=gpt_tiny", "pretrain.gpt.width=16"]
+# With the `clock` fixture: 20 seconds, less 2 of reserve. After 5 updates 13 are left, and 10 more fit safely.
+TINY_TIMED = [
+    *TINY_PRETRAIN,
+    "+experiment=timed_continue",
+    *(
+        f"timed_continue.{x}"
+        for x in ("until=1970-01-01T00:00:20Z", "reserve=2", "safety=1.25", "measure_after=5", "warmup=3", "window=32")
+    ),
+]
+TINY_REPLAY = [
+    "+experiment=replay_finetune",
+    "evaluation.samples=2",
+    "data.cases.dev.records=[3]",
+    *(f"replay_finetune.{x}" for x in ("epochs=3", "batch=3", "warmup=2", "rate=0.01", "language_tokens=200")),
+    *(f"replay_finetune.{x}" for x in ("language.window=16", "subset.every=3", "subset.pairs=2", "plateau.patience=5")),
+    "replay_finetune.retention.mode=monitor",
+]
+TINY_DRAFTER = [
+    "+experiment=drafter",
+    *(f"drafter.{x}" for x in ("prose=6", "prose_tokens=8", "cases=2", "teacher.blocks=2", "epochs=2")),
+    *(f"drafter.{x}" for x in ("trial.prompts=2", "trial.tokens=7", "pilot_updates=6")),
+    *(f"drafter.training.{x}" for x in ("rank=4", "batch=2", "vocabulary_chunk=500")),
 ]
 
 
@@ -90,6 +120,20 @@ def report(run):
     return json.loads((run / "report.json").read_text())
 
 
+def record(run, stage):
+    return json.loads((run / stage / "stage.json").read_text())
+
+
+def last_checkpoint(run, stage):
+    return Checkpoint.read(saved_checkpoints(run / stage)[-1])
+
+
+def weights(run, stage):
+    """All exported masters of the last checkpoint, as one vector."""
+    masters = exported_part(last_checkpoint(run, stage).masters)
+    return torch.cat([masters[name].flatten() for name in sorted(masters)])
+
+
 def journal(run, stage):
     return [{**row, "seconds": None} for row in read_rows(run / stage / "attempts.jsonl")]
 
@@ -120,8 +164,9 @@ def assert_same_result(run, expected):
     found, wanted = report(run), report(expected)
     assert found["complete"]
     for key in ("arms", "comparisons", "gates", "checks", "binding"):
-        assert found[key] == wanted[key]
+        assert found.get(key) == wanted.get(key)
     for stage in wanted["stages"]:
+        assert record(run, stage)["notes"] == record(expected, stage)["notes"]
         assert journal(run, stage) == journal(expected, stage)
     timed = ("attempts.jsonl", "stage.json", "report.html")
     ours, theirs = ({k: v for k, v in each["files"].items() if not k.endswith(timed)} for each in (found, wanted))
@@ -140,3 +185,10 @@ def execute_notebook(name):
     figures = len(plt.get_fignums())
     plt.close("all")
     return names, figures
+
+
+def write_shard(path, ids):
+    header = np.zeros(256, "<i4")
+    header[:3] = 20240520, 1, len(ids)
+    path.write_bytes(header.tobytes() + np.array(ids, "<u2").tobytes())
+    return path

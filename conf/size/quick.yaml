@@ -18,6 +18,27 @@ pretrain:
   schedule:
     updates: 16
     warmup: 4
+  validation:
+    tokens: 4096
+timed_continue:
+  parent_updates: 16
+  window: 256
+  warmup: 4
+  measure_after: 6
+  max_updates: 16
+replay_finetune:
+  cases: 32
+  epochs: 2
+  batch: 4
+  warmup: 4
+  language_tokens: 2048
+drafter:
+  prose: 32
+  cases: 32
+  epochs: 1
+  pilot_updates: 16
+  trial:
+    prompts: 8
 benchmark:
   shapes: [base]
   prefill: 8192

@@ -1,17 +1,22 @@
-"""A new base's training data: rows of prose beside rows of lookup episodes."""
+"""Language training data: rows of prose beside rows of lookup episodes, or windows of prose alone."""
 
 import random
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from pydantic import Field, NonNegativeInt, PositiveInt
-from torch import Tensor
 
 from recall.data.episodes import Episode, Style, make_episode
+from recall.data.examples import Example, Rows
+from recall.data.orders import Curriculum, Passes
 from recall.data.stream import derive_seed
+from recall.data.tokens import Tokens
 from recall.models.tokenizer import JsonTokenizer
 from recall.schema import Schema
+
+PROSE, ANSWER = "prose_ce", "answer_ce"
+Microbatch = dict[str, Rows]  # by the name of their loss
 
 
 class MixtureSettings(Schema):
@@ -20,47 +25,38 @@ class MixtureSettings(Schema):
     episode_tokens: NonNegativeInt  # rows are added until they hold this many; 0 trains on prose alone
     first_records: int = Field(ge=1, le=1000)
     last_records: int = Field(ge=1, le=1000)
-    ramp: float = Field(
-        gt=0, le=1
-    )  # the share of the run over which the records, and the absent keys, grow to their full number
+    ramp: float = Field(gt=0, le=1)  # the share of the run over which the records and the absent keys grow
     style: Style
 
 
-class Rows(NamedTuple):
-    tokens: Tensor  # [rows, length]
-    scored: Tensor  # whether each is a target
+def _prose(tokens: Tokens, starts: list[int], length: int) -> Rows:
+    return Rows.of([Example(tokens[start : start + length], 1) for start in starts])
 
 
 @dataclass(frozen=True)
 class MixtureStream:
+    """A microbatch is what one more rank would have read."""
+
     settings: MixtureSettings
-    seed: int
-    updates: int
-    prose: Tensor
+    order: Curriculum
+    microbatches: int
+    prose: Tokens
     tokenizer: JsonTokenizer
     fragments: list[str]
 
-    def _ramp(self, index: int) -> float:
-        """Slow at first: matching keys has to be learnt on easy episodes."""
-        return min(index / (self.settings.ramp * self.updates), 1) ** 2
-
-    def _records(self, index: int) -> int:
-        """Between a third of the curriculum's present limit and all of it; the same on every rank."""
-        s = self.settings
-        most = round(s.first_records + (s.last_records - s.first_records) * self._ramp(index))
-        return random.Random(derive_seed(self.seed, "records", index)).randint((most + 2) // 3, most)
-
     def describe(self, index: int) -> dict[str, Any]:
-        return {"records": self._records(index)}
+        return self.order.describe(index)
 
-    def batch(self, index: int, rank: int) -> dict[str, Rows]:
-        s, rng = self.settings, random.Random(derive_seed(self.seed, index, rank))
+    def batch(self, index: int, rank: int) -> list[Microbatch]:
+        return [self._microbatch(index, rank * self.microbatches + part) for part in range(self.microbatches)]
+
+    def _microbatch(self, index: int, place: int) -> Microbatch:
+        s, rng = self.settings, random.Random(derive_seed(self.order.seed, index, place))
         starts = [rng.randrange(len(self.prose) - s.prose_tokens) for _ in range(s.prose_rows)]
-        prose = torch.stack([self.prose[start : start + s.prose_tokens + 1] for start in starts]).long()
-        batch = {"prose_ce": Rows(prose, torch.ones_like(prose, dtype=torch.bool))}
+        batch = {PROSE: _prose(self.prose, starts, s.prose_tokens + 1)}
         if s.episode_tokens:
-            style = s.style.model_copy(update={"absent": s.style.absent * self._ramp(index)})
-            batch["answer_ce"] = self._episodes(rng, self._records(index), style)
+            style = s.style.model_copy(update={"absent": s.style.absent * self.order.grown(index)})
+            batch[ANSWER] = self._episodes(rng, self.order.records(index), style)
         return batch
 
     def _episodes(self, rng: random.Random, records: int, style: Style) -> Rows:
@@ -75,6 +71,25 @@ class MixtureStream:
         )
 
     def _encode(self, episode: Episode) -> Rows:
-        encoding = self.tokenizer.backend.encode(episode.text)
+        encoding = self.tokenizer.backend.encode(episode.text, add_special_tokens=False)
         scored = {place for span in episode.answers for place in range(*span)}
         return Rows(torch.tensor(encoding.ids), torch.tensor([start in scored for start, _ in encoding.offsets]))
+
+
+@dataclass(frozen=True)
+class WindowStream:
+    """Disjoint windows of `length` tokens, `microbatch` at a time."""
+
+    order: Passes
+    ranks: int
+    microbatch: int
+    prose: Tokens
+    length: int
+
+    def describe(self, index: int) -> dict[str, Any]:
+        return self.order.describe(index)
+
+    def batch(self, index: int, rank: int) -> list[Microbatch]:
+        starts = [window * self.length for window in self.order.windows(index)[rank :: self.ranks]]
+        parts = (starts[first : first + self.microbatch] for first in range(0, len(starts), self.microbatch))
+        return [{PROSE: _prose(self.prose, part, self.length)} for part in parts]

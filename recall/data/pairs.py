@@ -10,6 +10,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 from torch import Tensor
 
 from recall.data.cases import Case, fresh_id
+from recall.data.examples import Example
 from recall.data.stream import permutation
 from recall.errors import InputError
 from recall.models.tokenizer import Tokenizer
@@ -73,11 +74,6 @@ class PairOrder:
             "prose_start": list(starts),
         }
         return {name: values[0] if self.pairs == 1 else values for name, values in columns.items()}
-
-
-class Example(NamedTuple):
-    tokens: Tensor  # the prompt, a space, the answer
-    prompt_length: int
 
 
 def encode_cases(cases: list[Case], tokenizer: Tokenizer) -> list[Example]:

@@ -1,5 +1,6 @@
 """A file of prompts: one a line, or the `prompt` field of JSONL or CSV."""
 
+from collections.abc import Iterator
 from pathlib import Path
 
 from recall.data.records import JSON_SUFFIXES, TABLE_SUFFIXES, read_records
@@ -7,15 +8,17 @@ from recall.data.text_files import read_lines
 from recall.errors import InputError
 
 
-def read_prompts(path: Path) -> list[str]:
+def each_prompt(path: Path) -> Iterator[str]:
     if path.suffix.lower() in (".json", *JSON_SUFFIXES, *TABLE_SUFFIXES):
-        prompts = []
         for line, record in read_records(path, ["prompt"]):
             if not record["prompt"]:
                 raise InputError(f"{path}, line {line}: the prompt is empty")
-            prompts.append(record["prompt"])
+            yield record["prompt"]
     else:
-        prompts = [line.rstrip() for line in read_lines(path) if line.strip()]
-    if not prompts:
+        yield from (line.rstrip() for line in read_lines(path) if line.strip())
+
+
+def read_prompts(path: Path) -> list[str]:
+    if not (prompts := list(each_prompt(path))):
         raise InputError(f"{path} holds no prompts")
     return prompts

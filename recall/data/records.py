@@ -7,11 +7,12 @@ from collections.abc import Iterator, Sequence
 from itertools import chain, islice
 from pathlib import Path
 
-from recall.data.text_files import MAX_BYTES, read_lines
+from recall.data.text_files import read_lines
 from recall.errors import InputError
 
 JSON_SUFFIXES, TABLE_SUFFIXES = (".jsonl", ".ndjson"), (".csv", ".tsv")
 _SEPARATORS = ",;\t|"
+_LONGEST_CELL = 2**30
 _TITLE_ROWS = 20  # how far down the header may stand
 _SURROGATE = re.compile("[\ud800-\udfff]")  # from a broken JSON escape
 
@@ -56,7 +57,7 @@ def _json_rows(path: Path) -> Iterator[_Row]:
 
 def _table_rows(path: Path, fields: Sequence[str]) -> Iterator[_Row]:
     """The separator is the one under which a header with all the fields appears."""
-    csv.field_size_limit(MAX_BYTES)
+    csv.field_size_limit(_LONGEST_CELL)
     rest = read_lines(path)
     lines = list(islice(rest, _TITLE_ROWS))
     found = (

@@ -3,10 +3,9 @@
 from dataclasses import replace
 from pathlib import Path
 
-from torch import Tensor
-
 from recall.data.cases import Case, Split, make_cases
 from recall.data.records import read_records
+from recall.data.tokens import Tokens
 from recall.data.windows import evenly_spaced
 from recall.errors import InputError
 from recall.models.tokenizer import Tokenizer
@@ -27,7 +26,7 @@ def unseen_form_cases(name: str, split: Split, samples: int) -> list[Case]:
 
 
 def distance_cases(
-    name: str, split: Split, samples: int, distances: list[int], prose: Tensor, tokenizer: Tokenizer
+    name: str, split: Split, samples: int, distances: list[int], prose: Tokens, tokenizer: Tokenizer
 ) -> list[Case]:
     """The benchmark's shortest cases, each at every distance: that much prose stands before its question."""
     if (room := len(prose) - max(distances)) < 0:

@@ -1,41 +1,48 @@
-"""From documents to token windows."""
+"""From text to token windows."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import islice
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from recall.data.corpus import SEPARATOR
+from recall.data.examples import Example
+from recall.data.text import Text
+from recall.data.tokens import Tokens
 from recall.models.tokenizer import Tokenizer
 
 _PIECE = 2**15  # characters; a tokenizer needs about a hundred bytes for each
 _PIECES_AT_ONCE = 16
+_LONGEST_PIECE = 2**18  # text without Latin words is cut here
 _WORD_GAP = re.compile(r"(?<= [a-z]{3}) (?=[a-z])")
 _CONTEXT = 4  # the word before such a gap, and its space
 
 
-def _pieces(text: str) -> Iterator[tuple[str, str]]:
+def pieces(lines: Iterable[str]) -> Iterator[tuple[str, str]]:
     """(context, piece). Cuts fall between two plain words, where no token can span them."""
-    start = 0
-    while start < len(text):
-        gap = _WORD_GAP.search(text, start + _PIECE)
-        stop = gap.start() if gap else len(text)
-        yield text[max(start - _CONTEXT, 0) : start], text[start:stop]
-        start = stop
+    context, held, searched = "", "", _PIECE
+    for line in lines:
+        held += line
+        while (gap := _WORD_GAP.search(held, searched, _LONGEST_PIECE)) or len(held) > _LONGEST_PIECE:
+            stop = gap.start() if gap else held.rfind("\n", _PIECE, _LONGEST_PIECE) + 1 or _LONGEST_PIECE
+            yield context, held[:stop]
+            context, held, searched = held[max(stop - _CONTEXT, 0) : stop] if gap else "", held[stop:], _PIECE
+        searched = max(searched, len(held) - 1)
+    if held:
+        yield context, held
 
 
-def tokenize(documents: list[str], tokenizer: Tokenizer) -> Tensor:
+def tokenize(text: Text, tokenizer: Tokenizer) -> Tokens:
     """The tokens of the documents joined by a blank line, without BOS or EOS."""
-    pieces, parts = _pieces(SEPARATOR.join(documents)), [np.empty(0, np.int32)]
-    while batch := list(islice(pieces, _PIECES_AT_ONCE)):
-        # Some tokenizers treat a text's start specially, so each piece is encoded behind its context.
-        encoded = tokenizer.encode_all([context + piece for context, piece in batch])
-        for (context, _), ids in zip(batch, encoded, strict=True):
-            parts.append(np.array(ids[len(tokenizer.encode(context)) :], np.int32))
-    return torch.from_numpy(np.concatenate(parts))
+
+    def encoded(rest: Iterator[tuple[str, str]]) -> Iterator[list[int]]:
+        while batch := list(islice(rest, _PIECES_AT_ONCE)):
+            # Some tokenizers treat a text's start specially, so each piece is encoded behind its context.
+            for (context, _), ids in zip(batch, tokenizer.encode_all(list(map("".join, batch))), strict=True):
+                yield ids[len(tokenizer.encode(context)) :]
+
+    return Tokens.spooled(encoded(pieces(text.lines())))
 
 
 def evenly_spaced(available: int, most: int) -> list[int]:
@@ -43,13 +50,25 @@ def evenly_spaced(available: int, most: int) -> list[int]:
     return [index * (available - 1) // max(count - 1, 1) for index in range(count)]
 
 
-def training_windows(tokens: Tensor, length: int, most: int) -> Tensor:
+def training_windows(tokens: Tokens | Tensor, length: int, most: int) -> Tensor:
     """[windows, length], evenly spaced among the disjoint windows."""
-    available = len(tokens) // length
-    return tokens[: available * length].view(available, length)[evenly_spaced(available, most)].long()
+    windows = [tokens[i * length : (i + 1) * length] for i in evenly_spaced(len(tokens) // length, most)]
+    return torch.stack(windows) if windows else torch.empty(0, length, dtype=torch.long)
 
 
-def evaluation_windows(tokens: Tensor, targets: int, most: int) -> list[Tensor]:
+def evaluation_windows(tokens: Tokens | Tensor, targets: int, most: int) -> list[Tensor]:
     """Each holds one token more than its targets, so no target is scored twice. The last may be short."""
     starts = range(0, len(tokens) - 1, targets)
-    return [tokens[starts[i] : starts[i] + targets + 1].long() for i in evenly_spaced(len(starts), most)]
+    return [tokens[starts[i] : starts[i] + targets + 1] for i in evenly_spaced(len(starts), most)]
+
+
+def sliding_windows(tokens: Tensor, window: int, stride: int) -> list[Example]:
+    """Every token but the first is a target once. After the first window each scores `stride` more, and reads
+    `window` tokens. They are disjoint when the two are equal."""
+    examples, scored = list[Example](), 1
+    while scored < len(tokens):
+        stop = scored + (stride if examples else window)
+        start = stop - 1 - window
+        examples.append(Example(tokens[start:stop], scored - start))
+        scored = stop
+    return examples

@@ -68,8 +68,8 @@ def results(arms: dict[str, Evidence], settings: Statistics) -> Document:
             "perplexity_ratio": scores[candidate]["perplexity"] / scores[reference]["perplexity"],
         }
         if suites[candidate]:
-            both = suites[candidate], suites[reference]
-            comparisons[name]["suites"] = {suite: paired(*(x[suite] for x in both), settings) for suite in both[0]}
+            ours, theirs = suites[candidate], suites[reference]
+            comparisons[name]["suites"] = {suite: paired(ours[suite], theirs[suite], settings) for suite in ours}
         if reference != BASELINE and candidate != CONTROL:
             gates[name] = gate(comparisons[name], settings)
     return {"arms": scores, "comparisons": comparisons, "gates": gates}

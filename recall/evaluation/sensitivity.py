@@ -42,7 +42,8 @@ def readings(model: Mamba2, sample: Sample, seed: int, chunk: int, recompute: bo
     tokens, first = sample.tokens.to(model.head.device), max(sample.prompt_end, 1)
     output, count = model(tokens[None, :-1], Variant(S16), recompute=recompute, traced=True), len(tokens) - first
     terms = signed_margins(tokens[first:], _signs((count,), generator, tokens.device))
-    margins = over_head(output.hidden[0, first - 1 :], model.head, terms, {"margin": count}, chunk).total
+    hidden = output.hidden[0, first - 1 :]
+    margins = over_head(hidden, model.head, terms, {"margin": count}, chunk, bias=model.head_bias).total
     gradients = torch.autograd.grad(margins, [trace.y for trace in output.traces])
     for layer, (trace, dy) in enumerate(zip(output.traces, gradients, strict=True)):
         detached = Trace(*(x.detach() for x in trace))

@@ -11,7 +11,8 @@ from recall.callbacks.finite_masters import FiniteMasters
 from recall.callbacks.frozen_base import FrozenBase
 from recall.callbacks.provenance import Provenance
 from recall.data.cases import FreshCases, make_cases
-from recall.data.pairs import Example, PairOrder, PairStream, encode_cases
+from recall.data.examples import Example
+from recall.data.pairs import PairOrder, PairStream, encode_cases
 from recall.evaluation.comparison import CONTROL
 from recall.jobs.plan import Plan
 from recall.jobs.session import Session
@@ -23,9 +24,10 @@ from recall.provenance.binding import Binding, flatten, under
 from recall.provenance.hashing import data_sha256, file_sha256, tensors_sha256
 from recall.state.formats import S16
 from recall.training.progress import Lineage
-from recall.training.recipe import Hook, Stage
+from recall.training.recipe import Hook
 from recall.training.resurface import Student, Teacher, TrainingSettings
 from recall.training.schedule import Schedule
+from recall.training.stage import Stage
 
 FIRST, NEXT, BEST = "resurface", "resurface_more", "resurface_best"
 

@@ -1,7 +1,7 @@
 """Scoring a run's arms from its exports on disk, and ending the run with its report."""
 
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -21,7 +21,7 @@ from recall.models.export import read_export
 from recall.models.variant import Variant
 from recall.provenance.binding import receipt
 from recall.provenance.documents import Document, read_document
-from recall.reports.tables import show_results
+from recall.reports.tables import Table, show_results
 from recall.state.formats import S16
 
 REPEAT = f"{BASELINE}_repeat"
@@ -34,7 +34,14 @@ class _Task(NamedTuple):
     rows: Callable[[], Iterable[Document]]
 
 
-def report_arms(workspace: Workspace, base: Base, exam: Exam, exports: dict[str, Path]) -> None:
+def report_arms(
+    workspace: Workspace,
+    base: Base,
+    exam: Exam,
+    exports: dict[str, Path],
+    tables: Sequence[Table] = (),
+    summary: Document | None = None,
+) -> None:
     """The baseline, each export, then the baseline again: nothing in between may have changed it."""
     variants = {BASELINE: Variant(S16)} | {arm: read_export(folder, base) for arm, folder in exports.items()}
     arms = {arm: _evidence(workspace, base, exam, arm, variant) for arm, variant in variants.items()}
@@ -44,7 +51,8 @@ def report_arms(workspace: Workspace, base: Base, exam: Exam, exports: dict[str,
         arm: {"format": x.format.plain(), "layers": x.layers, "table_microseconds": _table_microseconds(base, x)}
         for arm, x in variants.items()
     }
-    show_results(workspace.finish(**results(arms, workspace.settings.evaluation.statistics), states=states))
+    found = results(arms, workspace.settings.evaluation.statistics) | ({"summary": summary} if summary else {})
+    show_results(workspace.finish(tables, **found, states=states))
 
 
 def require_repeat(first: Evidence, again: Evidence) -> None:

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from importlib import import_module
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -46,6 +47,9 @@ JOBS = {
     "calibrate": Job("calibrate", (*_RESUMABLE, "dry_run")),
     "evaluate": Job("evaluate", (*_RESUMABLE, "dry_run", "run")),
     "pretrain": Job("pretrain", _RESUMABLE),
+    "timed_continue": Job("timed_continue", (*_RESUMABLE, "parent.run")),
+    "replay_finetune": Job("replay_finetune", (*_RESUMABLE, "dry_run")),
+    "drafter": Job("drafter", _RESUMABLE),
     "generate": Job("generate", ("out", "dry_run", "run", "prompt", "prompts")),
     "import_adapter": Job("import_adapter", ("out",)),
     "audit": Job("audit", ("run", "trainer.devices", "trainer.num_nodes")),
@@ -60,6 +64,7 @@ class Request:
     config: dict[str, Any]
     program: list[str]
     overrides: list[str]
+    started: float = 0.0
 
     def settings(self) -> Settings:
         if self.config.get("job") not in JOBS:
@@ -79,14 +84,20 @@ class Request:
         return settings
 
 
+def job_module(job: str) -> ModuleType:
+    """It has `run`. One that trains has `rebuild` too, and may have `summary` and `dry_run`."""
+    return import_module(f"recall.jobs.{JOBS[job].module}")
+
+
 def run_job(request: Request) -> None:
     settings = request.settings()
     if settings.dry_run:  # for the device that is asked for, whether or not this machine has it
-        Plan.make(settings, torch.device(settings.trainer.device_type)).show()
+        plan = Plan.make(settings, torch.device(settings.trainer.device_type))
+        getattr(job_module(settings.job), "dry_run", Plan.show)(plan)
         return
-    with open_session(settings, request.program, request.overrides) as session:
+    with open_session(settings, request.program, request.overrides, request.started) as session:
         session.team.lead(lambda: check_out(settings))
-        import_module(f"recall.jobs.{JOBS[settings.job].module}").run(session)
+        job_module(settings.job).run(session)
 
 
 def complain(message: str) -> None:

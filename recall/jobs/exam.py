@@ -8,6 +8,7 @@ from torch import Tensor
 from recall.data.cases import Case, cases_sha256, make_cases
 from recall.data.corpus import Corpus
 from recall.data.suites import distance_cases, own_cases, unseen_form_cases
+from recall.data.tokens import Tokens
 from recall.data.windows import evaluation_windows, tokenize
 from recall.errors import InputError
 from recall.jobs.settings import Settings
@@ -21,7 +22,7 @@ def evaluation_cases(settings: Settings) -> list[Case]:
     return make_cases(settings.evaluation.split, split, settings.evaluation.samples)
 
 
-def _suites(settings: Settings, prose: Tensor, tokenizer: Tokenizer) -> list[Case]:
+def _suites(settings: Settings, prose: Tokens, tokenizer: Tokenizer) -> list[Case]:
     options, cases = settings.evaluation, []
     drawn = (options.split, getattr(settings.data.cases, options.split), options.suite_samples)
     if options.distances:
@@ -42,11 +43,15 @@ class Exam:
 
     @classmethod
     def prepare(cls, settings: Settings, corpus: Corpus, tokenizer: Tokenizer) -> "Exam":
-        options, tokens = settings.evaluation, tokenize(corpus.evaluation, tokenizer)
+        return cls.on(settings, tokenize(corpus.evaluation, tokenizer), corpus.split, tokenizer)
+
+    @classmethod
+    def on(cls, settings: Settings, tokens: Tokens, origin: str, tokenizer: Tokenizer) -> "Exam":
+        options = settings.evaluation
         least = min(options.window, settings.training.order.segment)
         if len(tokens) <= least:
             raise InputError(
-                f"the corpus is too short: its evaluation part ({corpus.split}) has {len(tokens)} tokens, "
+                f"the corpus is too short: its evaluation part ({origin}) has {len(tokens)} tokens, "
                 f"and more than {least} are needed"
             )
         cases, windows = evaluation_cases(settings), evaluation_windows(tokens, options.window, options.windows)

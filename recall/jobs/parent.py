@@ -9,15 +9,12 @@ from recall.evaluation.comparison import CONTROL
 from recall.jobs.calibrate import CALIBRATION
 from recall.jobs.session import Session
 from recall.jobs.settings import Settings
-from recall.jobs.stage import RECORD, Finished
+from recall.jobs.stage import PARENT, Finished, copy_listed
 from recall.jobs.workspace import REPORT, Workspace, finished_report
 from recall.models.export import ADAPTER, MANIFEST, open_export
 from recall.provenance.binding import Binding, describe, differences, under
-from recall.provenance.documents import read_bytes
-from recall.provenance.durable import write_bytes
 from recall.provenance.hashing import file_sha256
 
-PARENT = "parent"
 _FIXED = ("base", "tokenizer", "state")  # the adapter and the tables mean nothing without these
 _ON_REQUEST = ("data", "seed", "training", "trainer")
 _RECORDED = ("code", "numerics")  # the probe shows whether these matter
@@ -75,17 +72,7 @@ class Parent:
         return changes
 
     def copy_into(self, workspace: Workspace) -> Finished:
-        """The calibration and the last stage, so that the new run stands alone. Manifests go last."""
-
-        def copy() -> None:
-            for source, target, names in (
-                (self.root / CALIBRATION, CALIBRATION, [*open_export(self.root / CALIBRATION)["files"], MANIFEST]),
-                (self.stage.folder, PARENT, [*self.stage.record["files"], RECORD]),
-            ):
-                for name in names:
-                    write_bytes(workspace.root / target / name, read_bytes(source / name))
-
-        workspace.team.lead(copy)
-        copied = Finished(workspace.root / PARENT, self.stage.record)
-        copied.add_to(workspace)
-        return copied
+        """The calibration and the last stage."""
+        source = self.root / CALIBRATION
+        workspace.team.lead(lambda: copy_listed(source / MANIFEST, open_export(source), workspace.root / CALIBRATION))
+        return self.stage.copied_into(workspace, PARENT)

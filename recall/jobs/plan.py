@@ -105,8 +105,9 @@ class Plan:
             workspace = max(workspace, g.layers * kept + 2 * self._layer_bytes) + self._taught_bytes
         return int(_RUNTIME + self.weight_bytes + logits + workspace)
 
-    def require_memory(self, training: bool) -> None:
-        needed, free = self.needed_bytes(training), available_bytes(self.device)
+    def require_memory(self, training: bool, copies: int = 1) -> None:
+        """Of the weights, counting gradients and moments."""
+        needed, free = self.needed_bytes(training) + (copies - 1) * self.weight_bytes, available_bytes(self.device)
         if self.device.type == "cpu":
             needed *= self.settings.trainer.devices
         if self.settings.check_memory and needed > free:

@@ -1,74 +1,190 @@
-"""`+experiment=pretrain`: train a tokenizer and a small Mamba-2, store them in Hugging Face format, and score them."""
+"""`+experiment=pretrain`: train a Mamba-2 or a GPT from scratch, and its tokenizer unless one is given."""
 
-from copy import deepcopy
-from dataclasses import replace
+import hashlib
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
 
 import torch
+from torch import nn
 
-from recall.callbacks.finite_masters import FiniteMasters
-from recall.callbacks.provenance import Provenance
+from recall.callbacks.averaging import Averaging
+from recall.callbacks.measuring import Measuring
 from recall.data.episodes import word_fragments
 from recall.data.mixture import MixtureStream
+from recall.data.orders import Curriculum
+from recall.data.shards import read_shards
+from recall.data.tasks import case_pairs, encode_pairs
 from recall.data.vocabulary import train_tokenizer
-from recall.data.windows import tokenize
+from recall.data.windows import pieces
 from recall.display import say
 from recall.errors import InputError
 from recall.jobs.arms import report_arms
-from recall.jobs.exam import Exam
+from recall.jobs.exam import Exam, evaluation_cases
+from recall.jobs.language import Prose, averaged, overflow_rule, score, validator
 from recall.jobs.session import Session
-from recall.jobs.stage import Training, run_stage
+from recall.jobs.settings import Settings
+from recall.jobs.stage import KEPT, Finished, Rebuild, Training, run_stage
 from recall.jobs.study import open_corpus
 from recall.jobs.workspace import open_workspace
-from recall.models.base import load_base
+from recall.models.base import find_tokenizer, load_base
+from recall.models.gpt import Gpt
 from recall.models.initialization import fresh_model
-from recall.models.loaders import huggingface
+from recall.models.language import LanguageModel, NextButOne, write_model
+from recall.models.loaders.huggingface import WEIGHTS
 from recall.models.source import Source
-from recall.models.tokenizer import JsonTokenizer
+from recall.models.tensors import AUXILIARY
+from recall.models.tokenizer import JsonTokenizer, open_tokenizer
 from recall.provenance.binding import Binding, flatten
-from recall.provenance.hashing import data_sha256, tensors_sha256
-from recall.training.pretrain import Pretraining
-from recall.training.progress import Lineage
-from recall.training.recipe import Stage
+from recall.provenance.documents import Document
+from recall.provenance.hashing import file_sha256, require_pin
+from recall.reports.tables import figures_table
+from recall.training.muon import Muon
+from recall.training.optimizers import QKV
+from recall.training.pretrain import Pretraining, PretrainSettings
+from recall.training.recipe import Hook
+from recall.training.stage import Stage
+
+NAME = "pretrain"
 
 
-def prepare(session: Session) -> tuple[Training, Exam]:
-    settings, options = session.settings, session.settings.pretrain
-    if session.gave("model.source", "model.tokenizer", "state"):
-        raise InputError("pretrain makes a new base on an exact state; its shape is pretrain.geometry")
-    if options.geometry.inner % options.geometry.d_model:
+def _given_tokenizer(name: str) -> JsonTokenizer:
+    tokenizer = open_tokenizer(find_tokenizer(name)[0])
+    if not isinstance(tokenizer, JsonTokenizer):
+        raise InputError(f"pretraining needs a tokenizer.json, and {name} is a SentencePiece model")
+    return tokenizer
+
+
+def _read_data(settings: Settings) -> tuple[Prose, JsonTokenizer, Binding]:
+    source, manifest = settings.pretrain.data, None
+    if source.manifest is not None:
+        manifest = file_sha256(Path(source.manifest).expanduser())
+        require_pin("pretrain.data.manifest_sha256", source.manifest_sha256, manifest)
+    tokenizer = None if settings.model.tokenizer is None else _given_tokenizer(settings.model.tokenizer)
+    if source.train is None:
+        corpus = open_corpus(settings, source.train_only)
+        require_pin("pretrain.data.corpus_sha256", source.corpus_sha256, sha256 := corpus.train.sha256)
+        words = (piece for document in corpus.train.documents for _, piece in pieces(document()))
+        tokenizer = tokenizer or JsonTokenizer(train_tokenizer(words, settings.pretrain.geometry.vocabulary).to_str())
+        prose = Prose.of(corpus, tokenizer)
+    else:
+        if tokenizer is None or settings.data.prose is not None:
+            raise InputError("shards go with model.tokenizer=, the tokenizer that made them, and without data.prose=")
+        train, files = read_shards(source.train, tokenizer.size)
+        require_pin("pretrain.data.corpus_sha256", source.corpus_sha256, sha256 := train.sha256)
+        held, more = (None, {}) if source.train_only else read_shards(str(source.validation), tokenizer.size)
+        if twins := [path for path, each in more.items() if each in files.values()]:
+            raise InputError(f"{twins[0]} is among the train shards too, which would flatter the validation loss")
+        prose = Prose(train, held, files | more)
+    say(f"Corpus: {len(prose.train):,} training tokens, SHA-256 {sha256}.")
+    hashes = {"tokenizer": hashlib.sha256(tokenizer.serialized()).hexdigest(), "data.manifest": manifest}
+    return prose, tokenizer, hashes | {"data.corpus": sha256} | prose.binding("data.tokens")
+
+
+def with_auxiliary(model: LanguageModel, options: PretrainSettings, seed: int) -> LanguageModel:
+    """Drawn after the model and apart from it, so the model's own weights are the same without it."""
+    if options.loss.next_but_one.weight:
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(seed + 1)
+            model.add_module(AUXILIARY, NextButOne(model).to(model.head.device))
+    return model
+
+
+def _fresh(options: PretrainSettings, seed: int, tokenizer: JsonTokenizer, prose: Prose) -> LanguageModel:
+    model: LanguageModel
+    if options.gpt is None:
+        numbers = [token for token in range(tokenizer.size) if tokenizer.decode([token]).strip().isdecimal()]
+        model = fresh_model(replace(options.geometry, vocabulary=tokenizer.size), seed, options.start, numbers)
+    else:
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(seed)
+            model = Gpt(options.gpt, tokenizer.size)
+    if options.loss.unigram_bias is not None:
+        counts = sum((x.bincount(minlength=tokenizer.size) for x in prose.train.chunks()), torch.tensor(1)).double()
+        model.head_bias = nn.Parameter((counts / counts.sum()).log().float())
+    return with_auxiliary(model, options, seed)
+
+
+def _watchers(settings: Settings, prose: Prose, tokenizer: JsonTokenizer) -> Callable[[Path], list[Hook]]:
+    options, validate = settings.pretrain, validator(prose.validation, settings.pretrain.validation)
+    cases = encode_pairs(case_pairs(evaluation_cases(settings)), tokenizer, [], 2**20)
+
+    def measure(recipe: Pretraining) -> dict[str, float]:
+        done, measured = recipe.progress.updates, validate(recipe)
+        if done in options.muon.diagnose and isinstance(muon := recipe.rules[0], Muon):
+            measured |= muon.diagnose(QKV)
+        if done == recipe.stop_at and settings.job == NAME:
+            measured["recall"] = score(recipe, [cases[index] for index in range(len(cases))]).accuracy
+        return measured
+
+    ema, first = options.validation.ema, math.ceil(options.validation.ema_start * options.schedule.updates)
+    return lambda folder: [*([] if ema is None else [Averaging(ema, first)]), Measuring(measure)]
+
+
+@dataclass(frozen=True)
+class Prepared:
+    training: Training
+    prose: Prose
+    tokenizer: JsonTokenizer
+
+
+def prepare(session: Session) -> Prepared:
+    settings, options, mixture = session.settings, session.settings.pretrain, session.settings.pretrain.mixture
+    if options.gpt is None and options.geometry.inner % options.geometry.d_model:
         raise InputError("pretrain.geometry: heads * head_dim must be a multiple of d_model, as transformers requires")
-    corpus = open_corpus(settings)
-    tokenizer = JsonTokenizer(train_tokenizer(corpus.train, options.geometry.vocabulary).to_str())
-    prose = tokenize(corpus.train, tokenizer)
-    if len(prose) <= options.mixture.prose_tokens:
-        raise InputError(f"the corpus is too short: {len(prose)} training tokens do not fill one row")
-    exam = Exam.prepare(settings, corpus, tokenizer)
-    geometry = replace(options.geometry, vocabulary=tokenizer.size)  # a small corpus may give fewer tokens
-    numbers = [token for token in range(tokenizer.size) if tokenizer.decode([token]).isdecimal()]
-    stream = MixtureStream(
-        options.mixture, settings.seed, options.schedule.updates, prose, tokenizer, word_fragments(tokenizer)
+    prose, tokenizer, binding = _read_data(settings)
+    if len(prose.train) <= mixture.prose_tokens:
+        raise InputError(f"the corpus is too short: {len(prose.train)} training tokens do not fill one row")
+    growth = mixture.model_dump(include={"first_records", "last_records", "ramp"})
+    order = Curriculum(seed=settings.seed, updates=options.schedule.updates, **growth)
+    stream = MixtureStream(mixture, order, options.accumulate, prose.train, tokenizer, word_fragments(tokenizer))
+    bound = options.model_dump(mode="json", exclude={"data"})  # its files may move
+    binding |= flatten({NAME: bound, "seed": settings.seed}) | session.numerics()
+    rule = overflow_rule(settings, options.precision == "fp16")
+    stage = Stage.bound(NAME, binding, options.schedule, order, options.clip, **rule)
+
+    def build() -> Pretraining:
+        model = _fresh(options, settings.seed, tokenizer, prose).to(session.team.device)
+        return Pretraining(stage, stream, model, options, session.team)
+
+    def export(recipe: Pretraining, folder: Path) -> None:
+        write_model(folder, recipe.model, tokenizer)
+        if recipe.averages:
+            write_model(folder.parent / KEPT / "ema", averaged(recipe), tokenizer)
+
+    watchers = _watchers(settings, prose, tokenizer)
+    return Prepared(
+        Training(stage, build, lambda _: prose.guards({}), export, WEIGHTS, None, watchers), prose, tokenizer
     )
 
-    def data() -> Binding:
-        return {"tokenizer": data_sha256(tokenizer.backend.to_str()), "data.prose.tokens": tensors_sha256({"": prose})}
 
-    initial = fresh_model(geometry, settings.seed, options.start, numbers)
-    say(f"Model: {sum(p.numel() for p in initial.parameters()):,} parameters. Prose: {len(prose):,} training tokens.")
-    binding = data() | flatten({"pretrain": options.plain(), "seed": settings.seed}) | session.numerics()
-    stage = Stage("pretrain", binding, options.schedule, Lineage(), options.clip, scaler=None)
-    training = Training(
-        stage,
-        lambda: Pretraining(stage, stream, deepcopy(initial), options, session.team),
-        lambda export: [Provenance({}, data), FiniteMasters(torch.float32)],
-        lambda recipe, folder: huggingface.write(folder, recipe.model, tokenizer),
-        "model.safetensors",
-    )
-    return training, exam
+def rebuild(session: Session, root: Path) -> Rebuild:
+    return lambda stage, parent: prepare(session).training
+
+
+def summary(root: Path, settings: Settings, stages: list[Finished]) -> Document:
+    (stage,) = stages
+    last: dict[str, Any] = {name: x for name, x in stage.notes.measurements[-1].items() if name != "update"}
+    return {"targets": stage.record["totals"]["targets"], **last, "training_seconds": stage.training_seconds}
 
 
 def run(session: Session) -> None:
-    training, exam = prepare(session)
-    with open_workspace(session, training.stage.binding | exam.binding) as workspace:
-        export = run_stage(workspace, training).export
-        report_arms(workspace, load_base(Source(export), session.team.device), exam, {})
-        say(f"Use it with: model.source={export}")
+    settings = session.settings
+    if session.gave("model.source", "state") or "model" in session.given:
+        raise InputError("pretrain makes a new base on an exact state; its shape is pretrain.geometry or pretrain.gpt")
+    prepared, exam = prepare(session), None
+    if settings.pretrain.gpt is None and (held := prepared.prose.validation) is not None:
+        exam = Exam.on(settings, held, "the validation data", prepared.tokenizer)
+    scored = exam.binding if exam else flatten({"evaluation": settings.evaluation.plain()})
+    with open_workspace(session, prepared.training.stage.binding | scored) as workspace:
+        stage = run_stage(workspace, prepared.training)
+        figures = summary(workspace.root, settings, [stage])
+        tables = [figures_table("Pretraining", figures)]
+        if exam is None:
+            workspace.finish(tables, summary=figures)
+        else:
+            report_arms(workspace, load_base(Source(stage.export), session.team.device), exam, {}, tables, figures)
+        if settings.pretrain.gpt is None:
+            say(f"Use it with: model.source={stage.export}")

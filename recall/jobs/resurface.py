@@ -1,16 +1,18 @@
 """`+experiment=resurface`, `resurface_more` and `resurface_best`: calibrate, train the adapter, score it all."""
 
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from recall.display import say
 from recall.evaluation.comparison import CONTROL
 from recall.jobs.adapter_stage import NEXT, AdapterProtocol
 from recall.jobs.arms import report_arms
-from recall.jobs.calibrate import Calibration
-from recall.jobs.parent import PARENT, Parent
+from recall.jobs.calibrate import CALIBRATION, Calibration
+from recall.jobs.earlier import Earlier
+from recall.jobs.parent import Parent
 from recall.jobs.session import Session
-from recall.jobs.stage import Finished, run_stage
+from recall.jobs.stage import PARENT, Finished, Rebuild, Training, run_stage
 from recall.jobs.workspace import Workspace, open_workspace
 from recall.provenance.binding import describe, flatten
 
@@ -38,6 +40,18 @@ def run(session: Session) -> None:
         workspace.exports |= {arm: stage.export.relative_to(workspace.root).as_posix() for arm, stage in arms.items()}
         exports = {arm: workspace.root / folder for arm, folder in workspace.exports.items()}
         report_arms(workspace, study.base, study.exam, exports)
+
+
+def rebuild(session: Session, root: Path) -> Rebuild:
+    located = Earlier.open(str(root)).adopt(session).settings.model
+    model = session.settings.model.model_copy(update=located.model_dump(include={"source", "revision", "tokenizer"}))
+    protocol = AdapterProtocol.prepare(session.with_settings(session.settings.model_copy(update={"model": model})))
+
+    def training(stage: Finished, parent: Finished | None) -> Training:
+        own = protocol if stage.record["name"] == stage.folder.name else protocol.control()
+        return own.training(stage.folder.parent / CALIBRATION, parent, stage.record["binding"]["parent.changed"])
+
+    return training
 
 
 def _train(

@@ -8,12 +8,23 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 from recall.data.cases import Split
 from recall.data.corpus import Dataset
 from recall.evaluation.comparison import Statistics
+from recall.jobs.recipe_settings import DrafterSettings, TimedSettings
 from recall.models.geometry import Geometry
 from recall.schema import Schema
 from recall.state.presets import StatePreset
 from recall.training.pretrain import PretrainSettings
+from recall.training.replay import FinetuneSettings
 from recall.training.resurface import TrainingSettings
 
+# Paths and prompts, which the command line takes as typed.
+TEXT_KEYS = (
+    *("out", "run", "parent.run", "prompt", "prompts", "data.prose", "model.source", "model.revision"),
+    *("model.tokenizer", "published.adapter", "published.calibration", "calibration.prompts", "evaluation.own_cases"),
+    *(f"pretrain.data.{name}" for name in ("train", "validation", "manifest", "corpus_sha256", "manifest_sha256")),
+    *(f"timed_continue.{name}" for name in ("train", "validation", "until", "parent_sha256")),
+    *(f"replay_finetune.{name}" for name in ("pairs", "validation", "pairs_sha256")),
+    *(f"drafter.{name}" for name in ("model", "prompts", "targets", "start", "plan", "receipts")),
+)
 Factors = tuple[NonNegativeFloat, NonNegativeFloat]  # of the rates, at a stage's first and last update
 
 
@@ -172,6 +183,7 @@ class Settings(Schema):
     check_memory: bool
     control: bool
     report_html: bool
+    max_skips: PositiveInt
     trainer: TrainerSettings
     checkpoint: CheckpointSettings
     model: ModelSettings
@@ -182,6 +194,9 @@ class Settings(Schema):
     stages: Stages
     evaluation: EvaluationSettings
     pretrain: PretrainSettings
+    timed_continue: TimedSettings
+    replay_finetune: FinetuneSettings
+    drafter: DrafterSettings
     prompt: str | None
     prompts: str | None
     generate: GenerateSettings

@@ -1,5 +1,6 @@
 """Running one stage of any recipe: smoke run, start or resume, guards, export, and the stage's record."""
 
+import math
 import shutil
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
@@ -20,14 +21,23 @@ from recall.display import say
 from recall.errors import ProofError
 from recall.jobs.workspace import Workspace
 from recall.provenance.binding import describe, differences
-from recall.provenance.documents import Document, read_manifest, write_manifest
-from recall.provenance.durable import writing
+from recall.provenance.documents import Document, read_bytes, read_manifest, read_rows, write_manifest
+from recall.provenance.durable import write_bytes, writing
 from recall.training.checkpoint import Checkpoint, checkpoint_path, saved_checkpoints
 from recall.training.fit import fit
+from recall.training.notes import Notes
 from recall.training.progress import Lineage
-from recall.training.recipe import Hook, Recipe, Stage
+from recall.training.recipe import Hook, Recipe
+from recall.training.stage import Stage
 
-RECORD, EXPORT = "stage.json", "export"
+RECORD, EXPORT, KEPT = "stage.json", "export", "kept"
+PARENT = "parent"  # the folder of a copy of the stage that a run continues
+
+
+def copy_listed(path: Path, manifest: Document, target: Path) -> None:
+    """A manifest's files, and then the manifest."""
+    for name in (*manifest["files"], path.name):
+        write_bytes(target / name, read_bytes(path.parent / name))
 
 
 @dataclass(frozen=True)
@@ -58,9 +68,25 @@ class Finished:
         return self.export / str(self.record["masters_file"])
 
     @property
+    def notes(self) -> Notes:
+        return Notes(**self.record.get("notes", {}))
+
+    @property
+    def training_seconds(self) -> float:
+        """Of the attempts alone: the clock stops for measuring and saving."""
+        return math.fsum(row["seconds"] for row in read_rows(self.folder / JOURNAL))
+
+    @property
     def lineage(self) -> Lineage:
         """What a stage that continues this one inherits."""
         return Lineage([*self.record["lineage"]["ancestors"], self.files[self.checkpoint]], self.record["totals"])
+
+    def copied_into(self, workspace: Workspace, name: str) -> "Finished":
+        """So that a run which continues it stands alone."""
+        workspace.team.lead(lambda: copy_listed(self.folder / RECORD, self.record, workspace.root / name))
+        copied = Finished(workspace.root / name, self.record)
+        copied.add_to(workspace)
+        return copied
 
     def add_to(self, workspace: Workspace) -> None:
         workspace.keep(self.folder / RECORD, self.record)
@@ -78,6 +104,7 @@ class Training:
     export: Callable[[Any, Path], None]
     masters_file: str  # within the export
     parent: Finished | None = None
+    watchers: Callable[[Path], list[Hook]] = lambda folder: []  # given the stage's folder; a smoke run has none
 
     def recipe(self, resumed: Checkpoint | None = None) -> Recipe[Any]:
         recipe = self.build()
@@ -86,6 +113,9 @@ class Training:
         elif self.parent is not None:
             Checkpoint.read(self.parent.checkpoint).continue_in(recipe)
         return recipe
+
+
+Rebuild = Callable[[Finished, Finished | None], Training]  # from a stored stage, and the one before it
 
 
 def run_stage(workspace: Workspace, training: Training) -> Finished:
@@ -137,6 +167,8 @@ def _train(workspace: Workspace, training: Training, folder: Path, latest: Path 
         "name": stage.name,
         "progress": asdict(recipe.progress),
         "schedule": stage.schedule.plain(),
+        "rates": recipe.rates,
+        "notes": asdict(recipe.notes),
         "lineage": asdict(stage.lineage),
         "totals": recipe.totals(),
         "masters_file": training.masters_file,
@@ -144,9 +176,12 @@ def _train(workspace: Workspace, training: Training, folder: Path, latest: Path 
         "binding": stage.binding,
     }
     files = [folder / JOURNAL, checkpoint_path(folder, recipe.progress.updates)]
-    workspace.team.lead(
-        lambda: write_manifest(folder / RECORD, "stage", record, [*files, *(folder / EXPORT).glob("[!.]*")])
-    )
+
+    def write() -> None:
+        models = [folder / EXPORT, *(path for path in (folder / KEPT).glob("*") if not path.is_symlink())]
+        write_manifest(folder / RECORD, "stage", record, [*files, *(x for each in models for x in each.glob("[!.]*"))])
+
+    workspace.team.lead(write)
 
 
 def stage_hooks(workspace: Workspace, training: Training, recipe: Recipe[Any], root: Path) -> list[Hook]:
@@ -156,7 +191,8 @@ def stage_hooks(workspace: Workspace, training: Training, recipe: Recipe[Any], r
     if workspace.team.leads:
         recorders = [Journal(folder), Scalars(root / "tensorboard", folder / JOURNAL, options.log_every_n_steps)]
         recorders += [ProgressBar()] if options.enable_progress_bar else []
-    return [Stopping(workspace.stop, saving), *recorders, *_guarded(training, recipe, folder, saving)]
+    guarded = _guarded(training, recipe, folder, saving)
+    return [Stopping(workspace.stop, saving), *recorders, *guarded, *training.watchers(folder)]
 
 
 def _saving(workspace: Workspace, folder: Path) -> Saving:
@@ -177,7 +213,7 @@ def _guarded(training: Training, recipe: Recipe[Any], folder: Path, saving: Savi
 def _smoke_run(workspace: Workspace, training: Training) -> dict[str, Any]:
     """One update under every guard, in a folder that is thrown away."""
     folder, recipe = workspace.root / ".smoke", training.recipe()
-    recipe.stop_at, saving = 1, _saving(workspace, folder)
+    recipe.limit, saving = 1, _saving(workspace, folder)
     try:
         hooks = [Stopping(workspace.stop, saving), *_guarded(training, recipe, folder, saving)]
         fit(recipe, hooks, workspace.settings.trainer.num_nodes)

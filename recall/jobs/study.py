@@ -6,39 +6,41 @@ from typing import Any
 from torch import Tensor
 
 from recall.data.corpus import Corpus, read_corpus
+from recall.data.tokens import Tokens
 from recall.data.windows import tokenize, training_windows
 from recall.display import say
 from recall.errors import InputError
 from recall.jobs.exam import Exam
 from recall.jobs.plan import Plan
 from recall.jobs.session import Session
-from recall.jobs.settings import Settings
+from recall.jobs.settings import ModelSettings, Settings
 from recall.models.base import Base, load_base
+from recall.models.geometry import Geometry
 from recall.models.source import Source
 from recall.provenance.binding import Binding, describe, differences, flatten
 from recall.provenance.hashing import tensors_sha256
 from recall.state.formats import StateFormat
 
 
-def open_base(session: Session, training: bool = False) -> Base:
+def open_base(session: Session, training: bool = False, copies: int = 1) -> Base:
     """Refuses a base that does not fit in memory, or is not the one that its preset pins."""
     model = session.settings.model
-    Plan.make(session.settings, session.team.device).require_memory(training)
+    Plan.make(session.settings, session.team.device).require_memory(training, copies)
     base = load_base(Source(model.source, model.revision), session.team.device, model.dtype, model.tokenizer)
-    pinned: dict[str, Any] = model.model_dump(include={"geometry", "weights_sha256", "tokenizer_sha256"})
-    found = {
-        "geometry": asdict(base.model.geometry),
-        "weights_sha256": base.weights_sha256,
-        "tokenizer_sha256": base.tokenizer_sha256,
-    }
-    given = [key for key, value in pinned.items() if value is not None]
-    if changes := differences(*(flatten({key: side[key] for key in given}, "model.") for side in (pinned, found))):
-        raise InputError(f"{model.source} is not the model that its preset describes: {describe(changes)}")
+    require_preset(model, base.model.geometry, base.weights_sha256, base.tokenizer_sha256)
     return base
 
 
-def open_corpus(settings: Settings) -> Corpus:
-    corpus = read_corpus(settings.data.prose, settings.model.dataset)
+def require_preset(model: ModelSettings, geometry: Geometry, weights: str, tokenizer: str) -> None:
+    pinned: dict[str, Any] = model.model_dump(include={"geometry", "weights_sha256", "tokenizer_sha256"})
+    found = {"geometry": asdict(geometry), "weights_sha256": weights, "tokenizer_sha256": tokenizer}
+    given = [key for key, value in pinned.items() if value is not None]
+    if changes := differences(*(flatten({key: side[key] for key in given}, "model.") for side in (pinned, found))):
+        raise InputError(f"{model.source} is not the model that its preset describes: {describe(changes)}")
+
+
+def open_corpus(settings: Settings, train_only: bool = False) -> Corpus:
+    corpus = read_corpus(settings.data.prose, settings.model.dataset, train_only)
     if corpus.repeats:
         say(f"{corpus.repeats} training line(s) also stand in the evaluation text, and are left out of training.")
     return corpus
@@ -50,13 +52,15 @@ class Study:
     format: StateFormat
     windows: Tensor  # of training prose
     exam: Exam
+    prose: Tokens  # all of the training text
+    held_out: Tokens
     binding: Binding  # without the exam's, which a continuation is free to change
 
     @classmethod
-    def prepare(cls, session: Session, training: bool = False) -> "Study":
+    def prepare(cls, session: Session, training: bool = False, copies: int = 1) -> "Study":
         settings, data = session.settings, session.settings.data
         corpus = open_corpus(settings)
-        base = open_base(session, training)
+        base = open_base(session, training, copies)
         format = settings.state.format(base.model.geometry.state_size)
         tokens = tokenize(corpus.train, base.tokenizer)
         windows = training_windows(tokens, data.window, data.windows)
@@ -66,7 +70,8 @@ class Study:
                 f"{settings.calibration.windows * data.window:,} ({settings.calibration.windows} windows of "
                 f"{data.window}) are needed"
             )
-        exam = Exam.prepare(settings, corpus, base.tokenizer)
+        held_out = tokenize(corpus.evaluation, base.tokenizer)
+        exam = Exam.on(settings, held_out, corpus.split, base.tokenizer)
         fewer = f" (the corpus is too small for {data.windows})" if len(windows) < data.windows else ""
         say(f"Prose: {len(windows)} training windows{fewer}; {len(exam.windows)} for evaluation, from {corpus.split}.")
         binding = {
@@ -75,7 +80,8 @@ class Study:
             "state": format.plain() | ({"layers": settings.state.plain()["layers"]} if settings.state.layers else {}),
             "data.prose": {"text": corpus.sha256, "count": len(windows), "length": data.window},
         }
-        return cls(base, format, windows, exam, flatten(binding) | windows_binding(windows) | session.numerics())
+        bound = flatten(binding) | windows_binding(windows) | session.numerics()
+        return cls(base, format, windows, exam, tokens, held_out, bound)
 
 
 def windows_binding(windows: Tensor) -> Binding:

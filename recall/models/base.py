@@ -2,6 +2,7 @@
 
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,7 +14,7 @@ from recall.models.mamba2 import Mamba2
 from recall.models.source import Source
 from recall.models.tensors import assign, check_names_and_shapes
 from recall.models.tokenizer import Tokenizer, open_tokenizer
-from recall.provenance.hashing import data_sha256, file_sha256
+from recall.provenance.hashing import data_sha256, file_sha256, joint_sha256
 
 DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
 
@@ -37,9 +38,7 @@ class Base:
 
     @property
     def weights_sha256(self) -> str:
-        """What `sha256sum` gives for a single file of weights; for shards, the hash of their hashes."""
-        hashes = list(self.weight_files.values())
-        return hashes[0] if len(hashes) == 1 else data_sha256(hashes)
+        return joint_sha256(self.weight_files.values())
 
     @property
     def files(self) -> dict[Path, str]:
@@ -80,36 +79,49 @@ def compute_dtype(name: str, device: torch.device) -> torch.dtype:
     return DTYPES[name]
 
 
-def load_base(source: Source, device: torch.device, dtype: str = "auto", tokenizer: str | None = None) -> Base:
-    """`tokenizer` replaces the base's own: a file, or a folder or hub id that has a tokenizer.json."""
-    layout = describe(source)
-    if tokenizer is None:
-        tokenizer_file = layout.tokenizer()
-    elif Path(tokenizer).is_file():
-        tokenizer_file = Path(tokenizer).absolute()
-        tokenizer = str(tokenizer_file)
-    else:
-        place = Source(tokenizer)
-        tokenizer_file, tokenizer = place.require("tokenizer.json"), place.name
-    text = open_tokenizer(tokenizer_file)
+def find_tokenizer(name: str) -> tuple[Path, str]:
+    """From a file, or a folder or hub id that has a tokenizer.json. Also returns a name that works from anywhere."""
+    if Path(name).is_file():
+        return Path(name).absolute(), str(Path(name).absolute())
+    place = Source(name)
+    return place.require("tokenizer.json"), place.name
+
+
+class Vocabulary(NamedTuple):
+    tokenizer: Tokenizer
+    eos: tuple[int, ...]
+    file: Path
+    replacement: str | None
+
+
+def open_vocabulary(layout: Layout, tokenizer: str | None) -> Vocabulary:
+    """`tokenizer` replaces the base's own."""
+    file, name = (layout.tokenizer(), None) if tokenizer is None else find_tokenizer(tokenizer)
+    text = open_tokenizer(file)
     if text.size > layout.geometry.vocabulary:
-        raise InputError(f"{tokenizer_file} has {text.size} tokens, more than the model's {layout.geometry.vocabulary}")
-    model, paths = _load_weights(layout, source.name, device, compute_dtype(dtype, device))
+        raise InputError(f"{file} has {text.size} tokens, more than the model's {layout.geometry.vocabulary}")
     eos = layout.eos if layout.eos is not None and tokenizer is None else (text.eos,)
+    return Vocabulary(text, tuple(token for token in eos if token is not None), file, name)
+
+
+def load_base(source: Source, device: torch.device, dtype: str = "auto", tokenizer: str | None = None) -> Base:
+    layout = describe(source)
+    words = open_vocabulary(layout, tokenizer)
+    model, paths = _load_weights(layout, source.name, device, compute_dtype(dtype, device))
     return Base(
         model,
-        text,
-        eos=tuple(token for token in eos if token is not None),
-        origin={"source": source.name, "revision": source.revision, "tokenizer": tokenizer},
+        words.tokenizer,
+        words.eos,
+        origin={"source": source.name, "revision": source.revision, "tokenizer": words.replacement},
         weight_files={path: file_sha256(path) for path in paths},
-        tokenizer_file=tokenizer_file,
-        tokenizer_sha256=file_sha256(tokenizer_file),
+        tokenizer_file=words.file,
+        tokenizer_sha256=file_sha256(words.file),
     )
 
 
 def _load_weights(layout: Layout, name: str, device: torch.device, dtype: torch.dtype) -> tuple[Mamba2, list[Path]]:
     with torch.device("meta"):
-        model = Mamba2(layout.geometry)
+        model = Mamba2(layout.geometry, layout.head_bias)
     stored, paths = layout.read()
     head, embedding = layout.stored_name(HEAD), layout.stored_name(EMBEDDING)
     if layout.geometry.tied and {head, embedding} <= stored.keys():

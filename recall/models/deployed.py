@@ -15,6 +15,7 @@ from recall.models.cache import Cache
 from recall.models.export import ADAPTER, MANIFEST, open_export, read_export, trained_dtype
 from recall.models.generation import Sampling, generate, length_sorted_batches, prefill
 from recall.models.source import Source
+from recall.models.speculation import require_same_tokenizer, speculate
 from recall.models.variant import Variant
 from recall.state.calibration import identity_tables
 from recall.state.formats import StateFormat, Tiers
@@ -102,8 +103,12 @@ class Model:
         top_p: float = 1.0,
         seed: int = 0,
         batch_size: int = 32,
+        draft: "Model | None" = None,
     ) -> list[str]:
-        """The text that follows each prompt, up to EOS. Greedy, unless `temperature` is above 0."""
+        """The text that follows each prompt, up to EOS. Greedy, unless `temperature` is above 0.
+
+        With a `draft` model it is the same greedy text, found by speculative decoding.
+        """
         if isinstance(prompts, str):
             raise InputError("prompts must be a list of strings; put a single prompt in a list")
         _require_count("max_new_tokens", max_new_tokens, 0)
@@ -115,6 +120,12 @@ class Model:
             encoded.append(self.encode(prompt))
             if not encoded[-1]:
                 raise InputError(f"prompt {number} is empty")
+        if draft is not None:
+            if temperature:
+                raise InputError("speculative decoding is greedy, so draft= cannot go with a temperature")
+            require_same_tokenizer(self._base, draft._base)
+            pair = (self._base, self._variant), (draft._base, draft._variant)
+            return [self._base.tokenizer.continuation(x, speculate(*pair, x, max_new_tokens).tokens) for x in encoded]
         outputs: dict[int, str] = {}
         for batch in length_sorted_batches(encoded, batch_size):
             texts = generate(self._base, self._variant, [encoded[i] for i in batch], max_new_tokens, sampling)

@@ -3,17 +3,21 @@
 A calibration is stored the same way, without an adapter.
 """
 
+from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
+from typing import TypeVar
 
 import torch
 from safetensors.torch import save
+from torch import Tensor
 
 from recall.errors import InputError
 from recall.models.adapter import Adapter
 from recall.models.base import Base
 from recall.models.geometry import Geometry
-from recall.models.tensors import read_safetensors
+from recall.models.lora import Confidence, Lora
+from recall.models.tensors import exported_part, read_safetensors
 from recall.models.variant import Variant
 from recall.provenance.binding import Binding
 from recall.provenance.documents import Document, read_manifest, write_manifest
@@ -22,13 +26,19 @@ from recall.state.allotment import checked_layers
 from recall.state.calibration import checked_tables, table_name
 from recall.state.formats import StateFormat
 
+Module = TypeVar("Module")
+
 MANIFEST, ADAPTER, TABLES = "manifest.json", "adapter.safetensors", "tables.safetensors"
+LORA, CONFIDENCE = "lora.safetensors", "confidence.safetensors"
 
 
 def write_export(folder: Path, base: Base, variant: Variant, binding: Binding) -> None:
     files = {}
     if variant.adapter is not None:
         files[folder / ADAPTER] = save(variant.adapter.exported())
+    for name, module in ((LORA, variant.lora), (CONFIDENCE, variant.confidence)):
+        if module is not None:
+            files[folder / name] = save(exported_part(module.state_dict()))
     if variant.tables is not None:
         files[folder / TABLES] = save({table_name(variant.tables): variant.tables.cpu()})
     for path, data in files.items():
@@ -71,14 +81,18 @@ def read_export(folder: Path, base: Base) -> Variant:
 
 def read_variant(folder: Path, manifest: Document, device: torch.device) -> Variant:
     geometry = Geometry(**manifest["geometry"])
-    tables = adapter = None
+
+    def module(name: str, frozen: Callable[[Geometry, dict[str, Tensor], str], Module]) -> Module | None:
+        if name not in manifest["files"]:
+            return None
+        tensors = {key: x.to(device, copy=True) for key, x in read_safetensors(folder / name).items()}
+        return frozen(geometry, tensors, str(folder / name))
+
+    tables = None
     if TABLES in manifest["files"]:
         stored = next(iter(read_safetensors(folder / TABLES).values()), None)
         tables = checked_tables(stored, geometry.table_shape, str(folder / TABLES)).to(device, copy=True)
-    if ADAPTER in manifest["files"]:
-        tensors = {name: x.to(device, copy=True) for name, x in read_safetensors(folder / ADAPTER).items()}
-        adapter = Adapter.frozen(geometry, tensors, str(folder / ADAPTER))
     format = StateFormat(**manifest["state"])
-    return Variant(
-        format, tables, adapter, checked_layers(manifest.get("layers"), format, geometry.layers, str(folder))
-    )
+    layers = checked_layers(manifest.get("layers"), format, geometry.layers, str(folder))
+    adapter, lora = module(ADAPTER, Adapter.frozen), module(LORA, Lora.frozen)
+    return Variant(format, tables, adapter, layers, lora, module(CONFIDENCE, Confidence.frozen))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import islice
 
 import torch
 from torch import Tensor
@@ -63,28 +64,37 @@ def generate(
 
 
 @torch.no_grad()
-def generate_ids(
-    base: Base, variant: Variant, prompts: list[list[int]], max_new_tokens: int, sampling: Sampling
-) -> list[list[int]]:
-    """What follows each prompt of one batch, up to but not including EOS."""
+def decode(
+    base: Base, variant: Variant, prompts: list[list[int]], sampling: Sampling
+) -> Iterator[tuple[Tensor, list[int]]]:
+    """Without end: the logits [batch, tokenizer's size] for each next token, and the tokens chosen from them."""
     model, longest = base.model, max(map(len, prompts))
     device = model.head.device
     ids = torch.tensor([[0] * (longest - len(prompt)) + prompt for prompt in prompts], device=device)
     padding = torch.tensor([longest - len(prompt) for prompt in prompts], device=device)
     mask = torch.arange(longest, device=device) >= padding[:, None] if padding.any() else None
     cache, choose = model.new_cache(variant, len(prompts), longest - padding), sampling.chooser(prompts)
-    outputs: list[list[int]] = [[] for _ in prompts]
-    running = set(range(len(prompts)))
-    for _ in range(max_new_tokens):
+    while True:
         for hidden in prefill(model, variant, ids, cache, mask):
             last = hidden[:, -1]
-        tokens = choose(model.logits(last)[:, : base.tokenizer.size])  # the head may have padding rows
+        logits = model.logits(last)[:, : base.tokenizer.size]  # the head may have padding rows
+        tokens = choose(logits)
+        yield logits, tokens
+        ids, mask = torch.tensor(tokens, device=device)[:, None], None
+
+
+def generate_ids(
+    base: Base, variant: Variant, prompts: list[list[int]], max_new_tokens: int, sampling: Sampling
+) -> list[list[int]]:
+    """What follows each prompt of one batch, up to but not including EOS."""
+    outputs: list[list[int]] = [[] for _ in prompts]
+    running = set(range(len(prompts)))
+    for _, tokens in islice(decode(base, variant, prompts, sampling), max_new_tokens):
         running -= {row for row in running if tokens[row] in base.eos}
         if not running:
             break
         for row in running:
             outputs[row].append(tokens[row])
-        ids, mask = torch.tensor(tokens, device=device)[:, None], None
     return outputs
 
 

@@ -68,18 +68,22 @@ class Mixer(nn.Module):
         self.norm = Norm(g.inner, g.eps, g.groups)
         self.out_proj = nn.Linear(g.inner, g.d_model, bias=g.bias)
 
-    def _project(self, v: Tensor) -> list[Tensor]:
+    def _project(self, v: Tensor, variant: Variant) -> list[Tensor]:
         """z, xBC and dt by one product each, which leaves each contiguous."""
         g = self.geometry
         widths = [g.inner, g.conv_channels, g.heads]
         biases = self.in_proj.bias.split(widths) if g.bias else [None] * 3
-        return [rowwise.linear(v, w, b) for w, b in zip(self.in_proj.weight.split(widths), biases, strict=True)]
+        parts = [rowwise.linear(v, w, b) for w, b in zip(self.in_proj.weight.split(widths), biases, strict=True)]
+        if variant.lora is None:
+            return parts
+        changes = variant.lora(self.index, "in_proj", v).split(widths, dim=-1)
+        return [part + change for part, change in zip(parts, changes, strict=True)]
 
     def forward(self, v: Tensor, variant: Variant, past: LayerCache, mask: Tensor | None) -> Mixed:
         g, state = self.geometry, past.state
         batch, T, _ = v.shape
         v = v.to(self.in_proj.weight.dtype)
-        z, xBC, dt = self._project(v)
+        z, xBC, dt = self._project(v, variant)
         dt = rowwise.softplus(dt.float() + self.dt_bias)  # [batch, T, H]
         if g.dt_min > 0 or g.dt_max is not None:
             dt = dt.clamp(g.dt_min, g.dt_max)
@@ -101,6 +105,8 @@ class Mixer(nn.Module):
             y, gate_logits = variant.adapter.get_submodule(f"layer{self.index}")(y, v)
         y = self.norm(y.flatten(2), gate=z).to(v.dtype)
         out = rowwise.linear(y, self.out_proj.weight, self.out_proj.bias)
+        if variant.lora is not None:
+            out = out + variant.lora(self.index, "out_proj", y)
         return Mixed(out, LayerCache(history, state), finite, gate_logits, trace)
 
 
@@ -124,9 +130,10 @@ class Backbone(nn.Module):
 
 
 class Mamba2(nn.Module):
-    def __init__(self, geometry: Geometry) -> None:
+    def __init__(self, geometry: Geometry, head_bias: bool = False) -> None:
         super().__init__()
         self.geometry = geometry
+        self.head_bias = nn.Parameter(torch.zeros(geometry.vocabulary)) if head_bias else None
         self.backbone = Backbone(geometry)
         self.lm_head = None if geometry.tied else nn.Linear(geometry.d_model, geometry.vocabulary, bias=False)
 
@@ -189,4 +196,4 @@ class Mamba2(nn.Module):
         return Output(self.backbone.norm_f(residual).to(self.head.dtype), gate_logits, traces)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return rowwise.linear(hidden, self.head).float()
+        return rowwise.biased(rowwise.linear(hidden, self.head), self.head_bias)

@@ -9,7 +9,12 @@ from torch import Tensor, nn
 
 from recall.errors import InputError
 
+AUXILIARY = "auxiliary"  # a submodule of this name serves training alone
 _SHOWN = 5
+
+
+def exported_part(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {name: x.detach().cpu() for name, x in tensors.items() if not name.startswith(f"{AUXILIARY}.")}
 
 
 def read_safetensors(path: Path) -> dict[str, Tensor]:

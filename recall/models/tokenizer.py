@@ -11,6 +11,10 @@ from recall.errors import InputError
 class Tokenizer(ABC):
     size: int
     eos: int | None  # the file's own end of text, for configs that name none
+    file_name: str
+
+    @abstractmethod
+    def serialized(self) -> bytes: ...
 
     @abstractmethod
     def encode_all(self, texts: list[str]) -> list[list[int]]: ...
@@ -27,12 +31,17 @@ class Tokenizer(ABC):
 
 
 class JsonTokenizer(Tokenizer):
+    file_name = "tokenizer.json"
+
     def __init__(self, text: str) -> None:
         self.backend = tokenizers.Tokenizer.from_str(text)
         self.backend.no_padding()
         self.backend.no_truncation()
         self.backend.encode_special_tokens = True
         self.size, self.eos = self.backend.get_vocab_size(), self.backend.token_to_id("<|endoftext|>")
+
+    def serialized(self) -> bytes:
+        return str(self.backend.to_str()).encode()
 
     def encode_all(self, texts: list[str]) -> list[list[int]]:
         return [encoding.ids for encoding in self.backend.encode_batch_fast(texts, add_special_tokens=False)]
@@ -42,6 +51,8 @@ class JsonTokenizer(Tokenizer):
 
 
 class SentencePieceTokenizer(Tokenizer):
+    file_name = "tokenizer.model"
+
     def __init__(self, model: bytes) -> None:
         import sentencepiece
 
@@ -49,6 +60,9 @@ class SentencePieceTokenizer(Tokenizer):
         self.backend.LoadFromSerializedProto(model)
         self.size = self.backend.GetPieceSize()
         self.eos = self.backend.eos_id() if self.backend.eos_id() >= 0 else None
+
+    def serialized(self) -> bytes:
+        return bytes(self.backend.serialized_model_proto())
 
     def encode_all(self, texts: list[str]) -> list[list[int]]:
         return list(self.backend.Encode(texts))

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from recall.kernels import rowwise
 from recall.models.adapter import Adapter
+from recall.models.lora import Confidence, Lora
 from recall.state.formats import StateFormat, Tiers
 
 
@@ -16,6 +17,8 @@ class Variant:
     tables: Tensor | None = None  # see `state.calibration`
     adapter: Adapter | None = None
     layers: tuple[Tiers, ...] | None = None  # each layer's own tier sizes, within the bytes of `format`'s
+    lora: Lora | None = None
+    confidence: Confidence | None = None
 
     def layer_format(self, index: int) -> StateFormat:
         return self.format.in_layer(index, self.layers[index] if self.layers else None)

@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from recall.kernels.rowwise import biased
+
 Terms = Callable[[Tensor, slice], dict[str, Tensor]]  # (FP32 logits, their rows) -> each term's sum
 
 
@@ -14,10 +16,11 @@ class Loss(NamedTuple):
     total: Tensor  # what is differentiated
     terms: dict[str, Tensor]  # what is logged: unweighted means
     tokens: int = 0  # how many the model read for it
+    targets: int = 0
 
-    def shared_by(self, count: int) -> "Loss":
+    def shared_by(self, count: float) -> "Loss":
         """This loss as one of `count` that an update averages."""
-        return Loss(self.total / count, {name: x / count for name, x in self.terms.items()}, self.tokens)
+        return self._replace(total=self.total / count, terms={name: x / count for name, x in self.terms.items()})
 
 
 class _Known(torch.autograd.Function):
@@ -34,7 +37,13 @@ class _Known(torch.autograd.Function):
 
 
 def over_head(
-    hidden: Tensor, head: Tensor, terms: Terms, weights: Mapping[str, float], chunk: int, scale: float = 1.0
+    hidden: Tensor,
+    head: Tensor,
+    terms: Terms,
+    weights: Mapping[str, float],
+    chunk: int,
+    scale: float = 1.0,
+    bias: Tensor | None = None,
 ) -> Loss:
     """The weighted sum of the terms' means over `hidden` [rows, d_model].
 
@@ -44,11 +53,12 @@ def over_head(
     """
     means: dict[str, Tensor] = {}
     matrix = head.detach().requires_grad_(head.requires_grad)
+    offsets = None if bias is None else bias.detach().requires_grad_(bias.requires_grad)
     hidden_gradients = []
     for start in range(0, len(hidden), chunk):
         rows = slice(start, start + chunk)
         piece = hidden[rows].detach().requires_grad_(hidden.requires_grad)
-        sums = terms(F.linear(piece, matrix).float(), rows)
+        sums = terms(biased(F.linear(piece, matrix), offsets), rows)
         if hidden.requires_grad:
             factor = scale / len(hidden)
             torch.stack([sums[name] * (weight * factor) for name, weight in weights.items()]).sum().backward()
@@ -57,9 +67,11 @@ def over_head(
             means[name] = means.get(name, 0) + value.detach() / len(hidden)
     total = torch.stack([means[name] * weight for name, weight in weights.items()]).sum()
     if not hidden.requires_grad:
-        return Loss(total, means)
+        return Loss(total, means, targets=len(hidden))
     known = [(hidden, torch.cat(hidden_gradients))]  # type: ignore[arg-type]
     if matrix.grad is not None:
         known.append((head, matrix.grad))
+    if bias is not None and offsets is not None and offsets.grad is not None:
+        known.append((bias, offsets.grad))
     inputs, gradients = zip(*known, strict=True)
-    return Loss(_Known.apply(total, scale, list(gradients), *inputs), means)
+    return Loss(_Known.apply(total, scale, list(gradients), *inputs), means, targets=len(hidden))

@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from recall.kernels.rowwise import biased
 from recall.objectives.head import Terms
 
 
@@ -11,12 +12,12 @@ def cross_entropy(name: str, targets: Tensor) -> Terms:
     return lambda logits, rows: {name: F.cross_entropy(logits, targets[rows], reduction="sum")}
 
 
-def distillation(targets: Tensor, teacher_hidden: Tensor, head: Tensor) -> Terms:
+def distillation(targets: Tensor, teacher_hidden: Tensor, head: Tensor, bias: Tensor | None = None) -> Terms:
     """`prose_ce`, and `kl`: KL(teacher || student) at temperature 1."""
 
     def terms(logits: Tensor, rows: slice) -> dict[str, Tensor]:
         student = logits.log_softmax(-1)
-        teacher = F.linear(teacher_hidden[rows], head).float().log_softmax(-1)
+        teacher = biased(F.linear(teacher_hidden[rows], head), bias).log_softmax(-1)
         return {
             "prose_ce": F.nll_loss(student, targets[rows], reduction="sum"),
             "kl": (teacher.exp() * (teacher - student)).sum(),

@@ -22,6 +22,11 @@ def flatten(nested: Mapping[str, Any], prefix: str = "") -> Binding:
     return flat
 
 
+def group(binding: Binding, name: str) -> dict[str, Any]:
+    """The entries beneath `name`, without that part of their keys."""
+    return {key.removeprefix(f"{name}."): value for key, value in binding.items() if key.startswith(f"{name}.")}
+
+
 def under(key: str, names: Iterable[str]) -> bool:
     """Whether `key` is one of `names` or lies beneath one."""
     return any(key == name or key.startswith(f"{name}.") for name in names)

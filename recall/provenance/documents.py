@@ -16,7 +16,7 @@ from recall.provenance.hashing import data_sha256, file_sha256
 Document = dict[str, Any]
 
 # Each version so far only adds to the one before, so a reader treats what it lacks as absent.
-VERSIONS = {"report": 2, "stage": 1, "checkpoint": 1, "export": 2, "scores": 2}
+VERSIONS = {"report": 2, "stage": 2, "checkpoint": 2, "export": 2, "scores": 2, "targets": 1, "gpt": 1}
 
 
 def seal(kind: str, body: Document) -> str:

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -26,6 +26,26 @@ def file_sha256(path: Path) -> str:
 def data_sha256(data: Any) -> str:
     """Of JSON-like data, whatever the order of its keys."""
     return hashlib.sha256(json.dumps(data, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
+
+
+def joint_sha256(hashes: Iterable[str]) -> str:
+    """What `sha256sum` gives for a single file; for shards, the hash of their hashes."""
+    listed = list(hashes)
+    return listed[0] if len(listed) == 1 else data_sha256(listed)
+
+
+def text_sha256(pieces: Iterable[str]) -> str:
+    """`data_sha256` of the pieces joined, without holding them."""
+    digest = hashlib.sha256(b'"')
+    for piece in pieces:
+        digest.update(json.dumps(piece)[1:-1].encode())
+    digest.update(b'"')
+    return digest.hexdigest()
+
+
+def require_pin(key: str, pinned: str | int | None, found: str | int) -> None:
+    if pinned is not None and str(pinned).lower() != str(found):
+        raise InputError(f"{key} is pinned to {pinned}, but it is {found}")
 
 
 def tensors_sha256(tensors: Mapping[str, Tensor]) -> str:

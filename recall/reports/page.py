@@ -91,13 +91,16 @@ def _sections(root: Path, report: Document, summaries: list[Table]) -> Iterator[
         yield _folded(tables.breakdown_table(report, list(tables.GROUP_TITLES)), text=False)
         yield _folded(_examples(root, report))
         yield "<h2>Drift</h2>" + _image(plots.drift_figure(report["arms"]), "KL by position, and state error by layer")
-    journals = {
-        stage: (
-            read_document(root / stage / "stage.json", "stage")["lineage"]["totals"].get("updates", 0),
-            [row for row in read_rows(root / stage / JOURNAL) if row["grad_norm"] is not None],
-        )
-        for stage in report["stages"]
-    }
+    journals, measured = {}, {}
+    for stage in report["stages"]:
+        record = read_document(root / stage / "stage.json", "stage")
+        first = record["lineage"]["totals"].get("updates", 0)
+        if rows := [row for row in read_rows(root / stage / JOURNAL) if row["grad_norm"] is not None]:
+            journals[stage] = (first, rows)
+        if rows := record.get("notes", {}).get("measurements"):
+            measured[stage] = (first, rows)
+    if measured:
+        yield "<h2>Validation</h2>" + _image(plots.measurements_figure(measured), "What was measured between updates")
     if journals:
         yield "<h2>Training</h2>" + _image(plots.training_figure(journals), "Losses, gradient norm and rate")
     yield "<h2>Proofs</h2>" + _table(_proofs(report), text=True)
@@ -107,7 +110,8 @@ def _sections(root: Path, report: Document, summaries: list[Table]) -> Iterator[
 
 def page(root: Path, report: Document, summaries: list[Table]) -> str:
     """`summaries` are the job's own tables."""
-    title = escape(f"Recall: {report['job']} on {report['settings']['model']['source']}")
+    base = f" on {report['settings']['model']['source']}" if "base" in report["binding"] else ""
+    title = escape(f"Recall: {report['job']}{base}")
     with plots.styled():
         return "\n".join(
             [f"{_HEAD}<title>{title}</title><h1>{title}</h1>", *_sections(root, report, summaries), "</html>\n"]

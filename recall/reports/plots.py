@@ -31,6 +31,7 @@ _STYLE = {
 _COLOURS = ("#555555", "#D55E00", "#0072B2", "#009E73", "#CC79A7", "#E69F00", "#56B4E9")  # safe for colour blindness
 _MARKERS = "osD^vP*X<>"
 _COLUMNS, _POINTS, _LABEL, _MOST_GROUPS = 3, 200, 60, 12
+_COUNTERS = ("update", "epoch", "stale", "forgetting")
 _PLAIN = FuncFormatter(lambda value, _: f"{value:g}")
 
 
@@ -75,7 +76,7 @@ def training_figure(journals: dict[str, tuple[int, list[Document]]]) -> Figure:
     def values(row: Document) -> Document:
         return row["losses"] | {"gradient norm": row["grad_norm"], "rate factor": row["lr_factor"]}
 
-    names = list(dict.fromkeys(name for _, rows in journals.values() for name in values(rows[0])))
+    names = list(dict.fromkeys(name for _, rows in journals.values() for row in rows for name in values(row)))
     figure, panels = _panels(len(names), 2.0)
     for name, axes in zip(names, panels, strict=True):
         for index, (stage, (first, rows)) in enumerate(journals.items()):
@@ -83,6 +84,18 @@ def training_figure(journals: dict[str, tuple[int, list[Document]]]) -> Figure:
             means = np.array([part.mean(0) for part in np.array_split(points, min(len(points), _POINTS))])
             axes.plot(*means.T, color=_colour(index + 2), linewidth=1.2, label=stage)
         axes.set(title=name, xlabel="update")
+    return _legend(figure, panels[0])
+
+
+def measurements_figure(stages: dict[str, tuple[int, list[Document]]]) -> Figure:
+    """Each stage's first step and its measurements."""
+    names = dict.fromkeys(name for _, rows in stages.values() for row in rows for name in row if name not in _COUNTERS)
+    figure, panels = _panels(len(names), 2.2)
+    for name, axes in zip(names, panels, strict=True):
+        for index, (stage, (first, rows)) in enumerate(stages.items()):
+            points = np.array([(first + row["update"], row[name]) for row in rows if name in row]).reshape(-1, 2)
+            axes.plot(*points.T, color=_colour(index + 2), marker="o", markersize=3, linewidth=1.2, label=stage)
+        axes.set(title=name.replace("_", " "), xlabel="update")
     return _legend(figure, panels[0])
 
 

@@ -24,6 +24,16 @@ class Table(NamedTuple):
     rows: list[list[str]]
 
 
+def shown(value: object) -> str:
+    if isinstance(value, bool) or value is None:
+        return {True: "yes", False: "no", None: "-"}[value]
+    return f"{value:,}" if isinstance(value, int) else f"{value:.4g}" if isinstance(value, float) else str(value)
+
+
+def figures_table(title: str, figures: Document) -> Table:
+    return Table(title, ["figure", "value"], [[name.replace("_", " "), shown(x)] for name, x in figures.items()])
+
+
 def tally(counts: Document) -> str:
     return "{correct}/{count}".format(**counts)
 
@@ -100,12 +110,11 @@ def notes(report: Document) -> Iterator[str]:
                 f"Inside its prompt a sequence holds {arm['prompt_bytes']:,} bytes more. "
                 "Perplexity treats no token as a prompt."
             )
-    for name, check in report["checks"].items():
-        if check.get("decode_equal") is False:
-            yield (
-                f"{name}: on this platform, decoding token by token differs from the training forward "
-                f"by up to {check['decode_max_difference']:.3g} in a logit. Prefill is equal."
-            )
+    if gaps := [x["decode_max_difference"] for x in report["checks"].values() if x.get("decode_equal") is False]:
+        yield (
+            "On this platform, decoding token by token differs from the training forward "
+            f"by up to {max(gaps):.3g} in a logit. Prefill is equal."
+        )
 
 
 def show_results(report: Document) -> None:

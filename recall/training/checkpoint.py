@@ -4,6 +4,7 @@ Frozen weights are never saved, nothing is pickled, and equal states give equal 
 """
 
 import json
+from copy import deepcopy
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -17,21 +18,23 @@ from recall.models.tensors import check_names_and_shapes
 from recall.provenance.documents import Document, seal, unseal
 from recall.provenance.durable import write_bytes
 from recall.provenance.hashing import tensors_sha256
+from recall.training.notes import Notes
 from recall.training.progress import Progress
 from recall.training.recipe import Recipe
 
-_MASTER, _MOMENT = "master/", "optimizer/"
+_MASTER, _MOMENT, _AVERAGE = "master/", "optimizer/", "average/"
 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    tensors: dict[str, Tensor]  # master/<name> and optimizer/<name>/<moment>
+    tensors: dict[str, Tensor]  # master/<name>, optimizer/<name>/<moment> and average/<name>
     record: Document
 
     @classmethod
     def of(cls, recipe: Recipe[Any]) -> "Checkpoint":
         names = {master: name for name, master in recipe.masters.items()}
         tensors = {_MASTER + name: master for name, master in recipe.masters.items()}
+        tensors |= {_AVERAGE + name: average for name, average in recipe.averages.items()}
         for optimizer in recipe.rules:
             for master, moments in optimizer.state.items():
                 tensors |= {f"{_MOMENT}{names[master]}/{key}": value for key, value in moments.items()}
@@ -40,6 +43,7 @@ class Checkpoint:
             "binding": recipe.stage.binding,
             "lineage": asdict(recipe.stage.lineage),
             "progress": asdict(recipe.progress),
+            "notes": asdict(recipe.notes),
             "totals": recipe.totals(),
             "groups": [{**group, "params": [names[p] for p in group["params"]]} for group in recipe.groups],
             "scaler": recipe.scaler_state._asdict(),
@@ -59,7 +63,7 @@ class Checkpoint:
         record = unseal("checkpoint", text, path)
         if record.pop("tensors_sha256") != tensors_sha256(tensors):
             raise ProofError(f"{path} is damaged: its tensors do not match their hash")
-        return cls(tensors, record)
+        return cls(tensors, {"notes": {}} | record)  # version 1 has none
 
     def write(self, path: Path) -> None:
         document = seal("checkpoint", {**self.record, "tensors_sha256": tensors_sha256(self.tensors)})
@@ -71,6 +75,9 @@ class Checkpoint:
     @property
     def masters(self) -> dict[str, Tensor]:
         return self._under(_MASTER)
+
+    def without_averages(self) -> "Checkpoint":
+        return Checkpoint({name: x for name, x in self.tensors.items() if not name.startswith(_AVERAGE)}, self.record)
 
     def continue_in(self, recipe: Recipe[Any]) -> None:
         """Masters, moments, groups and scaler: the start of a new stage."""
@@ -94,6 +101,8 @@ class Checkpoint:
         """All of that, and the place within the stage."""
         self.continue_in(recipe)
         recipe.progress = Progress(**self.record["progress"])
+        recipe.notes = Notes(**deepcopy(self.record["notes"]))
+        recipe.averages = {name: x.to(recipe.team.device, copy=True) for name, x in self._under(_AVERAGE).items()}
         recipe.receipts = dict(self.record["receipts"])
 
     def difference(self, other: "Checkpoint", *keys: str) -> str | None:

@@ -8,11 +8,23 @@ class Progress:
     """Counts within one stage."""
 
     attempts: int = 0
-    updates: int = 0
+    updates: int = 0  # the place in the data and the schedule, so a skipped batch counts
+    skipped: int = 0
+    streak: int = 0  # overflows in a row
+    targets: int = 0
 
     @property
-    def overflows(self) -> int:
+    def retries(self) -> int:
         return self.attempts - self.updates
+
+    def count(self, overflow: bool, stepped: bool, targets: int, skipping: bool) -> None:
+        """One attempt. An overflow leaves its batch to be tried again, unless the stage is `skipping`."""
+        self.attempts += 1
+        self.streak = self.streak + 1 if overflow else 0
+        if skipping or not overflow:
+            self.updates += 1
+            self.skipped += not stepped
+            self.targets += targets
 
 
 @dataclass(frozen=True)
@@ -25,3 +37,7 @@ class Lineage:
     @property
     def updates(self) -> int:
         return self.totals.get("updates", 0)
+
+    def totals_after(self, progress: Progress) -> dict[str, int]:
+        own = {"updates": progress.updates, "applied": progress.updates - progress.skipped, "targets": progress.targets}
+        return {name: self.totals.get(name, 0) + count for name, count in own.items()}

@@ -8,7 +8,6 @@ import math
 import time
 from collections.abc import Iterator
 from contextlib import nullcontext
-from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -20,30 +19,22 @@ from torch.optim import Optimizer
 from recall.data.stream import Stream
 from recall.errors import NumericalError
 from recall.objectives.head import Loss
-from recall.provenance.binding import Binding, receipt
-from recall.training.progress import Lineage, Progress
-from recall.training.scaling import ScalerSettings, ScalerState
+from recall.provenance.binding import receipt
+from recall.training.notes import Notes
+from recall.training.progress import Progress
+from recall.training.scaling import ScalerState
 from recall.training.schedule import Schedule
+from recall.training.stage import Stage
 from recall.training.team import Team
 
 Batch = TypeVar("Batch")
 Row = dict[str, Any]
 
 
-@dataclass(frozen=True)
-class Stage:
-    """One stretch of training under one binding."""
-
-    name: str
-    binding: Binding
-    schedule: Schedule
-    lineage: Lineage
-    clip: float
-    scaler: ScalerSettings | None  # None: no loss scaling, so a non-finite gradient ends the run
-
-
 class Hook(Callback):
     """A Lightning callback in the terms of a recipe. Hooks are called in the order they are listed."""
+
+    writes_tensors = False  # into the checkpoint, so a replay needs it too
 
     def start(self, recipe: "Recipe[Any]") -> None:
         """After DDP's set-up, which touches every parameter, and before the first attempt."""
@@ -52,7 +43,13 @@ class Hook(Callback):
         """After every attempt, overflowed or not."""
 
     def after_update(self, recipe: "Recipe[Any]") -> None:
-        """The only moment at which the state may be saved."""
+        """The moment to measure, and to change the plan."""
+
+    def on_measurement(self, recipe: "Recipe[Any]", row: Row) -> None:
+        """Whenever one is noted."""
+
+    def settled(self, recipe: "Recipe[Any]") -> None:
+        """After every hook's `after_update`: the only moment at which the state may be saved."""
 
     def before_save(self) -> None:
         """On rank 0: make durable whatever the checkpoint will count on."""
@@ -87,25 +84,46 @@ class Recipe(LightningModule, Generic[Batch]):
         self.groups = [group for optimizer in optimizers for group in optimizer.param_groups]
         # A parent's checkpoint overwrites the groups; this stage's own settings return at every update.
         self._declared = [{k: v for k, v in group.items() if k != "params"} for group in self.groups]
+        self.rates: dict[str, float] = {group["name"]: group["lr"] for group in self.groups}
         self.scaler = torch.amp.GradScaler(team.device.type, enabled=False)
         if (s := stage.scaler) is not None:
             self.scaler = torch.amp.GradScaler(team.device.type, s.initial, growth_interval=s.growth_interval)
-        self.progress = Progress()
-        self.stop_at = stage.schedule.updates
+        self.progress, self.notes = Progress(), Notes()
+        self.averages: dict[str, Tensor] = {}  # of the masters; saved, but not handed to a continuation
+        self.limit = stage.schedule.updates
+        self.save_due = False
         self.receipts: dict[str, Row] = {}
         self.hooks: list[Hook] = []
         self._threads = torch.get_num_threads()
 
     def losses(self, batch: Batch) -> Iterator[Loss]:
-        """Each is differentiated before the next is computed. Terms of one name are added up."""
+        """Each is differentiated before the next is computed. Terms of one name are added up.
+
+        A batch that gives none, on any rank, is skipped.
+        """
         raise NotImplementedError
 
     def totals(self) -> dict[str, int]:
         """The counters that a continuation inherits."""
-        return {"updates": self.stage.lineage.updates + self.progress.updates}
+        return self.stage.lineage.totals_after(self.progress)
 
     def attest(self, check: str, **evidence: Any) -> None:
         self.receipts[check] = receipt(self.stage.binding, **evidence)
+
+    def note(self, measured: dict[str, float]) -> None:
+        if broken := [name for name, value in measured.items() if not math.isfinite(value)]:
+            raise NumericalError(f"{self.stage.name}: {broken[0]} is not finite after update {self.progress.updates}")
+        self.notes.measurements.append(row := {"update": self.progress.updates, **measured})
+        for hook in self.hooks:
+            hook.on_measurement(self, row)
+
+    @property
+    def schedule(self) -> Schedule:
+        return self.notes.schedule_at(self.progress.updates, self.stage.schedule)
+
+    @property
+    def stop_at(self) -> int:
+        return self.progress.updates if self.notes.ended else min(self.limit, self.schedule.updates)
 
     @property
     def scaler_state(self) -> ScalerState:
@@ -124,64 +142,76 @@ class Recipe(LightningModule, Generic[Batch]):
 
     def training_step(self, index: int) -> None:
         batch = self.stream.batch(index, self.team.rank)
-        while self._attempt(index, batch):  # an overflow tries the same batch again
+        while self.progress.updates == index:
+            self._attempt(index, batch)
             allowed = self.stage.scaler.max_overflows if self.stage.scaler else 0
-            if self.progress.overflows > allowed:
+            if self.progress.retries > allowed:
                 raise NumericalError(
-                    f"{self.stage.name}: the gradient was not finite in {self.progress.overflows} attempt(s), "
+                    f"{self.stage.name}: the gradient was not finite in {self.progress.retries} attempt(s), "
                     f"the last at update {index}; {allowed} are allowed in a stage"
                 )
 
-    def _attempt(self, index: int, batch: Batch) -> bool:
-        started, before, factor = time.perf_counter(), self.scaler_state, self.stage.schedule.factor(index)
-        terms, tokens = self._differentiate(batch)
-        for optimizer in self.rules:
-            self.scaler.unscale_(optimizer)
-        # A non-finite gradient of a hidden state reaches every master before it, and the average every
-        # rank, so this one norm decides for all.
-        norm = float(nn.utils.clip_grad_norm_(self.masters.values(), self.stage.clip))
-        overflow = not math.isfinite(norm)
-        if overflow:
-            self.scaler.update(new_scale=before.scale / 2)  # this form leaves the growth counter alone
-        else:
-            for group, declared in zip(self.groups, self._declared, strict=True):
-                group.update(declared, lr=declared["lr"] * factor)
-            for optimizer in self.rules:
-                optimizer.step()
-            self.scaler.update()
-            self.progress.updates += 1
-        self.progress.attempts += 1
+    def on_train_batch_end(self, *_: Any) -> None:
+        for hook in self.hooks:
+            hook.settled(self)
+        self.trainer.should_stop = self.progress.updates >= self.stop_at
+
+    def _attempt(self, index: int, batch: Batch) -> None:
+        started, before, factor = time.perf_counter(), self.scaler_state, self.schedule.factor(index)
+        terms, tokens, targets = self._differentiate(batch)
+        norm = self._step(factor) if terms else None
+        overflow = bool(terms) and norm is None
+        self.progress.count(overflow, norm is not None, targets, bool(self.stage.skips))
         row = {
             "attempt": self.progress.attempts,
             "update": index,
             "overflow": overflow,
             **self.stream.describe(index),
             "losses": {name: value if math.isfinite(value) else None for name, value in terms.items()},
-            "grad_norm": None if overflow else norm,
+            "grad_norm": norm,
             "lr_factor": factor,
-            "rates": {group["name"]: group["lr"] * factor for group in self._declared},
+            "rates": {name: rate * factor for name, rate in self.rates.items()},
             "scaler_before": before._asdict(),
             "scaler_after": self.scaler_state._asdict(),
             "tokens": tokens,
+            "targets": targets,
             "seconds": time.perf_counter() - started,
         }
         for hook in self.hooks:
             hook.on_attempt(self, row)
-        return overflow
 
-    def _differentiate(self, batch: Batch) -> tuple[dict[str, float], int]:
-        """Leaves scaled gradients, averaged over the ranks. Returns the terms and the tokens read."""
+    def _step(self, factor: float) -> float | None:
+        """Returns the gradient's norm, or None if it was not finite and nothing stepped."""
+        for optimizer in self.rules:
+            self.scaler.unscale_(optimizer)
+        # A non-finite gradient of a hidden state reaches every master before it, and the average every
+        # rank, so this one norm decides for all.
+        norm = float(nn.utils.clip_grad_norm_(self.masters.values(), self.stage.clip))
+        if not math.isfinite(norm):
+            self.scaler.update(new_scale=self.scaler_state.scale / 2)  # this form leaves the growth counter alone
+            return None
+        for group, declared in zip(self.groups, self._declared, strict=True):
+            group.update(declared, lr=declared["lr"] * factor)
+        for optimizer in self.rules:
+            optimizer.step()
+        self.scaler.update()
+        return norm
+
+    def _differentiate(self, batch: Batch) -> tuple[dict[str, float], int, int]:
+        """Leaves scaled gradients, averaged over the ranks. Returns the terms, the tokens read and the targets."""
         for master in self.masters.values():
             master.grad = None
         sums: dict[str, Tensor] = {}
-        tokens, strategy = 0, self.trainer.strategy
+        tokens, targets, strategy = 0, 0, self.trainer.strategy
         with strategy.block_backward_sync() if isinstance(strategy, ParallelStrategy) else nullcontext():
             for loss in self.losses(batch):
                 self.manual_backward(self.scaler.scale(loss.total))
-                tokens += loss.tokens
+                tokens, targets = tokens + loss.tokens, targets + loss.targets
                 for name, value in {"total": loss.total, **loss.terms}.items():
                     sums[name] = sums.get(name, 0) + value.detach()
-        logged = torch.stack([*sums.values(), sums["total"].new_tensor(tokens)])
+        if not sums:
+            return {}, 0, 0
+        logged = torch.stack(list(sums.values()))
         self.team.average([logged, *(m.grad for m in self.masters.values() if m.grad is not None)])
-        *values, mean_tokens = logged.tolist()
-        return dict(zip(sums, values, strict=True)), round(mean_tokens * self.team.size)
+        tokens, targets = self.team.total(tokens, targets)
+        return dict(zip(sums, logged.tolist(), strict=True)), tokens, targets

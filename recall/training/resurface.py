@@ -8,17 +8,19 @@ from lightning import LightningModule
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor
 
-from recall.data.pairs import Example, OrderSettings, Pair, PairStream
+from recall.data.examples import Example
+from recall.data.pairs import OrderSettings, Pair, PairStream
 from recall.models.adapter import Adapter
 from recall.models.base import Base
 from recall.models.mamba2 import Output
 from recall.models.variant import Variant
-from recall.objectives.head import Loss, over_head
+from recall.objectives.head import Loss, Terms, over_head
 from recall.objectives.terms import closure, cross_entropy, distillation, openness
 from recall.schema import Beta, Schema
 from recall.state.formats import S16
-from recall.training.recipe import Recipe, Stage
+from recall.training.recipe import Recipe
 from recall.training.scaling import ScalerSettings
+from recall.training.stage import Stage
 from recall.training.team import Team
 
 
@@ -105,39 +107,29 @@ class Student(Recipe[list[Pair]]):
         return self.base.model(ids, self.variant, recompute=bool(self.settings.recompute), prompt_end=prompt_end)
 
     def totals(self) -> dict[str, int]:
-        return super().totals() | self.order.totals(self.progress.updates)
+        return {"updates": super().totals()["updates"]} | self.order.totals(self.progress.updates)
 
     def losses(self, batch: list[Pair]) -> Iterator[Loss]:
         for example, segment in batch:
             yield self._answer_loss(example).shared_by(len(batch))
             yield self._prose_loss(segment).shared_by(len(batch))
 
+    def _over_head(self, hidden: Tensor, terms: Terms, *names: str) -> Loss:
+        model, weights = self.base.model, {name: getattr(self.settings.objective, name) for name in names}
+        chunk, scale = self.settings.logit_chunk, self.scaler_state.scale
+        return over_head(hidden, model.head, terms, weights, chunk, scale, model.head_bias)
+
     def _answer_loss(self, example: Example) -> Loss:
         tokens, first = example.tokens.to(self.team.device), example.prompt_length
         output = self(tokens[None, :-1], first)
-        loss = over_head(
-            output.hidden[0, first - 1 :],
-            self.base.model.head,
-            cross_entropy("answer_ce", tokens[first:]),
-            {"answer_ce": self.settings.objective.answer_ce},
-            self.settings.logit_chunk,
-            self.scaler_state.scale,
-        )
-        return Loss(loss.total, {**loss.terms, "gate_recall": openness(output.gate_logits)}, len(tokens) - 1)
+        loss = self._over_head(output.hidden[0, first - 1 :], cross_entropy("answer_ce", tokens[first:]), "answer_ce")
+        return loss._replace(terms={**loss.terms, "gate_recall": openness(output.gate_logits)}, tokens=len(tokens) - 1)
 
     def _prose_loss(self, segment: Tensor) -> Loss:
         taught, segment = self.teacher(segment[:-1]), segment.to(self.team.device)
-        weights, head, ids = self.settings.objective, self.base.model.head, segment[None, :-1]
-        terms = distillation(segment[1:], taught, head)
-        output = self(ids)
-        loss = over_head(
-            output.hidden[0],
-            head,
-            terms,
-            {"prose_ce": weights.prose_ce, "kl": weights.kl},
-            self.settings.logit_chunk,
-            self.scaler_state.scale,
-        )
+        weights, model, ids = self.settings.objective, self.base.model, segment[None, :-1]
+        output, terms = self(ids), distillation(segment[1:], taught, model.head, model.head_bias)
+        loss = self._over_head(output.hidden[0], terms, "prose_ce", "kl")
         shut = closure(output.gate_logits, weights.gate_budget, weights.gate_excess)
         logged = {**loss.terms, "closure": shut, "gate_prose": openness(output.gate_logits)}
-        return Loss(loss.total + weights.closure * shut, logged, ids.numel())
+        return Loss(loss.total + weights.closure * shut, logged, ids.numel(), loss.targets)

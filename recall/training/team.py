@@ -1,7 +1,7 @@
 """The processes that share a job, and the few things that they say to each other."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
@@ -20,6 +20,7 @@ from torch import Tensor
 from recall.errors import InputError, RecallError
 from recall.models.base import checked_device
 
+S = TypeVar("S")
 T = TypeVar("T")
 
 _PATIENCE = timedelta(hours=6)  # the others wait while rank 0 calibrates or hashes a large base
@@ -77,6 +78,18 @@ class Team:
         tensor = torch.tensor(value, device=self.device)
         dist.all_reduce(tensor, dist.ReduceOp.MAX)
         return int(tensor)
+
+    def total(self, *counts: int) -> list[int]:
+        if self.size == 1:
+            return list(counts)
+        tensor = torch.tensor(counts, device=self.device)
+        dist.all_reduce(tensor)
+        return tensor.tolist()
+
+    def deal(self, work: Callable[[S], T], items: Sequence[S]) -> list[T]:
+        """The ranks take whole items in turn, so the results are the same for any number of them."""
+        gathered = self.gather([work(item) for item in items[self.rank :: self.size]])
+        return [gathered[index % self.size][index // self.size] for index in range(len(items))]
 
     def average(self, tensors: list[Tensor]) -> None:
         """In place, through one buffer. DDP's own buckets are laid out anew after a process's first

@@ -1,5 +1,6 @@
 import random
 import sys
+import tracemalloc
 import types
 
 import pytest
@@ -7,10 +8,18 @@ import torch
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
 from recall import RecallError
+from recall.data import corpus as corpus_module
 from recall.data import text_files, windows
 from recall.data.corpus import Dataset, read_corpus
+from recall.data.text import Text, sliced, split_lines, stripped
+from recall.data.vocabulary import train_tokenizer
 from recall.models.tokenizer import JsonTokenizer
+from recall.provenance.hashing import data_sha256, text_sha256
 from tests.helpers import prose
+
+
+def texts(*parts):
+    return tuple(["".join(document()) for document in part.documents] for part in parts)
 
 
 def write(folder, files):
@@ -23,7 +32,7 @@ def write(folder, files):
 def test_every_tenth_document_is_held_out(corpus):
     for pattern in (corpus, corpus / "*.txt"):
         found = read_corpus(str(pattern))
-        assert (found.train, found.evaluation) == ([prose(i) for i in range(12) if i != 9], [prose(9)])
+        assert texts(found.train, found.evaluation) == ([prose(i) for i in range(12) if i != 9], [prose(9)])
 
 
 @pytest.mark.parametrize(
@@ -36,14 +45,15 @@ def test_every_tenth_document_is_held_out(corpus):
 )
 def test_a_corpus_own_validation_split_is_used(tmp_path, names):
     found = read_corpus(write(tmp_path, {name: prose(i) for i, name in enumerate(names)} | {".hidden/train.txt": "x"}))
-    assert (found.train, found.evaluation) == ([prose(0)], [prose(1)])
+    assert texts(found.train, found.evaluation) == ([prose(0)], [prose(1)])
 
 
 def test_a_single_file_gives_its_last_tenth(tmp_path):
     text = prose(0, 200)
     found = read_corpus(write(tmp_path, {"[a].txt": text}) + "/[a].txt")
-    assert f"{found.train[0]}\n\n{found.evaluation[0]}" == text
-    assert 0.1 <= len(found.evaluation[0]) / len(text) <= 0.11
+    (train,), (evaluation,) = texts(found.train, found.evaluation)
+    assert f"{train}\n\n{evaluation}" == text
+    assert 0.1 <= len(evaluation) / len(text) <= 0.11
 
 
 def test_evaluation_text_that_recurs_is_taken_out_of_training(tmp_path):
@@ -51,13 +61,13 @@ def test_evaluation_text_that_recurs_is_taken_out_of_training(tmp_path):
     leaked = documents[9].split("\n")[0]
     documents[0], documents[1] = documents[9], f"{documents[1]}\n{leaked}"
     found = read_corpus(write(tmp_path, {f"{i}.txt": text for i, text in enumerate(documents)}))
-    assert found.train == [prose(i) for i in range(1, 9)]
+    assert texts(found.train) == ([prose(i) for i in range(1, 9)],)
     assert found.repeats == 12
 
 
 def test_the_default_corpus_is_split_by_document():
     found = read_corpus(None)
-    assert (len(found.train), len(found.evaluation)) == (225, 24)
+    assert (len(found.train.documents), len(found.evaluation.documents)) == (225, 24)
 
 
 @pytest.mark.parametrize(
@@ -99,7 +109,7 @@ def test_a_hub_data_set_keeps_its_rows_and_its_split(monkeypatch):
     served = {(dataset.path, dataset.name): splits}
     monkeypatch.setitem(sys.modules, "datasets", types.SimpleNamespace(load_dataset=lambda *name: served[name]))
     found = read_corpus(None, dataset)
-    assert (found.train, found.evaluation) == (splits["train"]["text"], splits["validation"]["text"])
+    assert texts(found.train, found.evaluation) == (splits["train"]["text"], splits["validation"]["text"])
     monkeypatch.setitem(sys.modules, "datasets", None)
     with pytest.raises(RecallError, match="pip install datasets"):
         read_corpus(None, dataset)
@@ -113,7 +123,7 @@ def test_tokenizing_in_pieces_equals_tokenizing_the_whole(tokenizer, monkeypatch
     prefixing.train_from_iterator(documents, trainers.BpeTrainer(vocab_size=150, show_progress=False))
     monkeypatch.setattr(windows, "_PIECE", random.Random(seed).randint(1, 300))
     for each in (tokenizer, JsonTokenizer(prefixing.to_str())):
-        assert windows.tokenize(documents, each).tolist() == each.encode("\n\n".join(documents))
+        assert windows.tokenize(Text.of(documents), each)[:].tolist() == each.encode("\n\n".join(documents))
 
 
 def test_windows():
@@ -123,3 +133,48 @@ def test_windows():
     scored = [window[1:] for window in windows.evaluation_windows(tokens, 10, 130)]
     assert torch.equal(torch.cat(scored), tokens[1:])
     assert len(windows.evaluation_windows(tokens, 10, 3)) == 3
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_streamed_text_is_what_strings_give(seed):
+    rng = random.Random(seed)
+    text = "".join(rng.choices(["a", "é", "\U0001f600", '"', " ", "\n", "\n", "\t"], k=rng.randrange(30)))
+    start, stop = sorted(rng.randrange(32) for _ in range(2))
+    assert "".join(stripped(split_lines(text))) == text.strip()
+    assert "".join(sliced(split_lines(text), start, stop)) == text[start:stop]
+    assert text_sha256(split_lines(text)) == data_sha256(text)
+
+
+def test_text_without_latin_words_is_still_cut(monkeypatch):
+    monkeypatch.setattr(windows, "_PIECE", 10)
+    monkeypatch.setattr(windows, "_LONGEST_PIECE", 40)
+    text = "漢字" * 50 + "\n" + ("かな" * 6 + "\n") * 9
+    cut = [piece for _, piece in windows.pieces(split_lines(text))]
+    assert ("".join(cut), max(map(len, cut))) == (text, 40)
+
+
+@pytest.mark.parametrize("line_end", ["\n\n", " "])
+def test_ten_times_the_corpus_needs_no_more_memory(tmp_path, monkeypatch, line_end):
+    monkeypatch.setattr(windows, "_PIECE", 500)
+    monkeypatch.setattr(corpus_module, "_LONGEST_LINE", 2000)
+    tokenizer, peaks = JsonTokenizer(train_tokenizer([prose(0)], 1300).to_str()), []
+    for paragraphs in (150, 1500):
+        path = write(tmp_path / str(paragraphs), {"a.txt": prose(0, paragraphs).replace("\n\n", line_end)})
+        tracemalloc.start()
+        found = read_corpus(path)
+        assert len(windows.tokenize(found.train, tokenizer)) > 50 * paragraphs
+        assert found.sha256
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert peaks[1] < 1.5 * peaks[0]
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_sliding_windows_score_each_target_once(seed):
+    rng = random.Random(seed)
+    length, window = rng.randint(2, 90), rng.randint(1, 20)
+    stride = rng.randint(1, window)
+    examples = windows.sliding_windows(torch.arange(length), window, stride)
+    assert torch.cat([tokens[first:] for tokens, first in examples]).tolist() == list(range(1, length))
+    assert all(len(tokens) <= window + 1 for tokens, _ in examples)
+    assert {first for _, first in examples[1:]} <= {window + 1 - stride}

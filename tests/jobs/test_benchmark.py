@@ -24,7 +24,8 @@ def test_every_rival_is_timed_and_its_ratios_follow(tiny, tmp_path):
     ours, floor = (times["base, mixer forward", name] for name in ("Recall", "projections"))
     assert ours["ratios"]["projections"] == ours["median_ms"] / floor["median_ms"]
     assert {"transformers", "FP16 state"} == set(times["base, decode 2", "Recall"]["ratios"])
-    assert len({name for name, _ in times}) == 5
+    assert len({name for name, _ in times}) == 6
+    assert "transformers" in times["base, training step", "Recall"]["ratios"]
     assert found["updates"][0]["updates"] == 2
     assert 0 < found["updates"][0]["overhead"] < 1
     assert found["hardware"]["processor"] in out

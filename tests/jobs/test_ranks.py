@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from recall.training.checkpoint import Checkpoint, checkpoint_path
-from tests.helpers import TINY_PRETRAIN, assert_same_result, journal, relative_error, report
+from tests.helpers import assert_same_result, journal, relative_error
 from tests.processes import Fault, Process, run_ranks
 
 LOSS = "recall.training.resurface.Student._answer_loss"
@@ -68,11 +68,6 @@ def test_ranks_that_drift_apart_are_caught(tiny_arguments):
     results = run_ranks(tiny_arguments("out=out", "trainer.devices=2", "training.optimizer.eps=${oc.env:RANK}1e-8"))
     assert 0 not in statuses(results)
     assert "differs from the training forward" in results[1][1]
-
-
-def test_pretraining_on_two_ranks(tiny_arguments, tmp_path):
-    assert statuses(run_ranks(tiny_arguments(*TINY_PRETRAIN, "out=out", "trainer.devices=2"))) == [0, 0]
-    assert report(tmp_path / "out")["binding"]["trainer.ranks"] == 2
 
 
 def test_bad_input_on_two_ranks_gets_one_message(tiny_arguments):

@@ -16,7 +16,7 @@ from recall.jobs import session
 from recall.models.loaders import huggingface
 from recall.provenance import durable
 from recall.training.checkpoint import Checkpoint, saved_checkpoints
-from tests.helpers import TINY_PRETRAIN, assert_same_result, contents, flip_byte, journal, random_model, report
+from tests.helpers import assert_same_result, contents, flip_byte, journal, random_model, report
 from tests.kill_at_random import kill_runs
 from tests.processes import Fault, Process
 
@@ -91,14 +91,6 @@ def test_a_signal_finishes_the_update_and_a_second_one_does_not(tiny_arguments, 
     for out, signals, saved in (("once", (SIGTERM,), ["3", "5"]), ("twice", (SIGINT, SIGTERM), ["3"])):
         assert Process(tiny_arguments(f"out={out}"), Fault(ATTEMPT, 5, signals)).wait()[0] == 128 + SIGTERM
         assert [path.stem[-1] for path in saved_checkpoints(tmp_path / out / "resurface")] == saved
-
-
-def test_pretraining_resumes_exactly(tiny, tiny_arguments, recall_cli, tmp_path):
-    tiny(*TINY_PRETRAIN, "out=unbroken").ok()
-    assert Process(tiny_arguments(*TINY_PRETRAIN, "out=out"), Fault(ATTEMPT, 5, (SIGKILL,))).wait()[0] == -SIGKILL
-    assert "resuming after update 3" in tiny(*TINY_PRETRAIN, "out=out", "resume=true").ok().out
-    assert_same_result(tmp_path / "out", tmp_path / "unbroken")
-    recall_cli("+experiment=audit", "run=out", "audit.replay=true").ok()
 
 
 def test_kills_at_random_instants(tiny_arguments, tmp_path):
@@ -176,9 +168,9 @@ def test_a_failed_save_is_an_error_and_the_run_resumes(finished, tiny, tmp_path,
 
 def test_saves_come_by_timer_too(tiny, tmp_path, monkeypatch):
     """Each update takes 100 seconds on this clock."""
-    now, after_update = [0], saving.Saving.after_update
+    now, settled = [0], saving.Saving.settled
     monkeypatch.setattr(saving.Saving.__init__, "__defaults__", (lambda: now[0],))
-    monkeypatch.setattr(saving.Saving, "after_update", lambda *args: now.insert(0, now[0] + 100) or after_update(*args))
+    monkeypatch.setattr(saving.Saving, "settled", lambda *args: now.insert(0, now[0] + 100) or settled(*args))
     tiny("+experiment=resurface", "out=out", "checkpoint.every=5", "checkpoint.seconds=150").ok()
     assert [path.stem[-1] for path in saved_checkpoints(tmp_path / "out/resurface")] == ["2", "4", "5", "6"]
 

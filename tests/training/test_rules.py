@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 
-from recall.training.muon import Muon
+from recall.training.muon import Muon, orthogonalize
 from recall.training.scaling import ScalerState, transition
 from recall.training.schedule import Schedule
 from tests.helpers import relative_error
@@ -43,3 +43,35 @@ def test_muon_is_torchs_up_to_its_bf16_rounding(shape):
         for optimizer in optimizers:
             optimizer.step()
     assert relative_error(ours, theirs) < 0.02
+
+
+def stepped(gradients, split=None, **options):
+    weight = torch.nn.Parameter(torch.zeros(24, 8))
+    muon = Muon([{"name": "qkv", "params": [weight], "lr": 0.1, "split": split}], 0.95, 0.0, 5, **options)
+    for weight.grad in gradients:
+        muon.step()
+    return weight, muon
+
+
+def test_q_k_and_v_are_orthogonalised_apart_and_rescaled():
+    gradient = torch.randn(24, 8, generator=torch.Generator().manual_seed(0)) * torch.arange(1.0, 25)[:, None]
+    (joint, muon), (matched, _), (fixed, _) = (stepped([gradient], split) for split in (None, "joint", 0.5))
+    apart = -0.1 * 0.2 * math.sqrt(24) * torch.cat([orthogonalize(part, 5) for part in gradient.chunk(3)])
+    assert relative_error(fixed, 0.5 * apart) < 1e-4
+    assert relative_error(matched, apart * joint.norm() / apart.norm()) < 1e-4
+    found = muon.diagnose("qkv")
+    assert found["qkv_split_norm"] / found["qkv_joint_norm"] == pytest.approx(
+        float(apart.norm() / joint.data.norm()), 1e-4
+    )
+    assert found["qkv_cosine"] == pytest.approx(
+        float(torch.cosine_similarity(apart.flatten(), joint.data.flatten(), 0)), 1e-4
+    )
+
+
+def test_muon_hands_over_to_a_fresh_adamw():
+    gradients = torch.randn(5, 24, 8, generator=torch.Generator().manual_seed(0))
+    expected, _ = stepped(gradients[:2])
+    adam = torch.optim.AdamW([expected], 0.1, (0.9, 0.95), weight_decay=0)
+    for expected.grad in gradients[2:]:
+        adam.step()
+    assert torch.equal(stepped(gradients, hand_over=2, betas=(0.9, 0.95))[0], expected)

@@ -35,7 +35,7 @@ def test_the_first_update_is_the_specified_one_unscaled_then_clipped(tiny, base,
     ids = training_windows(tokenize(read_corpus(str(corpus)).train, base.tokenizer), 128, 6)[
         None, row["prose_window"], :32
     ]
-    hidden, gates = model(ids[:, :-1], student)
+    hidden, gates, _ = model(ids[:, :-1], student)
     log, teacher = (model.logits(h)[0].log_softmax(-1) for h in (hidden, model(ids[:, :-1], Variant(S16)).hidden))
     prose, kl = F.nll_loss(log, ids[0, 1:]), (teacher.exp() * (teacher - log)).sum(-1).mean()
     closure = sum(F.softplus(g).mean() + 10 * F.relu(g.sigmoid().mean() - 0.006) for g in gates) / len(gates)

@@ -4,14 +4,16 @@ from pathlib import Path
 
 from recall.display import say
 from recall.errors import InputError
+from recall.jobs.audit.compare import require_same
 from recall.jobs.audit.replay import replay
 from recall.jobs.audit.scores import audit_scores
 from recall.jobs.audit.stages import audit_stage
+from recall.jobs.dispatch import job_module
 from recall.jobs.earlier import overlaid
 from recall.jobs.session import Session
 from recall.jobs.settings import Settings
 from recall.jobs.stage import Finished
-from recall.jobs.workspace import finished_report
+from recall.jobs.workspace import REPORT, finished_report
 from recall.models.export import open_export
 
 
@@ -35,6 +37,10 @@ def run(session: Session) -> None:
     if "arms" in report:
         audit_scores(root, report, settings)
         say(f"ok: scores, intervals and gates of {', '.join(report['arms'])}, and the baseline's repeat")
+    if "summary" in report:
+        figures = job_module(report["job"]).summary(root, settings, stages)
+        require_same(f"{root / REPORT}: summary", report["summary"], figures)
+        say("ok: the summary follows from the stages and the evidence")
     if session.settings.audit.replay:
         replay(session, report, settings, lineage)
     say(f"Audit passed: {root}")

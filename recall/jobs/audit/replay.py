@@ -1,6 +1,7 @@
 """Training each stage again from its last checkpoint but one, to see the same bits come out."""
 
-from dataclasses import replace
+from functools import reduce
+from operator import getitem
 from typing import Any
 
 import torch
@@ -9,15 +10,11 @@ from recall.callbacks.journal import JOURNAL
 from recall.callbacks.progress_bar import ProgressBar
 from recall.display import say
 from recall.errors import InputError, ProofError
-from recall.jobs import pretrain
-from recall.jobs.adapter_stage import AdapterProtocol
-from recall.jobs.calibrate import CALIBRATION
-from recall.jobs.earlier import Earlier
-from recall.jobs.parent import PARENT
+from recall.jobs.dispatch import job_module
 from recall.jobs.session import Session
-from recall.jobs.settings import Settings
-from recall.jobs.stage import Finished
-from recall.provenance.binding import describe, differences
+from recall.jobs.settings import TEXT_KEYS, Settings
+from recall.jobs.stage import PARENT, Finished
+from recall.provenance.binding import describe, differences, flatten
 from recall.provenance.documents import Document, read_rows
 from recall.training.checkpoint import Checkpoint, saved_checkpoints
 from recall.training.fit import fit
@@ -35,37 +32,36 @@ class _AgainstJournal(Hook):
             raise ProofError(f"replay: {self.path}, line {row['attempt']}: {describe(changes)}")
 
 
+def _relocated(auditor: Session, stored: Settings) -> Settings:
+    """The run's own settings, with the paths that the auditor gives for what has moved."""
+    settings, given = stored.plain(), flatten(auditor.settings.plain())
+    for key in {"run", *auditor.given} & set(TEXT_KEYS):
+        *groups, name = key.split(".")
+        reduce(getitem, groups, settings)[name] = given[key]
+    return Settings(**settings)
+
+
 def replay(
     auditor: Session, report: Document, settings: Settings, lineage: list[tuple[Finished | None, Finished]]
 ) -> None:
     if not lineage:
         raise InputError(f"a {report['job']} run trains nothing, so there is nothing to replay")
     torch.set_num_threads(report["binding"]["numerics.threads"])
-    moved = auditor.settings if auditor.gave("data.prose") else settings
-    data = settings.data.model_copy(update={"prose": moved.data.prose})
-    session = replace(auditor, settings=settings.model_copy(update={"data": data}), overrides=[])
-    protocol = None
-    if report["job"] != "pretrain":
-        model = Earlier.open(str(auditor.settings.run)).adopt(auditor).settings.model
-        located = settings.model.model_copy(update=model.model_dump(include={"source", "revision", "tokenizer"}))
-        protocol = AdapterProtocol.prepare(
-            session.with_settings(session.settings.model_copy(update={"model": located}))
-        )
+    root = lineage[0][1].folder.parent
+    rebuilt = job_module(report["job"]).rebuild(auditor.with_settings(_relocated(auditor, settings)), root)
     for parent, stage in lineage:
         if stage.folder.name == PARENT:
             continue
-        binding = stage.record["binding"]
-        if protocol is None:
-            training = pretrain.prepare(session)[0]
-        else:
-            own = protocol if stage.record["name"] == stage.folder.name else protocol.control()
-            training = own.training(stage.folder.parent / CALIBRATION, parent, binding["parent.changed"])
+        binding, training = stage.record["binding"], rebuilt(stage, parent)
         if changes := differences(binding, training.stage.binding):
             raise InputError(f"{stage.folder} cannot be replayed here: {describe(changes)}")
         earlier = [path for path in saved_checkpoints(stage.folder) if path < stage.checkpoint]
         recipe = training.recipe(Checkpoint.read(earlier[-1]) if earlier else None)
-        first = recipe.progress.updates
-        fit(recipe, [_AgainstJournal(stage), ProgressBar()], auditor.settings.trainer.num_nodes)
+        # What the clock or a measurement decided is taken as recorded.
+        first, recipe.limit = recipe.progress.updates, stage.record["progress"]["updates"]
+        recipe.notes.replanned = stage.notes.replanned
+        own = [hook for hook in training.watchers(stage.folder) if hook.writes_tensors]
+        fit(recipe, [_AgainstJournal(stage), ProgressBar(), *own], auditor.settings.trainer.num_nodes)
         if name := Checkpoint.of(recipe).difference(Checkpoint.read(stage.checkpoint), "progress"):
             raise ProofError(f"replay: {name} in {stage.checkpoint} is not what training gives")
         say(f"ok: {training.stage.name}: updates {first} to {recipe.progress.updates} replayed bit for bit")

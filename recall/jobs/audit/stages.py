@@ -1,111 +1,94 @@
 """Auditing one stage: its journal is rebuilt from its binding, and its files are held against each other."""
 
-from dataclasses import asdict
-from typing import Any
+from dataclasses import asdict, replace
 
 from recall.callbacks.final_state import require_cast_equals_export
 from recall.callbacks.journal import JOURNAL
-from recall.data.cases import case_ids
-from recall.data.pairs import OrderSettings, PairOrder
 from recall.errors import ProofError
 from recall.evaluation.comparison import CONTROL
-from recall.jobs.adapter_stage import stage_schedule
+from recall.jobs.audit.adapter import adapter_claims, audit_adapter_export
+from recall.jobs.audit.claims import Claims, bound_claims
 from recall.jobs.audit.compare import require_part, require_same
-from recall.jobs.calibrate import CALIBRATION
-from recall.jobs.parent import PARENT
 from recall.jobs.settings import Settings
-from recall.jobs.stage import RECORD, Finished
-from recall.models.export import ADAPTER, MANIFEST, open_export
-from recall.provenance.binding import Binding, flatten, require_receipts
+from recall.jobs.stage import PARENT, RECORD, Finished
+from recall.models.export import ADAPTER
+from recall.provenance.binding import flatten, require_receipts
 from recall.provenance.documents import Document, read_rows
-from recall.provenance.hashing import file_sha256
+from recall.provenance.hashing import data_sha256
 from recall.state.formats import S16
 from recall.training.checkpoint import Checkpoint, saved_checkpoints
-from recall.training.progress import Lineage
+from recall.training.progress import Lineage, Progress
 from recall.training.scaling import ScalerState, transition
-from recall.training.schedule import Schedule
 
 _RECEIPTS = ("smoke", "provenance", "finite_masters", "final_state")
-_ADAPTER_RECEIPTS = ("scaler", "frozen_base", "parity_start", "parity_end")
-
-
-def _group(binding: Binding, prefix: str) -> dict[str, Any]:
-    return {key.removeprefix(prefix): value for key, value in binding.items() if key.startswith(prefix)}
 
 
 def audit_stage(report: Document, settings: Settings, name: str, stage: Finished, parent: Finished | None) -> None:
+    """`parent` is the stage before it, whether or not it continues that one."""
     record, binding, place = stage.record, stage.record["binding"], str(stage.folder / RECORD)
-    adapter = stage.exported_masters.name == ADAPTER
-    if stage.folder.name != PARENT:  # a copied parent had settings and ancestors of its own
+    adapter, copied = stage.exported_masters.name == ADAPTER, stage.folder.name == PARENT
+    continued = bool(record["lineage"]["ancestors"])
+    if not copied:  # a copied parent had settings and ancestors of its own
         run = report["binding"] | (flatten({"state": S16.plain()}) if name.startswith(f"{CONTROL}/") else {})
         require_part(f"{place}: binding", binding, {k: v for k, v in run.items() if k in binding})
-        require_same(f"{place}: lineage", record["lineage"], asdict(parent.lineage if parent else Lineage()))
-        schedule = stage_schedule(settings, parent) if adapter else settings.pretrain.schedule
-        require_same(f"{place}: schedule", record["schedule"], schedule.plain())
-    needed = [*_RECEIPTS, *(_ADAPTER_RECEIPTS if adapter else ())]
-    needed += ["continuation"] if record["lineage"]["ancestors"] else []
+        if adapter or continued:
+            require_same(f"{place}: lineage", record["lineage"], asdict(parent.lineage if parent else Lineage()))
+    require_same(f"{place}: the hash of its lineage", binding["parent.lineage"], data_sha256(record["lineage"]))
+    claims = adapter_claims(stage, None if copied else settings, parent) if adapter else bound_claims(stage)
+    require_same(f"{place}: schedule", record["schedule"], claims.schedule.plain())
+    needed = [*_RECEIPTS, *claims.receipts, *["scaler"] * bool(claims.scaler), *["continuation"] * continued]
     require_receipts(record["receipts"], needed, binding, place)
     require_part("the report's checks", report["checks"], {f"{name}.{k}": v for k, v in record["receipts"].items()})
 
-    trace, totals = _audit_journal(stage, parent, adapter)
-    require_same(f"{place}: totals", record["totals"], totals)
+    trace = _audit_journal(stage, parent if continued else None, claims)
     for path in saved_checkpoints(stage.folder):
         stored = Checkpoint.read(path).record
         require_part(str(path), stored, {"binding": binding, "lineage": record["lineage"]})
-        require_part(str(path), stored, trace.get(stored["progress"]["updates"], {"progress": None}))
-    require_cast_equals_export(place, Checkpoint.read(stage.checkpoint), stage.exported_masters)
+        progress, scaler = trace.get(stored["progress"]["updates"], (Progress(), None))
+        _require_progress(str(path), stored["progress"], progress)
+        require_same(f"{path}: scaler", stored["scaler"], scaler)
+    last = Checkpoint.read(stage.checkpoint)
+    require_same(f"{place}: notes", record.get("notes", {}), last.record["notes"])
+    require_cast_equals_export(place, last, stage.exported_masters)
     if adapter:
-        calibration, manifest = stage.folder.parent / CALIBRATION, open_export(stage.export)
-        require_same(f"{place}: binding: calibration", binding["calibration"], file_sha256(calibration / MANIFEST))
-        source = open_export(calibration)
-        require_part(
-            str(stage.export), manifest, {"binding": binding, "state": source["state"], "layers": source.get("layers")}
-        )
-        require_part(f"{stage.export}: files", manifest["files"], source["files"])
-        require_part(place, binding, {"base": manifest["base"]["sha256"], **flatten({"state": manifest["state"]})})
-        if parent is not None:
-            require_part(place, binding, {"parent.export": parent.files[parent.export / MANIFEST]})
+        audit_adapter_export(stage, parent)
 
 
-def _audit_journal(
-    stage: Finished, parent: Finished | None, adapter: bool
-) -> tuple[dict[int, Document], dict[str, int]]:
-    """Returns the progress and scaler after each update, and the lineage's totals after the last."""
-    record, binding, path = stage.record, stage.record["binding"], stage.folder / JOURNAL
-    rows, schedule, lineage = read_rows(path), Schedule(**record["schedule"]), Lineage(**record["lineage"])
-    scaler, order, rates = ScalerState(binding.get("training.scaler.initial", 1.0), 0), None, {}
+def _require_progress(place: str, stored: Document, rebuilt: Progress) -> None:
+    counted = {"attempts", "updates", *stored}  # version 1 has no others
+    require_same(f"{place}: progress", stored, {key: x for key, x in asdict(rebuilt).items() if key in counted})
+
+
+def _first_scaler(stage: Finished, parent: Finished | None, claims: Claims) -> ScalerState:
     if parent is not None:
-        scaler = ScalerState(**Checkpoint.read(parent.checkpoint).record["scaler"])
-    elif lineage.ancestors and rows:
-        scaler = ScalerState(**record["receipts"]["continuation"]["scaler"])
-    if adapter:
-        order = PairOrder(
-            OrderSettings(**_group(binding, "training.order.")),
-            binding["seed"],
-            binding["trainer.ranks"],
-            case_ids("train", binding["data.cases.records"], binding["data.cases.samples"]),
-            binding["data.prose.count"],
-            binding["data.prose.length"],
-            lineage.totals,
-        )
-        rates = {"read": binding["training.optimizer.rate"], "router": binding["training.optimizer.router_rate"]}
-    trace: dict[int, Document] = {}
-    for attempt, row in enumerate(rows, start=1):
-        update, factor = len(trace), schedule.factor(len(trace))
-        expected = {"attempt": attempt, "update": update, "lr_factor": factor, "scaler_before": scaler._asdict()}
-        if order is not None:
-            scaler = transition(scaler, row["overflow"], binding["training.scaler.growth_interval"])
-            expected |= order.describe(update)
-            expected["rates"] = {
-                name: rate * binding["training.rate_multiplier"] * factor for name, rate in rates.items()
-            }
-        require_part(f"{path}, line {attempt}", row, expected | {"scaler_after": scaler._asdict()})
-        if not row["overflow"]:
-            trace[update + 1] = {"progress": {"attempts": attempt, "updates": update + 1}, "scaler": scaler._asdict()}
-    require_same(f"{path}: the number of updates", len(trace), schedule.updates)
+        return ScalerState(**Checkpoint.read(parent.checkpoint).record["scaler"])
+    if stage.record["lineage"]["ancestors"]:
+        return ScalerState(**stage.record["receipts"]["continuation"]["scaler"])
+    return ScalerState(claims.scaler.initial if claims.scaler else 1.0, 0)
+
+
+def _audit_journal(stage: Finished, parent: Finished | None, claims: Claims) -> dict[int, tuple[Progress, Document]]:
+    """Returns the progress and scaler after each update."""
+    path, place, notes = stage.folder / JOURNAL, str(stage.folder / RECORD), stage.notes
+    progress, scaler, trace = Progress(), _first_scaler(stage, parent, claims), {}
+    for attempt, row in enumerate(read_rows(path), start=1):
+        update, before = progress.updates, scaler
+        factor = notes.schedule_at(update, claims.schedule).factor(update)
+        if claims.scaler is not None and row["losses"]:
+            scaler = transition(scaler, row["overflow"], claims.scaler.growth_interval)
+        expected = {"attempt": attempt, "update": update, "lr_factor": factor, **claims.describe(update)}
+        expected["rates"] = {name: rate * factor for name, rate in claims.rates.items()}
+        expected |= {"scaler_before": before._asdict(), "scaler_after": scaler._asdict()}
+        require_part(f"{path}, line {attempt}", row, expected)
+        progress.count(row["overflow"], row["grad_norm"] is not None, row.get("targets", 0), claims.skipping)
+        if progress.updates > update:
+            trace[progress.updates] = (replace(progress), scaler._asdict())
+    planned = notes.schedule_at(progress.updates, claims.schedule).updates
     require_same(
-        f"{stage.folder / RECORD}: progress", record["progress"], {"attempts": len(rows), "updates": len(trace)}
+        f"{path}: the number of updates", progress.updates, min(progress.updates, planned) if notes.ended else planned
     )
-    if len(rows) - len(trace) > binding.get("training.scaler.max_overflows", 0):
-        raise ProofError(f"{path} holds {len(rows) - len(trace)} overflows, more than a stage may have")
-    return trace, {"updates": lineage.updates + len(trace), **(order.totals(len(trace)) if order else {})}
+    _require_progress(place, stage.record["progress"], progress)
+    if progress.retries > (claims.scaler.max_overflows if claims.scaler else 0):
+        raise ProofError(f"{path} holds {progress.retries} overflows, more than a stage may have")
+    require_same(f"{place}: totals", stage.record["totals"], claims.totals(progress))
+    return trace

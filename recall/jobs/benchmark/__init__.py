@@ -47,6 +47,7 @@ def _races(workspace: Workspace, study: Study) -> Iterator[Race]:
         workspace.checks[f"agreement, {shape}"] = receipt(workspace.binding, error=error)
         yield scans.scan_race(shape, inputs, format)
         yield from layers.layer_races(shape, model, format, options.tokens, options.batches)
+    yield layers.training_race(base.model, options.tokens)
     yield layers.prefill_race(base.model, study.format, options.prefill)
 
 

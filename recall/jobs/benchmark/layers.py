@@ -18,6 +18,8 @@ from recall.models.geometry import Geometry
 from recall.models.initialization import fresh_model
 from recall.models.mamba2 import Mamba2, Mixer
 from recall.models.variant import Variant
+from recall.objectives.head import over_head
+from recall.objectives.terms import cross_entropy
 from recall.state.calibration import identity_tables
 from recall.state.formats import FP32, S16, StateFormat
 
@@ -116,6 +118,33 @@ def _decoders(model: Mamba2, twin: Any, variant: Variant, ids: Tensor) -> dict[s
     for name, each in (("FP16 state", Variant(S16)), ("Recall", variant)):
         steps[name] = partial(model, ids, each, model.new_cache(each, len(ids)))
     return {name: torch.no_grad()(step) for name, step in steps.items()}
+
+
+def training_race(model: Mamba2, T: int) -> Race:
+    """A language model's loss and every weight's gradient in FP32, on the exact state, as pretraining has it."""
+    model, ids = deepcopy(model).float().requires_grad_(), _ids(model, 1, T + 1)
+    inputs, targets = ids[:, :-1], ids[0, 1:]
+
+    def ours() -> Tensor:
+        hidden = model(inputs, Variant(FP32)).hidden[0]
+        loss = over_head(hidden, model.head, cross_entropy("ce", targets), {"ce": 1}, T, bias=model.head_bias).total
+        torch.autograd.grad(loss, list(model.parameters()))
+        return loss.detach()
+
+    def theirs(chunk: int) -> Tensor:
+        for layer in twin.layers:
+            layer.mixer.chunk_size = chunk
+        loss = F.cross_entropy(model.logits(twin(inputs, use_cache=False).last_hidden_state[0]), targets)
+        torch.autograd.grad(loss, [*twin.parameters(), model.head])
+        return loss.detach()
+
+    rivals: dict[str, Work] = {}
+    if (twin := _twin(model)) is not None:
+        twin.requires_grad_().train()
+        require_agreement("the training losses", ours(), theirs(twin.config.chunk_size))
+        chunk = fastest({size: partial(theirs, size) for size in peers.CHUNKS}, ids.device)
+        rivals = {"transformers": partial(theirs, twin.config.chunk_size), _TUNED: partial(theirs, chunk)}
+    return Race("base, training step", rivals | {"Recall": ours}, {"Recall": ["transformers", _TUNED]})
 
 
 def prefill_race(model: Mamba2, format: StateFormat, length: int) -> Race:

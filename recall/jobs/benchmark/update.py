@@ -65,7 +65,7 @@ def _measure(workspace: Workspace, protocol: AdapterProtocol) -> Document:
         write_export(root / "calibration", base, variant, protocol.binding)
         training = protocol.training(root / "calibration", None, {})
         recipe = training.recipe()
-        recipe.stop_at = _WARM_UP + settings.benchmark.updates + 1
+        recipe.limit = _WARM_UP + settings.benchmark.updates + 1
         if device.type == "cuda":
             torch.cuda.reset_peak_memory_stats(device)
         fit(recipe, [watch, *stage_hooks(workspace, training, recipe, root)])

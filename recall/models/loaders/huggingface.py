@@ -1,4 +1,4 @@
-"""The format of transformers' `Mamba2ForCausalLM`: read, and written by `pretrain`."""
+"""The format of transformers' `Mamba2ForCausalLM`: read, and written by whatever trains all weights."""
 
 import json
 from pathlib import Path
@@ -6,16 +6,19 @@ from typing import Any
 
 from pydantic import ConfigDict
 from safetensors.torch import save
+from torch import nn
 
 from recall.errors import InputError
 from recall.models.geometry import Geometry
 from recall.models.loaders.layout import Layout, dt_limits, read_weights, require_options
 from recall.models.mamba2 import Mamba2
 from recall.models.source import Source
-from recall.models.tokenizer import JsonTokenizer
+from recall.models.tensors import exported_part
+from recall.models.tokenizer import Tokenizer
 from recall.provenance.durable import write_bytes
 from recall.schema import Schema
 
+WEIGHTS = "model.safetensors"
 # `norm_before_gate` is not here: transformers ignores that key and always gates first.
 _SUPPORTED = {"hidden_act": ("silu", "swish"), "rms_norm": (True,), "quantization_config": (None,)}
 _NAMES = {
@@ -54,6 +57,7 @@ class _Config(Schema):
     residual_in_fp32: bool = True
     layer_norm_epsilon: float = 1e-5
     eos_token_id: int | list[int] | None = 2
+    head_bias: bool = False  # Recall's own, which transformers ignores
 
 
 def layout(source: Source, options: dict[str, Any], path: Path) -> Layout:
@@ -70,8 +74,11 @@ def layout(source: Source, options: dict[str, Any], path: Path) -> Layout:
         Geometry(**sizes, dt_min=low, dt_max=high),
         read=lambda: read_weights(source),
         stored_name=lambda name: name,
-        tokenizer=lambda: source.require("tokenizer.json"),
+        tokenizer=lambda: (
+            source.find("tokenizer.json") or source.find("tokenizer.model") or source.require("tokenizer.json")
+        ),
         eos=None if eos is None else (eos,) if isinstance(eos, int) else tuple(eos),
+        head_bias=config.head_bias,
     )
 
 
@@ -88,13 +95,18 @@ def config(g: Geometry, eos: int | None) -> dict[str, Any]:
     return options
 
 
-def write(folder: Path, model: Mamba2, tokenizer: JsonTokenizer) -> None:
-    tokenizer_config = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<|endoftext|>"}
-    tensors = {name: tensor.cpu() for name, tensor in model.state_dict().items()}
-    write_bytes(folder / "model.safetensors", save(tensors, {"format": "pt"}))
-    write_bytes(folder / "tokenizer.json", tokenizer.backend.to_str().encode())
+def write_weights(folder: Path, model: nn.Module, tokenizer: Tokenizer) -> None:
+    write_bytes(folder / WEIGHTS, save(exported_part(model.state_dict()), {"format": "pt"}))
+    write_bytes(folder / tokenizer.file_name, tokenizer.serialized())
+
+
+def write(folder: Path, model: Mamba2, tokenizer: Tokenizer, eos: int | None = None) -> None:
+    """`eos` replaces the tokenizer's own."""
+    eos = tokenizer.eos if eos is None else eos
+    write_weights(folder, model, tokenizer)
+    end = None if eos is None else tokenizer.decode([eos])
     for name, data in (
-        ("tokenizer_config.json", tokenizer_config),
-        ("config.json", config(model.geometry, tokenizer.eos)),
+        ("tokenizer_config.json", {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": end}),
+        ("config.json", config(model.geometry, eos) | ({} if model.head_bias is None else {"head_bias": True})),
     ):
         write_bytes(folder / name, (json.dumps(data, indent=2) + "\n").encode())

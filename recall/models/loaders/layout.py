@@ -29,6 +29,7 @@ class Layout:
     stored_name: Callable[[str], str]  # from our name of a tensor to the format's
     tokenizer: Callable[[], Path]
     eos: tuple[int, ...] | None = None  # None: the tokenizer's own
+    head_bias: bool = False
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -1,0 +1,33 @@
+"""After each epoch: keeps its weights, moves the links to the best ones, and stops a run that stalls or forgets."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from recall.evaluation.retention import Plateau, Retention, best_epochs, reason_to_stop
+from recall.provenance.durable import write_link
+from recall.training.recipe import Hook, Recipe, Row
+
+
+def epoch_folder(epoch: int) -> str:
+    return f"epoch-{epoch:03}"
+
+
+class Patience(Hook):
+    """Files come before the checkpoint that counts the epoch. After a crash between the two, the epoch is
+    measured again from an earlier checkpoint, and gives the same files."""
+
+    def __init__(
+        self, folder: Path, write: Callable[[Any, Path], None], plateau: Plateau, retention: Retention
+    ) -> None:
+        self.folder, self.write, self.plateau, self.retention = folder, write, plateau, retention
+
+    def on_measurement(self, recipe: Recipe[Any], row: Row) -> None:
+        def keep() -> None:
+            self.write(recipe, self.folder / epoch_folder(row["epoch"]))
+            for name, epoch in best_epochs(recipe.notes.having("epoch"), self.retention).items():
+                write_link(self.folder / name, epoch_folder(epoch))
+
+        if row.get("epoch"):
+            recipe.team.lead(keep)
+            recipe.notes.ended, recipe.save_due = reason_to_stop(row, self.plateau, self.retention), True

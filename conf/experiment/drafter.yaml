@@ -1,0 +1,4 @@
+# @package _global_
+job: drafter
+checkpoint:
+  seconds: 300

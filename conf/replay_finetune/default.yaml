@@ -1,0 +1,25 @@
+pairs: null # JSONL or CSV with prompt, answer and optionally context; default: the recall cases
+validation: null # default: every tenth pair
+pairs_sha256: null
+cases: 384 # of the 1536 training cases
+max_tokens: 32768 # of a pair
+epochs: 4
+batch: 8 # pairs in an update, over all ranks
+microbatch: 4
+pool: 8 # batches that are sorted by length together
+language:
+  weight: 0.5 # the task has the rest; 0 turns replay off
+  windows: 4
+  window: 256
+  crop: 0.0 # the share of the windows that lose a random start
+language_tokens: 32768 # that bits per character are measured on
+rate: 5.0e-4
+betas: [0.9, 0.95]
+weight_decay: 0.01
+warmup: 10
+floor: 0.1 # of the rate, at the last update
+clip: 1.0
+precision: fp32
+subset: {every: 16, pairs: 32}
+plateau: {margin: 0.01, patience: 2}
+retention: {mode: enforce, margin: 0.02, patience: 2}

@@ -1,0 +1,73 @@
+"""Files of uint16 tokens: llm.c shards, and bare files of windows. Each is checked whole, a piece at a time."""
+
+import struct
+from collections.abc import Callable
+from pathlib import Path
+
+from recall.data.text_files import find_files
+from recall.data.tokens import Part, Tokens
+from recall.errors import InputError
+from recall.provenance.hashing import file_sha256, joint_sha256
+
+MAGIC, VERSION, HEADER_BYTES = 20240520, 1, 1024
+_UINT16, _CHUNK = "<u2", 2**20
+
+Checked = tuple[Tokens, dict[Path, str]]  # and the SHA-256 of each file
+
+
+def _head(path: Path) -> bytes:
+    try:
+        with path.open("rb") as file:
+            return file.read(HEADER_BYTES)
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from error
+
+
+def _shard(path: Path) -> Part:
+    head, size = _head(path), path.stat().st_size
+    if size < HEADER_BYTES:
+        raise InputError(f"{path} is truncated: it ends at byte {size}, inside the {HEADER_BYTES}-byte header")
+    magic, version, count = struct.unpack_from("<3i", head)
+    if magic != MAGIC:
+        raise InputError(f"{path}, byte 0: the magic number is {magic}, not the {MAGIC} of an llm.c shard")
+    if version != VERSION:
+        raise InputError(f"{path}, byte 4: the version is {version}; only {VERSION}, of uint16 tokens, is read")
+    if size != (end := HEADER_BYTES + 2 * count):
+        state = "is truncated" if size < end else "is too long"
+        raise InputError(f"{path} {state}: it ends at byte {size:,}, and its {count:,} tokens at byte {end:,}")
+    return Part(path, _UINT16, HEADER_BYTES, count)
+
+
+def _checked(pattern: str, layout: Callable[[Path], Part], vocabulary: int) -> Checked:
+    parts = {path: layout(path) for path in find_files(pattern, (".bin",), limited=False)}
+    for path, part in parts.items():
+        for start in range(0, part.length, _CHUNK):
+            ids = part.read(start, min(start + _CHUNK, part.length))
+            if ids.max() >= vocabulary:
+                place = int((ids >= vocabulary).argmax())
+                raise InputError(
+                    f"{path}, token {start + place:,} (byte {part.offset + 2 * (start + place):,}): the id "
+                    f"{ids[place]} is outside the vocabulary (0 to {vocabulary - 1})"
+                )
+    files = {path: file_sha256(path) for path in parts}
+    return Tokens(parts.values(), joint_sha256(files.values())), files
+
+
+def read_shards(pattern: str, vocabulary: int) -> Checked:
+    """In the order of their names, as one run of tokens."""
+    return _checked(pattern, _shard, vocabulary)
+
+
+def read_windows(pattern: str, length: int, vocabulary: int) -> Checked:
+    def layout(path: Path) -> Part:
+        size = path.stat().st_size
+        if _head(path)[:8] == struct.pack("<2i", MAGIC, VERSION):
+            raise InputError(f"{path} is an llm.c shard; a file of windows has no header")
+        if spare := size % (2 * length):
+            raise InputError(
+                f"{path} is truncated, or its windows do not have {length} tokens: "
+                f"the one that starts at byte {size - spare:,} has {spare // 2}"
+            )
+        return Part(path, _UINT16, 0, size // 2)
+
+    return _checked(pattern, layout, vocabulary)

@@ -1,0 +1,124 @@
+"""A teacher's stored targets: for each position that follows a prompt, its likeliest tokens and the one it drew."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from safetensors import safe_open
+from safetensors.torch import save
+from torch import Tensor
+
+from recall.data.examples import Example, Examples, Rows
+from recall.data.orders import Epochs, Planned
+from recall.data.text_files import read_lines
+from recall.errors import InputError
+from recall.provenance.binding import Binding, describe, differences
+from recall.provenance.documents import Document, read_manifest, write_manifest
+from recall.provenance.durable import write_bytes
+
+TARGETS = "targets.json"
+TOP, PER_FILE = 20, 256  # tokens kept for each position; prompts in a file
+ABSENT = -1  # every id of a position that has no top-20
+
+
+class Taught(NamedTuple):
+    """[prompts, positions], and the first two with a last axis of 20."""
+
+    ids: Tensor  # likeliest first, ties by id
+    log_probabilities: Tensor
+    tail: Tensor  # the probability of all other tokens
+    sampled: Tensor
+
+    @classmethod
+    def of(cls, logits: Tensor, sampled: Tensor, kept: Tensor) -> "Taught":
+        """Of one position: `logits` is [prompts, vocabulary]."""
+        ranked, ids = logits.double().log_softmax(-1).sort(descending=True, stable=True)
+        top, tail = ranked[:, :TOP].float(), ranked[:, TOP:].exp().sum(-1).float()
+        ids = ids[:, :TOP].int().masked_fill(~kept[:, None], ABSENT)
+        return cls(ids, top.masked_fill(~kept[:, None], 0), tail * kept, sampled.int())
+
+    @property
+    def known(self) -> Tensor:
+        return self.ids[..., 0] != ABSENT
+
+    def flat(self, device: torch.device) -> "Taught":
+        """One row for each position, with ids that can index."""
+        return Taught(*(x.flatten(0, 1).to(device, x.dtype if x.is_floating_point() else torch.long) for x in self))
+
+
+def part_path(folder: Path, number: int) -> Path:
+    return folder / f"part-{number:05}.safetensors"
+
+
+def write_part(folder: Path, number: int, taught: Taught) -> None:
+    write_bytes(part_path(folder, number), save({name: x.contiguous() for name, x in taught._asdict().items()}))
+
+
+def write_targets(folder: Path, fingerprint: Binding, prompts: int) -> None:
+    parts = [part_path(folder, number) for number in range(-(-prompts // PER_FILE))]
+    write_manifest(folder / TARGETS, "targets", {"fingerprint": fingerprint}, parts)
+
+
+def open_targets(folder: Path, fingerprint: Binding) -> Document:
+    manifest = read_manifest(folder / TARGETS, "targets")
+    if changes := differences(manifest["fingerprint"], fingerprint):
+        raise InputError(f"the targets in {folder} were recorded for something else: {describe(changes)}")
+    return manifest
+
+
+@dataclass(frozen=True)
+class Targets:
+    """Files are mapped, and only the rows of a batch are read."""
+
+    folder: Path
+    prompts: Examples
+
+    def _stored(self, number: int) -> Iterator[Tensor]:
+        part, row = divmod(number, PER_FILE)
+        with safe_open(part_path(self.folder, part), "pt") as file:
+            yield from (file.get_slice(name)[row : row + 1] for name in Taught._fields)
+
+    def read(self, numbers: list[int]) -> tuple[Rows, Taught]:
+        """Each prompt with the tokens that the teacher drew after it, and the targets of those."""
+        taught = Taught(*map(torch.cat, zip(*map(self._stored, numbers), strict=True)))
+        prompts = [self.prompts[number].tokens for number in numbers]
+        whole = [Example(torch.cat([x, drawn]), len(x)) for x, drawn in zip(prompts, taught.sampled, strict=True)]
+        return Rows.of(whole), taught
+
+
+class Lesson(NamedTuple):
+    rows: Rows
+    taught: Taught
+    prompts: int  # over all ranks
+
+
+@dataclass(frozen=True)
+class TargetStream:
+    order: Epochs | Planned
+    ranks: int
+    targets: Targets
+
+    def describe(self, index: int) -> dict[str, Any]:
+        return self.order.describe(index)
+
+    def batch(self, index: int, rank: int) -> Lesson:
+        numbers = self.order.examples(index)
+        return Lesson(*self.targets.read(numbers[rank :: self.ranks]), len(numbers))
+
+
+def read_plan(path: Path, prompts: Examples, least: int) -> Planned:
+    """A line is a batch: the places of its prompts among those given, from 1."""
+    numbers, batches = prompts.starts.argsort().tolist(), []
+    for line, text in enumerate(read_lines(path), start=1):
+        if cells := re.findall(r"[^\s,;|\"\[\]]+", text):
+            if wrong := [cell for cell in cells if not (cell.isdecimal() and 1 <= float(cell) <= len(numbers))]:
+                raise InputError(f"{path}, line {line}: {wrong[0]!r:.40} is not a number from 1 to {len(numbers)}")
+            if len(cells) < least:
+                raise InputError(f"{path}, line {line}: a batch needs a prompt for each of the {least} ranks")
+            batches.append([numbers[int(cell) - 1] for cell in cells])
+    if not batches:
+        raise InputError(f"{path} holds no batches")
+    return Planned(batches=batches)

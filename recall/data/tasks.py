@@ -1,0 +1,113 @@
+"""A task's prompt and answer pairs, and the stream that joins them with language."""
+
+import random
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from pydantic import Field, NonNegativeInt
+
+from recall.data.cases import Case
+from recall.data.examples import Example, Examples
+from recall.data.orders import Epochs
+from recall.data.records import read_records
+from recall.data.stream import derive_seed
+from recall.data.tokens import Tokens
+from recall.errors import InputError
+from recall.models.tokenizer import Tokenizer
+from recall.provenance.hashing import data_sha256
+from recall.schema import Schema
+
+MAX_VALIDATION = 100_000
+_HELD_OUT, _MOST_HELD_OUT = 10, 2000
+_SHORTEST_CROP = 8
+
+
+class Pair(NamedTuple):
+    prompt: str  # behind its context
+    answer: str
+    place: str
+
+
+def read_pairs(path: Path) -> Iterator[Pair]:
+    for line, row in read_records(path, ["prompt", "answer"], optional=["context"]):
+        place, prompt, answer = f"{path}, line {line}", row["prompt"].strip(" "), row["answer"].strip()
+        if not (prompt.strip() and answer):
+            raise InputError(f"{place}: the {'answer' if prompt.strip() else 'prompt'} is empty")
+        yield Pair("\n\n".join(filter(None, (row.get("context", "").strip(), prompt))), answer, place)
+
+
+def case_pairs(cases: Iterable[Case]) -> list[Pair]:
+    return [Pair(case.prompt, case.answer, case.id) for case in cases if not case.removed]
+
+
+def split_pairs(train: Path, validation: Path | None) -> tuple[Iterator[Pair], list[Pair]]:
+    """Without a file of its own, validation is every tenth pair. No prompt of it is trained on."""
+    if validation is None:
+        held = list(islice(read_pairs(train), _HELD_OUT - 1, _HELD_OUT * _MOST_HELD_OUT, _HELD_OUT))
+        if not held:
+            raise InputError(f"{train} has fewer than {_HELD_OUT} pairs, so none is left for validation")
+    else:
+        held = list(islice(read_pairs(validation), MAX_VALIDATION + 1))
+        if not 0 < len(held) <= MAX_VALIDATION:
+            raise InputError(f"{validation} must hold from 1 to {MAX_VALIDATION:,} pairs")
+    marks = {data_sha256(pair.prompt) for pair in held}
+    return (pair for pair in read_pairs(train) if data_sha256(pair.prompt) not in marks), held
+
+
+def encode_pairs(pairs: Iterable[Pair], tokenizer: Tokenizer, ending: list[int], longest: int) -> Examples:
+    """A space joins a prompt to its answer, unless it ends a line. `ending` follows each answer."""
+
+    def encode(pair: Pair) -> tuple[list[int], list[int]]:
+        answer = pair.answer if pair.prompt[-1].isspace() else f" {pair.answer}"
+        prompt, whole = tokenizer.encode_all([pair.prompt, pair.prompt + answer])
+        # Generation starts from the prompt's own tokens, so no token may span the join.
+        ids = (whole[len(prompt) :] if whole[: len(prompt)] == prompt else tokenizer.encode(answer)) + ending
+        if not (prompt and ids) or len(prompt + ids) > longest:
+            raise InputError(f"{pair.place}: the pair has {len(prompt + ids):,} tokens; max_tokens is {longest:,}")
+        return prompt, ids
+
+    return Examples(map(encode, pairs))
+
+
+class ReplaySettings(Schema):
+    weight: float = Field(ge=0, lt=1)  # the task has the rest
+    windows: NonNegativeInt  # in an update, over all ranks
+    window: int = Field(ge=_SHORTEST_CROP)
+    crop: float = Field(ge=0, le=1)  # the share of the windows that lose a random start
+
+
+class Portion(NamedTuple):
+    """One rank's part of an update's task or language batch."""
+
+    examples: list[Example]
+    targets: int  # over all ranks
+
+
+@dataclass(frozen=True)
+class ReplayStream:
+    order: Epochs
+    ranks: int
+    task: Examples
+    prose: Tokens
+    settings: ReplaySettings
+
+    def describe(self, index: int) -> dict[str, Any]:
+        return self.order.describe(index)
+
+    def _language(self, index: int) -> list[Example]:
+        s, rng = self.settings, random.Random(derive_seed(self.order.seed, "language", index))
+        examples = []
+        for _ in range(s.windows):
+            start = rng.randrange(len(self.prose) - s.window)
+            cropped = rng.randint(0, s.window + 1 - _SHORTEST_CROP) if rng.random() < s.crop else 0
+            examples.append(Example(self.prose[start + cropped : start + s.window + 1], 1))
+        return sorted(examples, key=lambda example: example.targets)
+
+    def batch(self, index: int, rank: int) -> dict[str, Portion]:
+        parts = {"task_ce": [self.task[number] for number in self.order.examples(index)]}
+        if self.settings.weight:
+            parts["language_ce"] = self._language(index)
+        return {name: Portion(x[rank :: self.ranks], sum(each.targets for each in x)) for name, x in parts.items()}

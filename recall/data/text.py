@@ -1,0 +1,71 @@
+"""Documents that are read again, a line at a time, whenever they are needed. No whole one is held."""
+
+import re
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+from recall.provenance.hashing import data_sha256, text_sha256
+
+Lines = Iterator[str]  # each with its line feed; a very long line comes in several pieces
+Document = Callable[[], Lines]
+
+
+@dataclass(frozen=True)
+class Text:
+    documents: list[Document]
+
+    @classmethod
+    def of(cls, texts: Iterable[str]) -> "Text":
+        return cls([lambda text=text: split_lines(text) for text in texts])  # type: ignore[misc]
+
+    def lines(self) -> Lines:
+        """Of the documents joined by a blank line."""
+        for index, document in enumerate(self.documents):
+            yield from ("\n", "\n") * bool(index)
+            yield from document()
+
+    @property
+    def sha256(self) -> str:
+        return data_sha256(self.hashes)
+
+    @cached_property
+    def hashes(self) -> list[str]:
+        return [text_sha256(document()) for document in self.documents]
+
+
+def split_lines(text: str) -> Lines:
+    return iter(re.split(r"(?<=\n)", text))
+
+
+def stripped(lines: Iterable[str]) -> Lines:
+    """As `str.strip`."""
+    held: list[str] = []  # the last line with text in it, and the blank ones after it
+    for line in lines:
+        if line.strip():
+            yield from held
+            held = [line if held else line.lstrip()]
+        elif held:
+            held.append(line)
+    yield from (line.rstrip() for line in held[:1])
+
+
+def sliced(lines: Iterable[str], start: int, stop: int) -> Lines:
+    """As `text[start:stop]`."""
+    place = 0
+    for line in lines:
+        if place >= stop:
+            return
+        if piece := line[max(start - place, 0) : stop - place]:
+            yield piece
+        place += len(line)
+
+
+def without(lines: Iterable[str], unwanted: Callable[[str], bool]) -> Lines:
+    """The last line that stays loses its line feed."""
+    last = None
+    for line in lines:
+        if not unwanted(line):
+            yield from () if last is None else (last,)
+            last = line
+    yield from () if last is None else (last.removesuffix("\n"),)

@@ -1,0 +1,41 @@
+"""Accepted tokens for each block of speculative decoding, from its rows of evidence."""
+
+import numpy as np
+
+from recall.errors import ProofError
+from recall.evaluation.comparison import Statistics
+from recall.provenance.documents import Document
+
+BEFORE, AFTER, GATED = "before", "after", "gated"
+
+
+def require_same_text(row: Document) -> None:
+    for name, trial in row["drafters"].items():
+        if trial["tokens"] != row["teacher"]:
+            raise ProofError(f"speculative decoding ({name}) of trial {row['trial']} is not the teacher's greedy text")
+
+
+def _counts(rows: list[Document], name: str) -> np.ndarray:
+    """[trials, 2]: accepted tokens, and blocks."""
+    return np.array([(sum(x), len(x)) for x in (row["drafters"][name]["accepted"] for row in rows)])
+
+
+def _rate(counts: np.ndarray) -> float:
+    return float(counts[:, 0].sum() / counts[:, 1].sum())
+
+
+def acceptance(rows: list[Document], settings: Statistics) -> Document:
+    """Overall and by kind of prompt, with a paired bootstrap over the prompts for the gain."""
+    for row in rows:
+        require_same_text(row)
+    figures = {f"accepted_{name}": _rate(_counts(rows, name)) for name in rows[0]["drafters"]}
+    before, after, rng = _counts(rows, BEFORE), _counts(rows, AFTER), np.random.default_rng(settings.seed)
+    draws = (rng.integers(0, len(rows), len(rows)) for _ in range(settings.draws))
+    tail = round((1 - settings.confidence) / 2, 12)
+    low, high = np.quantile([_rate(after[each]) - _rate(before[each]) for each in draws], [tail, 1 - tail]).tolist()
+    figures |= {"gain": _rate(after) - _rate(before), "gain_low": low, "gain_high": high}
+    kinds = dict.fromkeys(row["kind"] for row in rows)
+    for kind in kinds if len(kinds) > 1 else ():
+        chosen = [row for row in rows if row["kind"] == kind]
+        figures |= {f"{kind}_accepted_{name}": _rate(_counts(chosen, name)) for name in (BEFORE, AFTER)}
+    return figures

@@ -1,0 +1,60 @@
+"""Scoring given tokens in one forward pass, for a Mamba-2 or a GPT."""
+
+import math
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import torch
+
+from recall.data.examples import Example, Rows
+from recall.models.language import LanguageModel, hidden_states
+from recall.models.tokenizer import Tokenizer
+from recall.models.variant import Variant
+from recall.objectives.language import token_scores
+
+_BATCH_TOKENS = 2048
+
+
+class Score(NamedTuple):
+    nll: float
+    targets: int
+    exact: int  # examples in which every target is the likeliest token, so greedy decoding would give them
+    examples: int
+
+    @classmethod
+    def of(cls, parts: Iterable["Score"]) -> "Score":
+        nll, *counts = zip(*parts, strict=True)
+        return cls(math.fsum(nll), *map(sum, counts))
+
+    @property
+    def loss(self) -> float:
+        return self.nll / self.targets
+
+    @property
+    def accuracy(self) -> float:
+        return self.exact / self.examples
+
+
+def batches(examples: Iterable[Example]) -> Iterator[Rows]:
+    held: list[Example] = []
+    for example in sorted(examples, key=lambda x: len(x.tokens)):
+        if held and (len(held) + 1) * len(example.tokens) > _BATCH_TOKENS:
+            yield Rows.of(held)
+            held = []
+        held.append(example)
+    if held:
+        yield Rows.of(held)
+
+
+@torch.no_grad()
+def score_rows(model: LanguageModel, variant: Variant, chunk: int, rows: Rows) -> Score:
+    tokens, scored = rows.tokens.to(model.head.device), rows.scored[:, 1:].to(model.head.device)
+    hidden = hidden_states(model, tokens[:, :-1], variant, rows.prompt_ends)
+    losses, hits = token_scores(hidden[scored], model.head, model.head_bias, tokens[:, 1:][scored], chunk)
+    exact = torch.ones_like(scored).masked_scatter(scored, hits).all(1)
+    return Score(math.fsum(losses.tolist()), len(losses), int(exact.sum()), len(exact))
+
+
+def characters(examples: Iterable[Example], tokenizer: Tokenizer) -> int:
+    """That the targets spell."""
+    return sum(len(tokenizer.continuation(x[:first].tolist(), x[first:].tolist())) for x, first in examples)

@@ -1,0 +1,52 @@
+"""When fine-tuning stops, and which epochs are best. All of it follows from the epochs' results alone."""
+
+from typing import Literal
+
+from pydantic import NonNegativeFloat, PositiveInt
+
+from recall.provenance.documents import Document
+from recall.schema import Schema, Share
+
+
+class Plateau(Schema):
+    margin: Share  # of the best task loss, which an epoch must improve on
+    patience: PositiveInt | None
+
+
+class Retention(Schema):
+    mode: Literal["enforce", "monitor"]
+    margin: NonNegativeFloat  # of the baseline's bits per character
+    patience: PositiveInt
+
+    def holds(self, baseline: Document, epoch: Document) -> bool:
+        return bool(epoch["bits_per_character"] <= baseline["bits_per_character"] * (1 + self.margin))
+
+
+def counters(epochs: list[Document], plateau: Plateau, retention: Retention) -> dict[str, int]:
+    """How many epochs in a row, up to the last, did not improve, and forgot. The first is the baseline."""
+    best, stale, forgetting = epochs[0]["task_loss"], 0, 0
+    for epoch in epochs[1:]:
+        improved = epoch["task_loss"] < best * (1 - plateau.margin)
+        best, stale = (epoch["task_loss"], 0) if improved else (best, stale + 1)
+        forgetting = 0 if retention.holds(epochs[0], epoch) else forgetting + 1
+    return {"stale": stale, "forgetting": forgetting}
+
+
+def reason_to_stop(epoch: Document, plateau: Plateau, retention: Retention) -> str | None:
+    if retention.mode == "enforce" and epoch["forgetting"] >= retention.patience:
+        return f"bits per character stayed more than {retention.margin:.1%} up for {epoch['forgetting']} epoch(s)"
+    if plateau.patience is not None and epoch["stale"] >= plateau.patience:
+        return f"the task loss did not improve by {plateau.margin:.1%} for {epoch['stale']} epoch(s)"
+    return None
+
+
+def best_epochs(epochs: list[Document], retention: Retention) -> dict[str, int]:
+    """Ties go to the earliest. There is no `best_accuracy` if every epoch forgot."""
+    baseline, *trained = epochs
+    choices = {
+        "best_task": sorted(trained, key=lambda x: x["task_loss"]),
+        "best_language": sorted(trained, key=lambda x: x["bits_per_character"]),
+        "best_accuracy": sorted((x for x in trained if retention.holds(baseline, x)), key=lambda x: -x["accuracy"]),
+        "last": trained[-1:],
+    }
+    return {name: ranked[0]["epoch"] for name, ranked in choices.items() if ranked}

@@ -1,0 +1,52 @@
+"""What an audit asks of an adapter's stage besides: the published order and rates, and its calibration."""
+
+from recall.data.cases import case_ids
+from recall.data.pairs import OrderSettings, PairOrder
+from recall.jobs.adapter_stage import stage_schedule
+from recall.jobs.audit.claims import DEPLOYED_RECEIPTS, Claims
+from recall.jobs.audit.compare import require_part, require_same
+from recall.jobs.calibrate import CALIBRATION
+from recall.jobs.settings import Settings
+from recall.jobs.stage import RECORD, Finished
+from recall.models.export import MANIFEST, open_export
+from recall.provenance.binding import flatten, group
+from recall.provenance.hashing import file_sha256
+from recall.training.progress import Lineage
+from recall.training.scaling import ScalerSettings
+from recall.training.schedule import Schedule
+
+
+def adapter_claims(stage: Finished, settings: Settings | None, parent: Finished | None) -> Claims:
+    """A copied parent has no `settings`."""
+    binding, lineage = stage.record["binding"], Lineage(**stage.record["lineage"])
+    order = PairOrder(
+        OrderSettings(**group(binding, "training.order")),
+        binding["seed"],
+        binding["trainer.ranks"],
+        case_ids("train", binding["data.cases.records"], binding["data.cases.samples"]),
+        binding["data.prose.count"],
+        binding["data.prose.length"],
+        lineage.totals,
+    )
+    rates = {"read": binding["training.optimizer.rate"], "router": binding["training.optimizer.router_rate"]}
+    return Claims(
+        stage_schedule(settings, parent) if settings else Schedule(**group(binding, "stage")),
+        {name: rate * binding["training.rate_multiplier"] for name, rate in rates.items()},
+        ScalerSettings(**group(binding, "training.scaler")),
+        False,
+        order.describe,
+        lambda progress: {"updates": lineage.updates + progress.updates, **order.totals(progress.updates)},
+        DEPLOYED_RECEIPTS,
+    )
+
+
+def audit_adapter_export(stage: Finished, parent: Finished | None) -> None:
+    binding, place, calibration = stage.record["binding"], str(stage.folder / RECORD), stage.folder.parent / CALIBRATION
+    require_same(f"{place}: binding: calibration", binding["calibration"], file_sha256(calibration / MANIFEST))
+    manifest, source = open_export(stage.export), open_export(calibration)
+    expected = {"binding": binding, "state": source["state"], "layers": source.get("layers")}
+    require_part(str(stage.export), manifest, expected)
+    require_part(f"{stage.export}: files", manifest["files"], source["files"])
+    require_part(place, binding, {"base": manifest["base"]["sha256"], **flatten({"state": manifest["state"]})})
+    if parent is not None:
+        require_part(place, binding, {"parent.export": parent.files[parent.export / MANIFEST]})

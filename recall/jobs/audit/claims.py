@@ -1,0 +1,41 @@
+"""What a stage's binding says that its journal must look like."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from recall.data.orders import parse_order
+from recall.jobs.stage import Finished
+from recall.models.export import MANIFEST
+from recall.provenance.binding import group
+from recall.training.progress import Lineage, Progress
+from recall.training.scaling import ScalerSettings
+from recall.training.schedule import Schedule
+
+DEPLOYED_RECEIPTS = ("frozen_base", "parity_start", "parity_end")
+
+
+@dataclass(frozen=True)
+class Claims:
+    schedule: Schedule
+    rates: dict[str, float]
+    scaler: ScalerSettings | None
+    skipping: bool
+    describe: Callable[[int], dict[str, Any]]  # the data of an update
+    totals: Callable[[Progress], dict[str, int]]
+    receipts: tuple[str, ...]  # beside those of every stage
+
+
+def bound_claims(stage: Finished) -> Claims:
+    """Of any stage that `Stage.bound` made."""
+    binding = stage.record["binding"]
+    scaler = group(binding, "rule.scaler")
+    return Claims(
+        Schedule(**group(binding, "stage")),
+        stage.record["rates"],
+        ScalerSettings(**scaler) if scaler else None,
+        bool(binding["rule.skips"]),
+        parse_order(group(binding, "order")).describe,
+        Lineage(**stage.record["lineage"]).totals_after,
+        DEPLOYED_RECEIPTS if stage.export / MANIFEST in stage.files else (),
+    )

@@ -1,0 +1,110 @@
+"""The checks that come before a drafter's training, and the receipts that a formal run asks for."""
+
+from dataclasses import replace
+from itertools import islice
+from pathlib import Path
+
+import torch
+
+from recall.data.examples import Example, Rows
+from recall.data.targets import PER_FILE, Targets, Taught, part_path
+from recall.data.windows import evenly_spaced
+from recall.errors import InputError, ProofError
+from recall.jobs.drafter.teaching import TEACHER
+from recall.jobs.earlier import overlaid
+from recall.jobs.session import Session
+from recall.jobs.settings import Settings
+from recall.jobs.workspace import finished_report
+from recall.models.base import Base
+from recall.models.generation import Sampling, decode
+from recall.models.lora import Lora
+from recall.models.tensors import read_safetensors
+from recall.models.variant import Variant
+from recall.provenance.binding import Binding, describe, differences, flatten, require_receipts, under
+from recall.provenance.documents import Document
+from recall.training.drafting import drafted
+
+CHECKS = ("parity", "data", "pilot")
+_PARITY_BLOCKS, _SAMPLED_PROMPTS = 50, 8
+_SUM_TOLERANCE = 1e-5
+_TEACHER_TOLERANCE = 0.01  # of a probability: the targets may come from another machine, or from FP16
+
+
+@torch.no_grad()
+def check_parity(base: Base, variant: Variant, targets: Targets, block: int) -> Document:
+    """The unadapted drafter's training forward picks the tokens that its deployed decoding picks."""
+    fresh = replace(variant, lora=Lora(base.model.geometry, 1).to(base.model.head.device))
+    blocks = targets.read([0])[1].sampled.shape[1] // block
+    places = evenly_spaced(len(targets.prompts) * blocks, _PARITY_BLOCKS)
+    for number, index in (divmod(place, blocks) for place in places):
+        context = targets.read([number])[0].tokens[0, : -(blocks - index) * block].tolist()
+        deployed = [tokens[0] for _, tokens in islice(decode(base, variant, [context], Sampling()), block)]
+        hidden = drafted(base, fresh, Rows.of([Example(torch.tensor(context + deployed), len(context))]))
+        if (trained := base.model.logits(hidden)[:, : base.tokenizer.size].argmax(-1).tolist()) != deployed:
+            raise ProofError(f"parity: on prompt {number}, training picks {trained} and decoding picks {deployed}")
+    return {"blocks": len(places)}
+
+
+@torch.no_grad()
+def check_data(teacher: Base, targets: Targets) -> Document:
+    """Every stored position sums to 1, and a sample of them is what the teacher gives."""
+    for number in range(-(-len(targets.prompts) // PER_FILE)):
+        stored = Taught(**read_safetensors(path := part_path(targets.folder, number)))
+        sums = stored.log_probabilities.exp().sum(-1) + stored.tail
+        if len(wrong := (stored.known & ~((sums - 1).abs() <= _SUM_TOLERANCE)).nonzero()):
+            row, position = wrong[0].tolist()
+            raise ProofError(f"data: {path}, row {row}, position {position} sums to {sums[row, position]:.6f}, not 1")
+    largest, sample = 0.0, evenly_spaced(len(targets.prompts), _SAMPLED_PROMPTS)
+    for number in sample:
+        rows, taught = targets.read([number])
+        logits = teacher.model.logits(drafted(teacher, TEACHER, rows))[:, : teacher.tokenizer.size].cpu()
+        taught = taught.flat(logits.device)
+        gaps = logits.softmax(-1).gather(1, taught.ids.clamp_min(0)) - taught.log_probabilities.exp()
+        largest = max(largest, gap := float((gaps.abs() * taught.known[:, None]).max()))
+        if gap > _TEACHER_TOLERANCE:
+            raise ProofError(f"data: the stored targets of prompt {number} are {gap:.3g} away from the teacher's")
+    return {"prompts": len(sample), "largest_difference": largest}
+
+
+def check_pilot(measurements: list[Document]) -> Document:
+    before, after = (measurements[index]["held_out_loss"] for index in (0, -1))
+    if not after < before:
+        raise ProofError(f"pilot: the held-out loss went from {before:.4g} to {after:.4g}, so it did not fall")
+    return {"before": before, "after": after}
+
+
+def subject(binding: Binding) -> Binding:
+    """What receipts are tied to: bases, state, data and code. Threads, ranks and the length of training are free."""
+    return {key: x for key, x in binding.items() if not under(key, ["numerics", "trainer", "drafter", "seed"])}
+
+
+def _required(settings: Settings) -> list[str]:
+    return list(settings.drafter.require or (CHECKS if settings.drafter.receipts else ()))
+
+
+def inherit(session: Session) -> tuple[Session, Document | None]:
+    """Opens the run that holds the receipts. If it is a pilot, its training settings become this run's."""
+    s, required = session.settings.drafter, _required(session.settings)
+    if s.receipts is None:
+        if required:
+            raise InputError(f"receipts are required ({', '.join(required)}), but drafter.receipts=DIR names none")
+        return session, None
+    report, settings = finished_report(Path(s.receipts).expanduser()), session.settings.plain()
+    if report["job"] != "drafter":
+        raise InputError(f"{s.receipts} is a {report['job']} run, which has no drafter's receipts")
+    if "pilot" in required:
+        piloted = report["settings"]["drafter"]["training"]
+        theirs, ours = (flatten(x, "drafter.training.") for x in (piloted, s.training.plain()))
+        if changes := {key: x for key, x in differences(theirs, ours).items() if under(key, session.given)}:
+            raise InputError(f"a formal run inherits its pilot's settings, but {describe(changes)}")
+        settings["drafter"]["training"] = overlaid(s.training.plain(), piloted)
+    return session.with_settings(Settings(**settings)), report
+
+
+def admit(settings: Settings, report: Document, binding: Binding) -> dict[str, Document]:
+    """The receipts that were required, once each is found to be about this very run."""
+    names, place = [f"admission.{name}" for name in _required(settings)], str(settings.drafter.receipts)
+    if changes := differences(report["subject"], subject(binding)):
+        raise ProofError(f"the receipts in {place} are for another base, data or code: {describe(changes)}")
+    require_receipts(report["checks"], names, report["subject"], place)
+    return {name: report["checks"][name] for name in names}

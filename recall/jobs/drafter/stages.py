@@ -1,0 +1,182 @@
+"""A drafter's two stages: their bindings, schedules, data and guards."""
+
+import math
+from collections.abc import Callable
+from copy import deepcopy
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from recall.callbacks.deploy_parity import DeployParity
+from recall.callbacks.finite_masters import FiniteMasters
+from recall.callbacks.frozen_base import FrozenBase
+from recall.callbacks.measuring import Measuring
+from recall.callbacks.provenance import Provenance
+from recall.data.orders import Epochs, Planned
+from recall.data.targets import TARGETS, Targets, TargetStream, open_targets, read_plan
+from recall.errors import InputError
+from recall.jobs.calibrate import CALIBRATION, Calibration
+from recall.jobs.drafter.teaching import FOLDER, Teaching
+from recall.jobs.language import overflow_rule
+from recall.jobs.plan import Plan
+from recall.jobs.session import Session
+from recall.jobs.settings import ModelSettings
+from recall.jobs.stage import Finished, Training
+from recall.jobs.study import Study, open_base
+from recall.models.export import CONFIDENCE, LORA, MANIFEST, read_export, write_export
+from recall.models.lora import Confidence, Lora
+from recall.models.speculation import require_same_tokenizer
+from recall.models.variant import Variant
+from recall.provenance.binding import Binding, flatten
+from recall.provenance.hashing import file_sha256, tensors_sha256
+from recall.training.drafting import Distilling, Rating
+from recall.training.progress import Lineage
+from recall.training.recipe import Hook
+from recall.training.schedule import Schedule
+from recall.training.stage import Stage
+
+DISTIL, RATE, START = "drafter", "confidence", "start"
+_PLACES = {"model", "prompts", "plan", "start", "targets", "receipts"}  # files may move; their content is bound
+
+
+def _drafter_study(session: Session, teacher: Study) -> Study:
+    """The teacher's own base, or a smaller one."""
+    settings, source = session.settings, session.settings.drafter.model
+    if source is None:
+        return teacher
+    model = dict.fromkeys(ModelSettings.model_fields) | settings.model.model_dump(include={"dtype", "tokenizer"})
+    own = settings.model_copy(update={"model": ModelSettings.parse(model | {"source": source}, source)})
+    base = open_base(session.with_settings(own), training=True)
+    require_same_tokenizer(teacher.base, base)
+    format = settings.state.format(base.model.geometry.state_size)
+    binding = teacher.binding | {"base": base.sha256} | flatten({"state": format.plain()})
+    return replace(teacher, base=base, format=format, binding=binding)
+
+
+@dataclass(frozen=True)
+class Drafting:
+    session: Session
+    study: Study  # of the drafter's base
+    calibration: Calibration
+    teaching: Teaching
+    order: Epochs | Planned
+    lora: Lora  # to start from
+
+    @classmethod
+    def prepare(cls, session: Session, start: Path | None) -> "Drafting":
+        settings, s, ranks = session.settings, session.settings.drafter, session.team.size
+        teacher = Study.prepare(session, training=True)
+        study, teaching = _drafter_study(session, teacher), Teaching.prepare(settings, teacher)
+        order: Epochs | Planned
+        if s.plan is not None:
+            order = read_plan(Path(s.plan).expanduser(), teaching.prompts, ranks)
+        elif min(s.training.batch, len(teaching.prompts)) >= ranks:
+            order = Epochs(seed=settings.seed, count=len(teaching.prompts), size=s.training.batch, pool=s.training.pool)
+        else:
+            raise InputError(f"a batch needs a prompt for each of the {ranks} ranks")
+        lora: Lora | None = Lora(study.base.model.geometry, s.training.rank, settings.seed)
+        if start is not None:
+            lora = read_export(start, study.base).lora
+        if lora is None or lora.rank != s.training.rank:
+            found = "no LoRA" if lora is None else f"rank {lora.rank}, and drafter.training.rank is {s.training.rank}"
+            raise InputError(f"{start} has {found}")
+        return cls(session, study, Calibration.prepare(session, study), teaching, order, lora.to(session.team.device))
+
+    @property
+    def binding(self) -> Binding:
+        own = self.session.settings.drafter.model_dump(mode="json", exclude=_PLACES)
+        own |= {"start": tensors_sha256(self.lora.state_dict()), "order": self.order.plain()}
+        bound = flatten({"drafter": own, "seed": self.session.settings.seed})
+        return self.study.binding | self.calibration.binding | self.teaching.binding | bound
+
+    def write_start(self, root: Path) -> None:
+        variant = replace(read_export(root / CALIBRATION, self.study.base), lora=self.lora)
+        write_export(root / START, self.study.base, variant, self.binding)
+
+    def _training(
+        self, root: Path, stage: Stage, before: Path, build: Callable[[Variant], Any], masters: str, measure: Any
+    ) -> Training:
+        """`before` is the export that the stage starts from."""
+        base, folder = self.study.base, root / FOLDER
+        stored = {
+            folder / name: sha256 for name, sha256 in open_targets(folder, self.teaching.fingerprint)["files"].items()
+        }
+        files = base.files | stored | {before / MANIFEST: stage.binding["before"]}
+        probe = self.study.windows[0, : self.session.settings.training.probe_tokens].tolist()
+        variant = read_export(before, base)
+
+        def frozen() -> dict[str, Tensor]:
+            kept = dict(variant.lora.named_parameters()) if variant.lora and masters == CONFIDENCE else {}
+            return (
+                dict(base.model.named_parameters())
+                | kept
+                | ({} if variant.tables is None else {"tables": variant.tables})
+            )
+
+        def guards(export: Path) -> list[Hook]:
+            parity = DeployParity(base, probe, before, export)
+            return [Provenance(files, dict), FrozenBase(frozen), FiniteMasters(torch.float32), parity]
+
+        return Training(
+            stage,
+            lambda: build(variant),
+            guards,
+            lambda recipe, export: write_export(export, base, recipe.variant, stage.binding),
+            masters,
+            None,
+            lambda _: [Measuring(measure)],
+        )
+
+    def _stage(self, root: Path, name: str, before: Path, updates: int, **rule: Any) -> Stage:
+        s = self.session.settings.drafter.training
+        schedule = Schedule(updates=updates, peak=1, end=0, shape="cosine", warmup=s.warmup, decay=None)
+        hashes = {"before": file_sha256(before / MANIFEST), "targets": file_sha256(root / FOLDER / TARGETS)}
+        return Stage.bound(name, self.binding | hashes, schedule, self.order, s.clip, **rule)
+
+    def _arguments(self, root: Path, variant: Variant) -> tuple[Any, ...]:
+        settings, team, base = self.session.settings, self.session.team, self.study.base
+        stream = TargetStream(self.order, team.size, Targets(root / FOLDER, self.teaching.prompts))
+        recompute = Plan(settings, base.model.geometry, team.device).recompute
+        return stream, base, variant, settings.drafter.training, team, recompute
+
+    def _due(self, recipe: Distilling | Rating) -> bool:
+        return recipe.progress.updates % self.order.per_epoch == 0 or recipe.progress.updates == recipe.stop_at
+
+    def distilling(self, root: Path) -> Training:
+        s, fp16 = self.session.settings.drafter, self.study.base.model.head.dtype == torch.float16
+        updates = s.pilot_updates if s.pilot else s.epochs * self.order.per_epoch
+        stage = self._stage(root, DISTIL, root / START, updates, **overflow_rule(self.session.settings, fp16))
+
+        def build(variant: Variant) -> Distilling:
+            return Distilling(stage, *self._arguments(root, replace(variant, lora=deepcopy(variant.lora))))
+
+        def measure(recipe: Distilling) -> dict[str, float]:
+            if not self._due(recipe):
+                return {}
+            sums = recipe.team.deal(lambda x: float(recipe.loss(x).total) * x.prompts, self.teaching.held_out)
+            return {"held_out_loss": math.fsum(sums) / len(self.teaching.trials)}
+
+        return self._training(root, stage, root / START, build, LORA, measure)
+
+    def rating(self, root: Path, distilled: Finished) -> Training:
+        updates = self.session.settings.drafter.confidence_epochs * self.order.per_epoch
+        stage = self._stage(root, RATE, distilled.export, updates, lineage=Lineage(totals=distilled.record["totals"]))
+
+        def build(variant: Variant) -> Rating:
+            head = Confidence(self.study.base.model.geometry).to(self.session.team.device)
+            return Rating(stage, *self._arguments(root, replace(variant, confidence=head)))
+
+        def measure(recipe: Rating) -> dict[str, float]:
+            if not self._due(recipe):
+                return {}
+            errors = [
+                x
+                for part in recipe.team.deal(lambda x: recipe.errors(x).tolist(), self.teaching.held_out)
+                for x in part
+            ]
+            return {"held_out_squared_error": math.fsum(errors) / len(errors)} if errors else {}
+
+        return self._training(root, stage, distilled.export, build, CONFIDENCE, measure)

@@ -1,0 +1,144 @@
+"""The prompts of a drafter's run, and what the teacher says after them."""
+
+import random
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import islice
+from pathlib import Path
+
+import torch
+
+from recall.data.cases import FreshCases
+from recall.data.examples import Example, Examples, Rows
+from recall.data.prompts import each_prompt
+from recall.data.stream import derive_seed
+from recall.data.targets import PER_FILE, TARGETS, Lesson, Taught, open_targets, part_path, write_part, write_targets
+from recall.data.windows import evenly_spaced, training_windows
+from recall.errors import InputError
+from recall.jobs.settings import Settings
+from recall.jobs.stage import copy_listed
+from recall.jobs.study import Study
+from recall.jobs.workspace import Workspace
+from recall.models.base import Base
+from recall.models.generation import Sampling, decode
+from recall.models.variant import Variant
+from recall.provenance.binding import Binding, flatten
+from recall.provenance.hashing import data_sha256
+from recall.state.formats import S16
+from recall.training.stop import stop_if
+
+FOLDER = "targets"
+TEACHER = Variant(S16)
+MAX_PROMPT_TOKENS = 32768
+_HELD_OUT, _AT_ONCE = 10, 32
+
+Trial = tuple[str, list[int]]  # a held-out prompt, behind its kind
+
+
+def _own_prompts(path: Path, base: Base, most: int) -> tuple[Iterator[list[int]], list[Trial]]:
+    held = list(islice(each_prompt(path), _HELD_OUT - 1, _HELD_OUT * most, _HELD_OUT))
+    if not held:
+        raise InputError(f"{path} has fewer than {_HELD_OUT} prompts, so none is left to measure on")
+
+    def encode(prompt: str) -> list[int]:
+        if not 0 < len(ids := base.tokenizer.encode(prompt)) <= MAX_PROMPT_TOKENS:
+            raise InputError(f"{path}: {prompt!r:.40} has {len(ids):,} tokens; the limit is {MAX_PROMPT_TOKENS:,}")
+        return ids
+
+    unseen = set(held)
+    return (encode(prompt) for prompt in each_prompt(path) if prompt not in unseen), [("own", encode(x)) for x in held]
+
+
+def _default_prompts(settings: Settings, study: Study) -> tuple[Iterator[list[int]], list[Trial]]:
+    s, encode, half = settings.drafter, study.base.tokenizer.encode, -(-settings.drafter.trial.prompts // 2)
+    fresh, asked = FreshCases(settings.data.cases.train, s.teacher.seed), [x for x in study.exam.cases if not x.removed]
+    train = training_windows(study.prose, s.prose_tokens, s.prose).tolist() + [
+        encode(fresh(i).prompt) for i in range(s.cases)
+    ]
+    held = [("prose", x) for x in training_windows(study.held_out, s.prose_tokens, half * bool(s.prose)).tolist()]
+    return iter(train), held + [
+        ("recall", encode(asked[i].prompt)) for i in evenly_spaced(len(asked), half * bool(s.cases))
+    ]
+
+
+@dataclass(frozen=True)
+class Teaching:
+    settings: Settings
+    teacher: Base
+    prompts: Examples
+    trials: list[Trial]
+
+    @classmethod
+    def prepare(cls, settings: Settings, study: Study) -> "Teaching":
+        s = settings.drafter
+        if s.prompts is None:
+            train, trials = _default_prompts(settings, study)
+        else:
+            train, trials = _own_prompts(Path(s.prompts).expanduser(), study.base, s.trial.prompts)
+        prompts = Examples((ids, []) for ids in train)
+        if not (len(prompts) and trials):
+            raise InputError(f"there are {len(prompts)} prompts to train on and {len(trials)} to measure on")
+        return cls(settings, study.base, prompts, trials)
+
+    @property
+    def block(self) -> int:
+        return len(self.settings.drafter.training.positions)
+
+    @property
+    def fingerprint(self) -> Binding:
+        """All that the stored targets follow from."""
+        teacher = self.settings.drafter.teacher.plain() | {"block": self.block, "base": self.teacher.sha256}
+        return flatten({"teacher": teacher, "tokenizer": self.teacher.tokenizer_sha256, "prompts": self.prompts.sha256})
+
+    @property
+    def binding(self) -> Binding:
+        return self.fingerprint | {"trials": data_sha256(self.trials)}
+
+    def _teach(self, prompts: list[list[int]], top_share: float) -> Taught:
+        s, positions = self.settings.drafter.teacher, []
+        chances = [random.Random(derive_seed(s.seed, data_sha256(prompt))) for prompt in prompts]
+        steps = decode(self.teacher, TEACHER, prompts, Sampling(s.temperature, seed=s.seed))
+        for _ in range(s.blocks):
+            kept = torch.tensor([chance.random() < top_share for chance in chances])
+            positions += [Taught.of(x.cpu(), torch.tensor(drawn), kept) for x, drawn in islice(steps, self.block)]
+        return Taught(*(torch.stack(field, dim=1) for field in zip(*positions, strict=True)))
+
+    @cached_property
+    def held_out(self) -> list[Lesson]:
+        prompts, lessons = sorted((ids for _, ids in self.trials), key=len), []
+        for first in range(0, len(prompts), size := self.settings.drafter.training.batch):
+            taught = self._teach(part := prompts[first : first + size], 1.0)
+            whole = [Example(torch.tensor(x + y), len(x)) for x, y in zip(part, taught.sampled.tolist(), strict=True)]
+            lessons.append(Lesson(Rows.of(whole), taught, len(part)))
+        return lessons
+
+    def _record(self, workspace: Workspace, folder: Path) -> None:
+        count, share = len(self.prompts), self.settings.drafter.teacher.top_share
+        with workspace.progress("record targets", count) as update:
+            for number, first in enumerate(range(0, count, PER_FILE)):
+                if not part_path(folder, number).exists():
+                    parts, last = [], min(first + PER_FILE, count)
+                    for start in range(first, last, _AT_ONCE):
+                        stop_if(workspace.stop.signal)
+                        numbers = range(start, min(start + _AT_ONCE, last))
+                        parts.append(self._teach([self.prompts[each].tokens.tolist() for each in numbers], share))
+                        update(numbers.stop, "prompts")
+                    write_part(folder, number, Taught(*map(torch.cat, zip(*parts, strict=True))))
+        write_targets(folder, self.fingerprint, count)
+
+    def store(self, workspace: Workspace, earlier: Path | None) -> Path:
+        """Records the targets, or copies those of an `earlier` run. What is there already is kept."""
+        folder = workspace.root / FOLDER
+
+        def make() -> None:
+            if (folder / TARGETS).exists():
+                return
+            if earlier is None:
+                self._record(workspace, folder)
+            else:
+                copy_listed(earlier / TARGETS, open_targets(earlier, self.fingerprint), folder)
+
+        workspace.team.lead(make)
+        workspace.keep(folder / TARGETS, open_targets(folder, self.fingerprint))
+        return folder

@@ -1,0 +1,92 @@
+"""What the jobs that train a whole language model share: tokens to train on, and validation as it goes."""
+
+import math
+from collections.abc import Callable
+from copy import deepcopy
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from recall.callbacks.finite_masters import FiniteMasters
+from recall.callbacks.provenance import Provenance
+from recall.data.corpus import Corpus
+from recall.data.examples import Example
+from recall.data.tokens import Tokens
+from recall.data.windows import evaluation_windows, sliding_windows, tokenize
+from recall.errors import InputError
+from recall.evaluation.likelihood import Score, batches, score_rows
+from recall.jobs.settings import Settings
+from recall.models.language import LanguageModel
+from recall.models.tokenizer import Tokenizer
+from recall.provenance.binding import Binding
+from recall.training.language import LanguageRecipe
+from recall.training.pretrain import ValidationSettings
+from recall.training.recipe import Hook
+
+_SPANS = 8  # of the validation text, evenly spaced
+
+
+@dataclass(frozen=True)
+class Prose:
+    train: Tokens
+    validation: Tokens | None
+    files: dict[Path, str] = field(default_factory=dict)  # that are read while training runs
+
+    @classmethod
+    def of(cls, corpus: Corpus, tokenizer: Tokenizer) -> "Prose":
+        held = tokenize(corpus.evaluation, tokenizer) if corpus.evaluation.documents else None
+        return cls(tokenize(corpus.train, tokenizer), held)
+
+    def binding(self, name: str) -> Binding:
+        held = None if self.validation is None else self.validation.sha256
+        return {f"{name}.train": self.train.sha256, f"{name}.validation": held}
+
+    def guards(self, files: dict[Path, str]) -> list[Hook]:
+        return [Provenance(self.files | files, dict), FiniteMasters(torch.float32)]
+
+
+def overflow_rule(settings: Settings, fp16: bool) -> dict[str, Any]:
+    """For `Stage.bound`. A growing loss scale overflows again and again in a long run, so batches are skipped."""
+    return {"scaler": settings.training.scaler, "skips": settings.max_skips} if fp16 else {}
+
+
+def validation_windows(tokens: Tokens, targets: int, window: int, stride: int) -> list[Example]:
+    """About `targets` in all; the same ones whatever the stride."""
+    if len(tokens) < 2:
+        raise InputError(f"the validation data has {len(tokens)} token(s), and at least 2 are needed")
+    spans = evaluation_windows(tokens, math.ceil(targets / _SPANS / window) * window, _SPANS)
+    return [example for span in spans for example in sliding_windows(span, window, stride)]
+
+
+def score(recipe: LanguageRecipe[Any], examples: list[Example], model: LanguageModel | None = None) -> Score:
+    """In FP32, whatever the precision of training."""
+    work = partial(score_rows, model or recipe.model, recipe.variant, recipe.compute.logit_chunk)
+    return Score.of(recipe.team.deal(work, list(batches(examples))))
+
+
+def averaged(recipe: LanguageRecipe[Any]) -> LanguageModel:
+    model = deepcopy(recipe.model)
+    model.load_state_dict(recipe.averages)
+    return model
+
+
+def validator(tokens: Tokens | None, s: ValidationSettings) -> Callable[[LanguageRecipe[Any]], dict[str, float]]:
+    """Measures before the first update, after the last, and every so often."""
+    strides = {"validation_loss": s.window} | ({"sliding_loss": s.stride} if s.stride else {})
+    windows = {
+        name: validation_windows(tokens, s.tokens, s.window, x) for name, x in strides.items() if tokens is not None
+    }
+
+    def measure(recipe: LanguageRecipe[Any]) -> dict[str, float]:
+        done = recipe.progress.updates
+        if done not in (0, recipe.stop_at) and (s.every is None or done % s.every):
+            return {}
+        models = {"": recipe.model} | ({"ema_": averaged(recipe)} if recipe.averages else {})
+        return {
+            kind + name: score(recipe, x, model).loss for kind, model in models.items() for name, x in windows.items()
+        }
+
+    return measure

@@ -1,0 +1,203 @@
+"""`+experiment=timed_continue`: train a parent on until a deadline, with a cosine that ends in time."""
+
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from recall.callbacks.deadline import Deadline, Pace
+from recall.callbacks.measuring import Measuring
+from recall.callbacks.progress_file import ProgressFile
+from recall.data.mixture import WindowStream
+from recall.data.orders import Passes
+from recall.data.shards import read_windows
+from recall.display import say
+from recall.errors import InputError
+from recall.jobs import pretrain
+from recall.jobs.earlier import overlaid
+from recall.jobs.language import Prose, overflow_rule, validator
+from recall.jobs.session import Session
+from recall.jobs.settings import Settings
+from recall.jobs.stage import PARENT, Finished, Rebuild, Training, run_stage
+from recall.jobs.study import open_base, open_corpus
+from recall.jobs.workspace import finished_report, open_workspace
+from recall.models.base import load_base
+from recall.models.gpt import GPT_MANIFEST, read_gpt
+from recall.models.language import LanguageModel, trainable_copy, write_model
+from recall.models.loaders.huggingface import WEIGHTS
+from recall.models.source import Source
+from recall.models.tokenizer import Tokenizer
+from recall.provenance.binding import Binding, flatten, group
+from recall.provenance.documents import Document
+from recall.provenance.hashing import data_sha256, require_pin
+from recall.reports.tables import figures_table
+from recall.training.pretrain import Pretraining, PretrainSettings
+from recall.training.schedule import Schedule
+from recall.training.stage import Stage
+
+NAME = "timed_continue"
+_UNBOUND = {"seconds", "until", "reserve", "train", "validation", "parent_sha256", "parent_bytes"}
+_COPIES = 5  # of the weights: as loaded, the masters, their gradients and two moments
+
+clock = time.time
+
+
+def _read_export(folder: Path) -> tuple[LanguageModel, Tokenizer, int | None]:
+    if (folder / GPT_MANIFEST).exists():
+        return *read_gpt(folder), None
+    base = load_base(Source(folder), torch.device("cpu"), "float32")
+    return base.model, base.tokenizer, next(iter(base.eos), None)
+
+
+def _read_data(settings: Settings, tokenizer: Tokenizer) -> Prose:
+    options = settings.timed_continue
+    if options.train is None:
+        return Prose.of(open_corpus(settings), tokenizer)
+    train, files = read_windows(options.train, options.window + 1, tokenizer.size)
+    if options.validation is None:
+        return Prose(train, None, files)
+    held, more = read_windows(options.validation, options.window + 1, tokenizer.size)
+    return Prose(train, held, files | more)
+
+
+@dataclass(frozen=True)
+class Continuing:
+    session: Session
+    first: Training | None  # the short pretraining that makes a parent
+    warm: tuple[LanguageModel, Tokenizer, int | None] | None  # or a base, which has no optimizer state
+    prose: Prose
+    schedule: Schedule  # until the length is fixed
+    binding: Binding
+
+    @classmethod
+    def prepare(cls, session: Session, parent: Finished | None) -> "Continuing":
+        settings, options, first, warm = session.settings, session.settings.timed_continue, None, None
+        if options.windows % (session.team.size * options.microbatch):
+            raise InputError(
+                f"timed_continue.windows={options.windows} does not divide over {session.team.size} rank(s) "
+                f"and microbatches of {options.microbatch}"
+            )
+        if parent is not None:
+            start, prose = parent.files[parent.checkpoint], _read_data(settings, _read_export(parent.export)[1])
+        elif options.from_base:
+            base = open_base(session, training=True, copies=_COPIES)
+            warm = (base.model, base.tokenizer, next(iter(base.eos), None))
+            start, prose = data_sha256([base.sha256, base.tokenizer_sha256]), _read_data(settings, base.tokenizer)
+        else:
+            made = pretrain.prepare(session)
+            if options.train is not None and settings.model.tokenizer is None:
+                raise InputError("a file of windows needs parent=, model.source= or model.tokenizer= for its tokenizer")
+            first, start = made.training, data_sha256(made.training.stage.binding)
+            prose = made.prose if options.train is None else _read_data(settings, made.tokenizer)
+        count = len(prose.train) // (options.window + 1)
+        most = min(count // options.windows, options.max_updates or count)
+        if most <= (least := max(options.warmup, options.measure_after)):
+            raise InputError(
+                f"{count} windows and max_updates allow {most} updates, which do not outlast the {least} "
+                "of the warm-up and the timing"
+            )
+        held = Schedule(
+            updates=most, peak=options.peak, end=options.peak, shape="cosine", warmup=options.warmup, decay=None
+        )
+        bound = options.model_dump(mode="json", exclude=_UNBOUND) | {"start": start}
+        inherited = settings.pretrain.model_dump(mode="json", exclude={"data"})
+        binding = flatten({NAME: bound, "pretrain": inherited, "seed": settings.seed}) | prose.binding(f"{NAME}.tokens")
+        return cls(session, first, warm, prose, held, binding | session.numerics())
+
+    def training(self, parent: Finished | None, deadline: float) -> Training:
+        settings, options, team = self.session.settings, self.session.settings.timed_continue, self.session.team
+        model, tokenizer, eos = _read_export(parent.export) if parent else self.warm  # type: ignore[misc]
+        length, before = options.window + 1, group(parent.record["binding"], "order") if parent else {}
+        read = (
+            before["first"] + before["size"] * parent.record["progress"]["updates"]
+            if parent and "size" in before
+            else 0
+        )
+        order = Passes(seed=settings.seed, count=len(self.prose.train) // length, size=options.windows, first=read)
+        rule = overflow_rule(settings, settings.pretrain.precision == "fp16")
+        rule["skips"] = settings.max_skips  # in any precision
+        lineage = parent.lineage if parent else None
+        stage = Stage.bound(NAME, self.binding, self.schedule, order, settings.pretrain.clip, lineage=lineage, **rule)
+        stream = WindowStream(order, team.size, options.microbatch, self.prose.train, length)
+        # What is timed as a share of the parent's run has run its course.
+        over = {"loss": {"shaping": {"enabled": False}, "next_but_one": {"weight": 0}}}
+        plain = PretrainSettings(**overlaid(settings.pretrain.plain(), over))
+
+        def build() -> Pretraining:
+            copy = pretrain.with_auxiliary(trainable_copy(model, team.device), settings.pretrain, settings.seed)
+            return Pretraining(stage, stream, copy, plain, team)
+
+        pace = Pace(**options.model_dump(include=set(Pace.model_fields)))
+        validate = validator(self.prose.validation, settings.pretrain.validation)
+        return Training(
+            stage,
+            build,
+            lambda _: self.prose.guards(parent.files if parent else {}),
+            lambda recipe, folder: write_model(folder, recipe.model, tokenizer, eos),
+            WEIGHTS,
+            parent,
+            lambda folder: [Deadline(deadline, pace, options.end, clock), Measuring(validate), ProgressFile(folder)],
+        )
+
+
+def _adopt(session: Session) -> tuple[Session, Finished | None]:
+    """The settings that the run really has: a parent's optimizer and precision, or those of a short pretraining."""
+    settings, options, parent = session.settings.plain(), session.settings.timed_continue, None
+    based = options.from_base or session.gave("model.source") or "model" in session.given
+    if session.gave("state"):
+        raise InputError("timed_continue trains on an exact state, so state= does not apply")
+    if session.settings.parent.run is not None:
+        root = Path(session.settings.parent.run).expanduser()
+        report = finished_report(root)
+        if report["job"] not in (pretrain.NAME, NAME):
+            raise InputError(f"{root} is a {report['job']} run; timed_continue continues pretrain or itself")
+        if based or any(key.startswith("pretrain") and "pretrain.validation" not in key for key in session.given):
+            raise InputError("the model and pretrain.* come from the parent; only pretrain.validation may be set")
+        parent = Finished.open(root / report["stages"][-1])
+        require_pin("timed_continue.parent_bytes", options.parent_bytes, parent.checkpoint.stat().st_size)
+        require_pin("timed_continue.parent_sha256", options.parent_sha256, parent.files[parent.checkpoint])
+        own = {"validation": settings["pretrain"]["validation"]}
+        settings["pretrain"] = overlaid(settings["pretrain"], report["settings"]["pretrain"]) | own
+    elif options.parent_sha256 is not None or options.parent_bytes is not None:
+        raise InputError("timed_continue.parent_sha256 and parent_bytes need parent=DIR")
+    elif based:
+        settings[NAME]["from_base"], settings["model"]["dtype"] = True, "float32"
+    elif not session.gave("pretrain.schedule"):
+        settings["pretrain"]["schedule"] |= {"updates": options.parent_updates, "warmup": options.parent_updates // 4}
+    return session.with_settings(Settings.parse(settings, "bad setting")), parent
+
+
+def rebuild(session: Session, root: Path) -> Rebuild:
+    job = Continuing.prepare(session, Finished.open(root / PARENT) if (root / PARENT).exists() else None)
+    return lambda stage, parent: job.first if job.first and parent is None else job.training(parent, 0)
+
+
+def summary(root: Path, settings: Settings, stages: list[Finished]) -> Document:
+    stage, notes = stages[-1], stages[-1].notes
+    losses = [row["validation_loss"] for row in notes.having("validation_loss")]
+    return {
+        "schedule_finished": notes.replanned is not None and notes.ended is None,
+        "length": notes.replanned and notes.replanned["schedule"]["updates"],
+        "updates": stage.record["progress"]["updates"],
+        "skipped": stage.record["progress"]["skipped"],
+        **{f"lineage_{name}": count for name, count in stage.record["totals"].items()},
+        **({"validation_loss_before": losses[0], "validation_loss": losses[-1]} if losses else {}),
+    }
+
+
+def run(session: Session) -> None:
+    options = session.settings.timed_continue
+    deadline = session.started + options.seconds if options.until is None else options.until.timestamp()
+    if not session.settings.resume and session.team.lead(clock) > deadline - options.reserve:
+        raise InputError(f"the deadline, less {options.reserve:g} seconds of reserve, has passed already")
+    session, parent = _adopt(session)
+    job = Continuing.prepare(session, parent)
+    with open_workspace(session, job.binding) as workspace:
+        parent = run_stage(workspace, job.first) if job.first else parent and parent.copied_into(workspace, PARENT)
+        stage = run_stage(workspace, job.training(parent, deadline))
+        figures = summary(workspace.root, session.settings, [stage])
+        workspace.finish([figures_table("Timed continuation", figures)], summary=figures)
+        size, sha256 = stage.checkpoint.stat().st_size, stage.files[stage.checkpoint]
+        say(f"Weights: {stage.export}. The deadline is in {deadline - clock():.0f} seconds.")
+        say(f"Continue with: parent={workspace.root} {NAME}.parent_sha256={sha256} {NAME}.parent_bytes={size}")

@@ -1,0 +1,117 @@
+"""The two stages of a drafter: LoRA distilled from stored targets, then a confidence head alone."""
+
+from collections.abc import Iterator
+
+import torch
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from torch import Tensor, nn
+
+from recall.data.examples import Rows
+from recall.data.targets import Lesson, TargetStream
+from recall.errors import NumericalError
+from recall.models.base import Base
+from recall.models.language import hidden_states
+from recall.models.mamba2 import Output
+from recall.models.variant import Variant
+from recall.objectives.buckets import Divergence, bucket_losses, pick_labels
+from recall.objectives.head import Loss
+from recall.schema import Schema
+from recall.training.recipe import Recipe
+from recall.training.stage import Stage
+from recall.training.team import Team
+
+
+class DraftingSettings(Schema):
+    """What a formal run inherits from its pilot."""
+
+    rank: PositiveInt
+    loss: Divergence
+    positions: list[NonNegativeFloat] = Field(min_length=1)  # the weight of each token of a block
+    fallback: NonNegativeFloat
+    rate: PositiveFloat
+    confidence_rate: PositiveFloat
+    weight_decay: NonNegativeFloat
+    warmup: NonNegativeInt
+    clip: PositiveFloat
+    batch: PositiveInt
+    pool: PositiveInt
+    vocabulary_chunk: PositiveInt
+
+
+def drafted(base: Base, variant: Variant, rows: Rows, recompute: bool = False) -> Tensor:
+    """The training forward: the hidden state before each token that the teacher drew."""
+    tokens, scored = rows.tokens.to(base.model.head.device), rows.scored[:, 1:].to(base.model.head.device)
+    return hidden_states(base.model, tokens[:, :-1], variant, rows.scored.int().argmax(1), recompute)[scored]
+
+
+class _Drafter(Recipe[Lesson]):
+    def __init__(
+        self,
+        stage: Stage,
+        stream: TargetStream,
+        base: Base,
+        variant: Variant,
+        settings: DraftingSettings,
+        team: Team,
+        recompute: bool,
+    ) -> None:
+        trained, rate = self.choose(variant, settings)
+        group = {"name": stage.name, "params": list(trained.requires_grad_().parameters())}
+        adam = torch.optim.AdamW([group], rate, weight_decay=settings.weight_decay)
+        super().__init__(stage, stream, trained, [adam], team)
+        self.base, self.variant, self.settings, self.recompute = base, variant, settings, recompute
+
+    @staticmethod
+    def choose(variant: Variant, settings: DraftingSettings) -> tuple[nn.Module, float]:
+        raise NotImplementedError
+
+    def forward(self, ids: Tensor, prompt_end: int = 0) -> Output:
+        return self.base.model(ids, self.variant, prompt_end=prompt_end)
+
+
+class Distilling(_Drafter):
+    @staticmethod
+    def choose(variant: Variant, settings: DraftingSettings) -> tuple[nn.Module, float]:
+        assert variant.lora is not None
+        return variant.lora, settings.rate
+
+    def loss(self, lesson: Lesson) -> Loss:
+        """The weighted mean over the positions."""
+        s, model, size = self.settings, self.base.model, self.base.tokenizer.size
+        hidden, taught = drafted(self.base, self.variant, lesson.rows, self.recompute), lesson.taught
+        bias = None if model.head_bias is None else model.head_bias[:size]
+        losses = bucket_losses(
+            hidden, model.head[:size], bias, taught.flat(hidden.device), s.loss, s.vocabulary_chunk, s.fallback
+        )
+        weights = losses.new_tensor(s.positions)
+        total = (losses.view(-1, len(weights)).mean(0) * weights).sum() / weights.sum()
+        return Loss(total, {s.loss: total}, lesson.rows.scored[:, 1:].numel(), len(losses))
+
+    def losses(self, batch: Lesson) -> Iterator[Loss]:
+        yield self.loss(batch).shared_by(batch.prompts / len(batch.rows.tokens) / self.team.size)
+
+
+class Rating(_Drafter):
+    @staticmethod
+    def choose(variant: Variant, settings: DraftingSettings) -> tuple[nn.Module, float]:
+        assert variant.confidence is not None
+        return variant.confidence, settings.confidence_rate
+
+    def errors(self, lesson: Lesson) -> Tensor:
+        """The squared error at each position that has a label."""
+        with torch.no_grad():
+            hidden = drafted(self.base, self.variant, lesson.rows)
+            logits = self.base.model.logits(hidden)[:, : self.base.tokenizer.size]
+        labels, known = pick_labels(logits.argmax(-1), lesson.taught.flat(hidden.device))
+        return (self.trained(hidden, logits) - labels)[known].square()
+
+    def losses(self, batch: Lesson) -> Iterator[Loss]:
+        errors = self.errors(batch)
+        (labels,) = self.team.total(len(errors))
+        if labels:
+            total = errors.sum() * self.team.size / labels
+            yield Loss(total, {"squared_error": total}, batch.rows.scored[:, 1:].numel(), len(errors))
+        elif self.progress.skipped + 1 == self.stage.schedule.updates:
+            raise NumericalError(
+                f"{self.stage.name}: no pick of the drafter is in a stored top-20, so none has a label"
+            )

@@ -1,0 +1,63 @@
+"""What the recipes that train all of a model's weights share: FP32 masters, and a forward pass in any precision."""
+
+from functools import partial
+from typing import Literal, TypeVar
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from recall.data.examples import Rows
+from recall.data.stream import Stream
+from recall.models.language import EXACT, LanguageModel, hidden_states
+from recall.models.variant import Variant
+from recall.objectives.head import Loss
+from recall.objectives.language import Shaping, language_loss
+from recall.schema import Schema
+from recall.training.recipe import Recipe
+from recall.training.stage import Stage
+from recall.training.team import Team
+
+Batch = TypeVar("Batch")
+Precision = Literal["fp32", "bf16", "fp16"]
+_TYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+class Compute(Schema):
+    precision: Precision
+    logit_chunk: int
+    compile: str | None = None  # a back end of torch.compile
+    recompute: bool = False
+
+
+class LanguageRecipe(Recipe[Batch]):
+    def __init__(
+        self,
+        stage: Stage,
+        stream: Stream[Batch],
+        model: LanguageModel,
+        optimizers: list[Optimizer],
+        team: Team,
+        compute: Compute,
+        variant: Variant = EXACT,
+    ) -> None:
+        super().__init__(stage, stream, model, optimizers, team)
+        self.model, self.variant, self.compute, self.low = model, variant, compute, _TYPES[compute.precision]
+        forward = torch.compile(hidden_states, backend=compute.compile) if compute.compile else hidden_states
+        self._forward = partial(forward, model, variant=variant, recompute=compute.recompute)
+
+    def autocast(self) -> torch.autocast:
+        return torch.autocast(self.team.device.type, self.low, enabled=self.low != torch.float32)
+
+    def read(self, rows: Rows) -> tuple[Tensor, Tensor, Tensor]:
+        """Hidden states, the token that follows each, and whether that is scored."""
+        tokens, scored = rows.tokens.to(self.team.device), rows.scored[:, 1:].to(self.team.device)
+        with self.autocast():
+            return self._forward(tokens[:, :-1], prompt_end=rows.prompt_ends), tokens[:, 1:], scored
+
+    def cross_entropy(
+        self, name: str, weight: float, hidden: Tensor, targets: Tensor, z: float = 0.0, shaping: Shaping | None = None
+    ) -> Loss:
+        head, bias, chunk = self.model.head.to(self.low), self.model.head_bias, self.compute.logit_chunk
+        scale = self.scaler_state.scale
+        return language_loss(name, weight, hidden.to(self.low), head, bias, targets, chunk, scale, z, shaping)

@@ -1,0 +1,52 @@
+"""Which optimizer trains which of a language model's weights."""
+
+from typing import Any, Literal
+
+import torch
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from torch import nn
+from torch.optim import Optimizer
+
+from recall.schema import Beta, Schema
+from recall.training.muon import Muon
+
+QKV = "qkv"
+
+
+class MuonSettings(Schema):
+    rate: PositiveFloat
+    momentum: Beta
+    weight_decay: NonNegativeFloat
+    steps: PositiveInt
+    split_qkv: Literal["joint"] | PositiveFloat | None
+    diagnose: list[PositiveInt]  # updates
+    hand_over: NonNegativeInt | None
+
+
+class AdamSettings(Schema):
+    rate: PositiveFloat
+    betas: tuple[Beta, Beta]
+    conv_decay: NonNegativeFloat  # nothing else bounds the state's size, which has to fit FP16
+    matrix_decay: NonNegativeFloat  # of the projections, when Muon does not train them
+    bias_rate: PositiveFloat  # of a trained output bias
+
+
+def language_optimizers(model: nn.Module, muon: MuonSettings | None, adam: AdamSettings) -> list[Optimizer]:
+    named = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+
+    def taking(name: str, ending: str, **options: Any) -> list[dict[str, Any]]:
+        weights = [named.pop(key) for key in list(named) if key.endswith(ending)]
+        return [{"name": name, "params": weights, **options}] if weights else []
+
+    optimizers: list[Optimizer] = []
+    if muon is not None:
+        groups = taking(QKV, "qkv_proj.weight", lr=muon.rate, split=muon.split_qkv)
+        groups += taking("muon", "_proj.weight", lr=muon.rate)
+        optimizers.append(Muon(groups, muon.momentum, muon.weight_decay, muon.steps, muon.hand_over, adam.betas))
+    groups = [
+        *taking("matrices", "_proj.weight", weight_decay=adam.matrix_decay),
+        *taking("conv", "conv1d.weight", weight_decay=adam.conv_decay),
+        *taking("bias", "head_bias", weight_decay=0.0, lr=adam.bias_rate),
+        *taking("adam", "", weight_decay=0.0),
+    ]
+    return [*optimizers, torch.optim.AdamW(groups, adam.rate, adam.betas)]

@@ -1,0 +1,70 @@
+import json
+
+import pytest
+import torch
+
+from recall import RecallError
+from recall.data.examples import Examples
+from recall.data.orders import Epochs
+from recall.data.tasks import Pair, ReplaySettings, ReplayStream, encode_pairs, read_pairs, split_pairs
+from recall.data.tokens import Tokens
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        (
+            "a.jsonl",
+            '{"prompt": "Q?", "answer": 7, "context": "C, c"}\n\n{"Prompt": "R?", "answer": "b", "context": null}',
+        ),
+        ("a.csv", "\ufeffMy pairs\r\n\r\nAnswer;PROMPT;Context\r\n7;Q?;C, c\r\n;;\r\nb;R?;\r\n"),
+        ("a.tsv", "prompt\tanswer\tcontext\nQ? \t7\tC, c\nR?\tb\n"),
+    ],
+)
+def test_pairs_as_people_save_them(tmp_path, name, text):
+    (tmp_path / name).write_bytes(text.encode())
+    assert [pair[:2] for pair in read_pairs(tmp_path / name)] == [("C, c\n\nQ?", "7"), ("R?", "b")]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("a.jsonl", '{"prompt": "a", "answer": "b"}\n{"prompt": "a"}', "a.jsonl, line 2: no 'answer' field"),
+        ("a.csv", "prompt,reply\na,b", "a.csv has no header with the column.s. prompt, answer"),
+        ("a.csv", "prompt,answer\na, ", "a.csv, line 2: the answer is empty"),
+        ("a.csv", "prompt,answer\na,b", "fewer than 10 pairs"),
+    ],
+)
+def test_refusals(tmp_path, name, text, message):
+    (tmp_path / name).write_text(text)
+    with pytest.raises(RecallError, match=message):
+        split_pairs(tmp_path / name, None)
+
+
+def test_no_validation_prompt_is_trained_on(tmp_path):
+    prompts = [f"q{number}" for number in range(20)] + ["q9"]
+    (path := tmp_path / "a.jsonl").write_text("\n".join(json.dumps({"prompt": x, "answer": "a"}) for x in prompts))
+    train, held = split_pairs(path, None)
+    assert [pair.prompt for pair in held] == ["q9", "q19"]
+    assert [pair.prompt for pair in train] == [x for x in prompts if x not in ("q9", "q19")]
+
+
+def test_only_the_answer_and_its_ending_are_targets(tokenizer):
+    examples = encode_pairs([Pair("ban ban ban:", "123", "here"), Pair("ban\n", "dor", "")], tokenizer, [0], 20)
+    found = [
+        (tokenizer.decode(x[:first].tolist()), tokenizer.decode(x[first:].tolist()))
+        for x, first in (examples[0], examples[1])
+    ]
+    assert found == [("ban\n", "dor<|endoftext|>"), ("ban ban ban:", " 123<|endoftext|>")]
+    with pytest.raises(RecallError, match="here: the pair has"):
+        encode_pairs([Pair("ban ban ban:", "123", "here")], tokenizer, [], 4)
+
+
+def test_a_cropped_window_keeps_its_end_and_eight_tokens():
+    settings, task = ReplaySettings(weight=0.5, windows=300, window=12, crop=0.5), Examples([([1], [2])] * 2)
+    stream = ReplayStream(Epochs(seed=0, count=2, size=2, pool=1), 2, task, Tokens.spooled([range(99)]), settings)
+    portions = [stream.batch(0, rank)["language_ce"] for rank in range(2)]
+    windows = [tokens for portion in portions for tokens, _ in portion.examples]
+    assert {len(tokens) for tokens in windows} == set(range(8, 14))
+    assert all(torch.equal(tokens, torch.arange(tokens[0], tokens[-1] + 1)) for tokens in windows)
+    assert portions[0].targets == portions[1].targets == sum(len(tokens) - 1 for tokens in windows)

@@ -1,0 +1,115 @@
+import json
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import recall
+from recall.data.corpus import read_corpus
+from recall.data.windows import tokenize
+from recall.evaluation.retention import Plateau, Retention, best_epochs, counters
+from recall.jobs import study
+from recall.jobs.language import validation_windows
+from recall.models import base as bases
+from tests.helpers import TINY_PRETRAIN, TINY_REPLAY, journal, record, relative_error, report, weights
+
+NAME = "replay_finetune"
+
+
+@pytest.fixture(scope="module")
+def fluent(tmp_path_factory, tiny):
+    """A base that has a language to lose."""
+    out = tmp_path_factory.mktemp("fluent") / "run"
+    tiny(
+        *TINY_PRETRAIN,
+        "pretrain.schedule.updates=60",
+        "pretrain.adam.rate=0.02",
+        "pretrain.mixture.episode_tokens=0",
+        f"out={out}",
+    ).ok()
+    return out / "pretrain/export"
+
+
+@pytest.fixture
+def tune(tiny, fluent, tmp_path):
+    def run(out, *options, more=()):
+        tiny(*TINY_REPLAY, f"model.source={fluent}", f"out={out}", *(f"{NAME}.{x}" for x in options), *more).ok()
+        return tmp_path / out
+
+    return run
+
+
+def epochs(run):
+    return [row for row in record(run, NAME)["notes"]["measurements"] if "epoch" in row]
+
+
+def test_the_guard_stops_a_run_that_forgets_and_replay_prevents_it(tune):
+    guard = ["epochs=5", "retention={margin:0.1,patience:2}", "retention.mode=enforce"]
+    forgot, replayed = tune("forgot", *guard, "language.weight=0"), tune("replayed", *guard, "language.weight=0.9")
+    stop = epochs(forgot)[-1]
+    assert (stop["forgetting"], stop["epoch"] < 5) == (2, True)
+    assert "bits per character stayed" in report(forgot)["summary"]["stopped"]
+    assert (len(epochs(replayed)), report(replayed)["summary"]["language_retained"]) == (6, True)
+    assert epochs(replayed)[-1]["task_loss"] < epochs(replayed)[0]["task_loss"]
+    watched = tune("watched", *guard, "language.weight=0", "retention.mode=monitor")
+    assert (len(epochs(watched)), report(watched)["summary"]["language_retained"]) == (6, False)
+
+
+def test_neither_the_microbatch_nor_evaluation_changes_the_update(tune):
+    whole, split = (tune(f"m{size}", f"microbatch={size}", "language.crop=1", "epochs=1") for size in (8, 1))
+    for ours, theirs in zip(journal(whole, NAME), journal(split, NAME), strict=True):
+        assert ours["losses"] == pytest.approx(theirs["losses"], rel=1e-4)
+        assert ours["grad_norm"] == pytest.approx(theirs["grad_norm"], rel=1e-4)
+        assert ours["losses"]["total"] == pytest.approx((ours["losses"]["task_ce"] + ours["losses"]["language_ce"]) / 2)
+    assert relative_error(weights(split, NAME), weights(whole, NAME)) < 1e-4
+    unwatched = tune("unwatched", "microbatch=8", "language.crop=1", "epochs=1", "subset.every=null")
+    assert torch.equal(weights(unwatched, NAME), weights(whole, NAME))
+
+
+def test_own_pairs_are_learnt_and_each_kept_model_loads(tune, fluent, corpus, tmp_path):
+    (tmp_path / "pairs.csv").write_text("prompt,answer\n" + "".join(f"{n}:,ban\n" for n in range(100, 130)))
+    run = tune("out", "pairs=pairs.csv", "rate=0.03", "precision=bf16")
+    assert [epochs(run)[index]["accuracy"] for index in (0, -1)] == [0, 1]
+    assert recall.load(run / NAME / "kept/best_task", "fp32").generate(["109:"]) == [" ban"]
+    names = {path.name for path in (run / NAME / "kept").iterdir()}
+    assert names - {"best_accuracy"} == {"epoch-001", "epoch-002", "epoch-003", "best_task", "best_language", "last"}
+    progress = json.loads((run / NAME / "progress.json").read_text())
+    assert (progress["updates"], progress["of"], progress["eta_seconds"]) == (27, 27, 0)
+    model = recall.load(fluent, "fp32")
+    windows = validation_windows(tokenize(read_corpus(str(corpus)).evaluation, model._base.tokenizer), 200, 16, 16)
+    nll = sum(float(F.cross_entropy(model.logits(x[None, :-1])[0], x[1:], reduction="sum")) for x, _ in windows)
+    spelt = sum(len(model.decode(x[1:])) for x, _ in windows)
+    assert epochs(run)[0]["bits_per_character"] == pytest.approx(nll / math.log(2) / spelt, rel=1e-5)
+
+
+def test_with_a_quantized_state_it_trains_through_it_and_deploys(tune):
+    run, exact = tune("out", "epochs=1", more=["state=sq3p25"]), tune("exact", "epochs=1")
+    assert journal(run, NAME)[0]["losses"] != journal(exact, NAME)[0]["losses"]
+    rows = [json.loads(line) for line in (run / "evaluation/quantized/cases.jsonl").read_text().splitlines()]
+    model = recall.load(run / "deployed")
+    assert model.state == recall.StateFormat(4, 16, 12)
+    assert model.generate([row["prompt"] for row in rows], 3) == [row["output"] for row in rows]
+
+
+def test_counters_and_best_epochs():
+    plateau, retention = Plateau(margin=0.1, patience=2), Retention(mode="enforce", margin=0.1, patience=2)
+    table = [(1.0, 1.0, 0), (0.95, 1.2, 0.9), (0.85, 1.05, 0.5), (0.8, 1.11, 0.7), (0.9, 1.3, 0.1)]
+    rows = [{"epoch": n, "task_loss": a, "bits_per_character": b, "accuracy": c} for n, (a, b, c) in enumerate(table)]
+    found = [tuple(counters(rows[: n + 1], plateau, retention).values()) for n in range(5)]
+    assert found == [(0, 0), (1, 1), (0, 0), (1, 1), (2, 2)]
+    assert best_epochs(rows, retention) == {"best_task": 3, "best_language": 2, "best_accuracy": 2, "last": 4}
+
+
+def test_a_dry_run_checks_and_plans_without_a_model(tiny, tmp_path, monkeypatch):
+    monkeypatch.delattr(study, "load_base")
+    monkeypatch.delattr(bases, "_load_weights")
+    (tmp_path / "pairs.csv").write_text("prompt,answer\n" + "".join(f"{n}:,ban\n" for n in range(30)))
+    dry = [*TINY_REPLAY, "dry_run=true", f"{NAME}.pairs=pairs.csv"]
+    lines = [line.split() for line in tiny(*dry).ok().out.splitlines()]
+    assert ["training", "pairs", "27"] in lines
+    assert ["updates", "27"] in lines
+    tiny(*dry, f"{NAME}.pairs_sha256=00").refused("pairs_sha256 is pinned")
+    tiny(*dry, "model.weights_sha256=ab").refused("model.weights_sha256 was ab")
+    tiny(*dry, f"{NAME}.max_tokens=2").refused("pairs.csv, line 2: the pair has")
+    assert [path.name for path in tmp_path.iterdir()] == ["pairs.csv"]
