@@ -17,7 +17,7 @@ from recall.models.base import load_base
 from recall.models.loaders import huggingface
 from recall.models.source import Source
 from recall.models.tokenizer import JsonTokenizer
-from tests.helpers import GEOMETRY, TINY, prose, random_model
+from tests.helpers import GEOMETRY, TINY, TINY_PRETRAIN, prose, random_model
 from tests.processes import Process
 
 
@@ -160,3 +160,12 @@ def other_base(tmp_path, tokenizer):
     """A smaller base with the same tokenizer, in `other`."""
     huggingface.write(tmp_path / "other", random_model(seed=1, layers=1), tokenizer)
     return tmp_path / "other"
+
+
+@pytest.fixture(scope="session")
+def fluent(tmp_path_factory, tiny, base_folder):
+    """A base with the same tokenizer that has learnt the corpus's language."""
+    out = tmp_path_factory.mktemp("fluent") / "run"
+    longer = [f"pretrain.{x}" for x in ("schedule.updates=60", "adam.rate=0.02", "mixture.episode_tokens=0")]
+    tiny(*TINY_PRETRAIN, *longer, f"model.tokenizer={base_folder}", f"out={out}").ok()
+    return out / "pretrain/export"

@@ -1,4 +1,4 @@
-"""Files that earlier releases wrote. Each folder of `fixtures/` is a tiny base and a main job on it."""
+"""Files that earlier releases wrote. Each folder of `fixtures/` is a tiny base, a main job on it, and other runs."""
 
 import shutil
 
@@ -6,6 +6,14 @@ import pytest
 import torch
 
 import recall
+from recall.data.corpus import read_corpus
+from recall.data.examples import Examples
+from recall.data.targets import Targets
+from recall.data.windows import tokenize
+from recall.evaluation.likelihood import Score, batches, score_rows
+from recall.jobs.language import validation_windows
+from recall.models.gpt import read_gpt
+from recall.models.language import EXACT
 from recall.provenance.documents import VERSIONS, read_rows
 from recall.training.checkpoint import Checkpoint, saved_checkpoints
 from tests.helpers import ROOT, report
@@ -26,8 +34,21 @@ def test_every_format_version_has_a_fixture():
             assert f'"format": "recall.{kind}",\n "format_version": {version},'.encode() in data
 
 
-def test_the_run_passes_its_audit(stored, recall_cli):
-    recall_cli("+experiment=audit", f"run={stored / 'run'}").ok()
+def test_every_run_passes_its_audit(stored, recall_cli):
+    for path in (stored / "run/report.json", *stored.glob("others/*/report.json")):
+        recall_cli("+experiment=audit", f"run={path.parent}").ok()
+
+
+def test_a_drafter_and_a_gpt_give_what_they_gave():
+    stored = ROOT / "tests/fixtures/version-2"
+    teacher, run = recall.load(stored / "base"), stored / "others/drafter"
+    drafter = recall.load(run / "confidence/export", base=stored / "base")
+    assert teacher.generate(["ban"], 6, draft=drafter) == teacher.generate(["ban"], 6)
+    assert Targets(run / "targets", Examples([([1], [])] * 4)).read([3])[1].ids.shape == (1, 5, 20)
+    model, tokenizer = read_gpt(stored / "others/gpt/pretrain/export")
+    held = tokenize(read_corpus(str(stored / "prose.txt")).evaluation, tokenizer)
+    loss = Score.of(score_rows(model, EXACT, 64, x) for x in batches(validation_windows(held, 64, 16, 16))).loss
+    assert loss == pytest.approx(report(stored / "others/gpt")["summary"]["validation_loss"], rel=1e-5)
 
 
 def test_checkpoints_open_whole(stored):

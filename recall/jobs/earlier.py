@@ -9,7 +9,7 @@ from recall.evaluation.comparison import CONTROL, QUANTIZED
 from recall.jobs.session import Session
 from recall.jobs.settings import Settings
 from recall.jobs.workspace import finished_report
-from recall.models.export import ADAPTER, MANIFEST, open_export, trained_dtype
+from recall.models.export import ADAPTER, MANIFEST, base_origin, open_export, trained_dtype
 from recall.provenance.documents import Document
 from recall.state.formats import StateFormat
 
@@ -46,7 +46,7 @@ class Earlier:
 
     def adopt(self, session: Session) -> Session:
         """Its base, state and prose, except where the command line says that they are now elsewhere."""
-        settings, origin = session.settings.plain(), self.manifest["base"]
+        settings, origin = session.settings.plain(), base_origin(self.last, self.manifest)
         format, size = StateFormat(**self.manifest["state"]), self.manifest["geometry"]["state_size"]
         asked, made = session.settings.state, self.manifest.get("layers")
         if session.gave("state") and (asked.format(size) != format or asked.plain()["layers"] not in (None, made)):

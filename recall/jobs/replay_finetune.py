@@ -1,7 +1,7 @@
 """`+experiment=replay_finetune`: teach a task to all of a base's weights, without forgetting its language."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from recall.callbacks.measuring import Measuring
@@ -23,7 +23,7 @@ from recall.jobs.language import Prose, overflow_rule, score, validation_windows
 from recall.jobs.plan import GIB, Plan
 from recall.jobs.session import Session
 from recall.jobs.settings import Settings
-from recall.jobs.stage import KEPT, Finished, Rebuild, Training, run_stage
+from recall.jobs.stage import EXPORT, KEPT, Finished, Rebuild, Training, run_stage
 from recall.jobs.study import Study, open_corpus, require_preset
 from recall.jobs.workspace import Workspace, open_workspace
 from recall.models.base import describe, load_base, open_vocabulary
@@ -218,6 +218,7 @@ def _epochs_table(stage: Finished) -> Table:
 def _report_ceiling(workspace: Workspace, job: Job, stage: Finished, tables: list[Table], figures: Document) -> None:
     """The trained weights with the tables that they trained on, scored as the adapter is."""
     tuned, folder = load_base(Source(stage.export), workspace.team.device, "float32"), workspace.root / DEPLOYED
+    tuned = replace(tuned, origin=tuned.origin | {"source": f"../{NAME}/{EXPORT}"})
     variant = read_export(workspace.root / CALIBRATION, job.study.base)
     workspace.team.lead(lambda: write_export(folder, tuned, variant, stage.record["binding"]))
     workspace.keep(folder / MANIFEST, open_export(folder))

@@ -12,7 +12,7 @@ from torch import Tensor
 from recall.errors import InputError
 from recall.models.base import Base, checked_device, load_base
 from recall.models.cache import Cache
-from recall.models.export import ADAPTER, MANIFEST, open_export, read_export, trained_dtype
+from recall.models.export import ADAPTER, MANIFEST, base_origin, open_export, read_export, trained_dtype
 from recall.models.generation import Sampling, generate, length_sorted_batches, prefill
 from recall.models.source import Source
 from recall.models.speculation import require_same_tokenizer, speculate
@@ -187,7 +187,7 @@ def _base_of(
     tokenizer: str | None,
 ) -> Base:
     manifest = open_export(export)
-    named, dtype = manifest["base"], trained_dtype(manifest, device) if dtype == "auto" else dtype
+    named, dtype = base_origin(export, manifest), trained_dtype(manifest, device) if dtype == "auto" else dtype
     try:
         place = Source(named["source"], named["revision"]) if base is None else Source(os.fspath(base), revision)
     except InputError as error:

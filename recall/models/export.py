@@ -58,6 +58,12 @@ def open_export(folder: Path) -> Document:
     return read_manifest(folder / MANIFEST, "export")
 
 
+def base_origin(folder: Path, manifest: Document) -> Document:
+    """Where its base was loaded from. A base within the same run is named from `folder`, so that the run can move."""
+    origin = manifest["base"]
+    return origin | {"source": str(folder / origin["source"])} if origin["source"].startswith("../") else origin
+
+
 def trained_dtype(manifest: Document, device: torch.device) -> str:
     """On the kind of device that it trained on, an export runs in the type that it trained in."""
     binding = manifest["binding"]

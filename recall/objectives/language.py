@@ -52,10 +52,9 @@ def language_loss(
     shaped = None if shaping is None else shaping.weights(token_scores(hidden, head, bias, targets, chunk)[0])
 
     def terms(logits: Tensor, rows: slice) -> dict[str, Tensor]:
-        losses = F.cross_entropy(logits, targets[rows], reduction="sum" if shaped is None else "none")
-        found = {name: losses.sum()}
+        found = {name: F.cross_entropy(logits, targets[rows], reduction="sum")}
         if shaped is not None:
-            found[f"{name}_shaped"] = (losses * shaped[rows]).sum()
+            found[f"{name}_shaped"] = (F.cross_entropy(logits, targets[rows], reduction="none") * shaped[rows]).sum()
         if z:
             found[f"{name}_z"] = logits.logsumexp(-1).square().sum()
         return found

@@ -27,12 +27,12 @@ def evidence(correct, perplexity=10.0):
         for i in range(100)
         for removed, right in ((False, correct), (True, [0]))
     ]
-    return Evidence(cases, [{"window": 0, "targets": 5, "nll": 5 * math.log(perplexity)}], 64)
+    return Evidence(cases, [{"window": 0, "targets": 5, "nll": 5 * math.log(perplexity)}], {"cache_bytes": 64})
 
 
 def test_perplexity_is_summed_nll_over_targets():
     windows = [{"targets": 1, "nll": 4.0}, {"targets": 3, "nll": 4.0}]
-    scores = Evidence(evidence(range(7)).cases, windows, 64).scores()
+    scores = Evidence(evidence(range(7)).cases, windows, {"cache_bytes": 64}).scores()
     assert scores["perplexity"] == pytest.approx(math.exp(2))
     assert (scores["recall"], scores["removed"]) == ({"correct": 7, "count": 100}, {"correct": 1, "count": 100})
 

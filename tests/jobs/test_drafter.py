@@ -19,22 +19,21 @@ from recall.state.formats import S16, StateFormat
 from recall.training import drafting
 from tests.helpers import GEOMETRY, TINY_DRAFTER, journal, prose, random_ids, random_model, record, report, reseal
 
-FAST = ["drafter.training.rate=0.003", "state.int8=0", "state.int4=0", "state.dropped=32"]
 
-
-@pytest.fixture
-def draft(tiny):
-    return lambda *overrides: tiny(*TINY_DRAFTER, *overrides)
+@pytest.fixture(scope="module")
+def draft(tiny, fluent, base_folder):
+    """A random base learns to draft for a fluent one."""
+    return lambda *more: tiny(*TINY_DRAFTER, f"model.source={fluent}", f"drafter.model={base_folder}", *more)
 
 
 @pytest.fixture(scope="module")
-def pilot(tmp_path_factory, tiny):
+def pilot(tmp_path_factory, draft):
     out = tmp_path_factory.mktemp("pilot") / "run"
-    tiny(*TINY_DRAFTER, *FAST, "drafter.pilot=true", f"out={out}").ok()
+    draft("drafter.training.rate=0.003", "drafter.pilot=true", f"out={out}").ok()
     return out
 
 
-def test_distillation_raises_acceptance_and_the_text_stays_the_teachers(draft, base_folder, other_base, tmp_path):
+def test_distillation_raises_acceptance_and_the_text_stays_the_teachers(draft, fluent, other_base, tmp_path):
     (tmp_path / "prompts.txt").write_text("".join(f"{n} ban\n" for n in range(100, 140)))
     options = ["model=other", "prompts=prompts.txt", "teacher.temperature=0", "epochs=12", "trial.prompts=4"]
     options += [
@@ -49,7 +48,7 @@ def test_distillation_raises_acceptance_and_the_text_stays_the_teachers(draft, b
     assert found["accepted_after"] > found["accepted_before"]
     assert found["accepted_gated"] < found["accepted_after"]
     assert found["held_out_squared_error"] < found["held_out_squared_error_before"]
-    teacher, drafter = recall.load(base_folder), recall.load(tmp_path / "out/confidence/export")
+    teacher, drafter = recall.load(fluent), recall.load(tmp_path / "out/confidence/export")
     prompts = ["109 ban", "119 ban", "129 ban", "139 ban"]
     texts = [row["text"] for row in read_rows(tmp_path / "out/speculation.jsonl")]
     assert teacher.generate(prompts, 7, draft=drafter) == teacher.generate(prompts, 7) == texts
@@ -71,7 +70,7 @@ def test_speculation_is_greedy_decoding_whatever_the_drafter(base, seed):
 
 def test_speculation_that_is_not_the_teachers_text_fails_the_run(draft, monkeypatch):
     monkeypatch.setattr(speculation._Reader, "picks", lambda self, guessed: [*guessed, 1])
-    draft().refused("is not the teacher's greedy text")
+    draft("drafter.model=null").refused("is not the teacher's greedy text")
 
 
 def test_positions_are_weighted_within_each_block(draft, monkeypatch, tmp_path):
@@ -79,14 +78,14 @@ def test_positions_are_weighted_within_each_block(draft, monkeypatch, tmp_path):
         return 0 * hidden.sum(1) + torch.arange(len(hidden)) % 5
 
     monkeypatch.setattr(drafting, "bucket_losses", numbered)
-    draft("out=out").ok()
+    draft("drafter.model=null", "out=out").ok()
     expected = (0.8 + 2 * 0.65 + 3 * 0.5 + 4 * 0.4) / (1 + 0.8 + 0.65 + 0.5 + 0.4)
     assert journal(tmp_path / "out", "drafter")[0]["losses"]["kl"] == pytest.approx(expected)
 
 
 def test_a_batch_without_labels_is_skipped_and_a_stage_with_none_fails(draft, recall_cli, tmp_path):
     (tmp_path / "plan.txt").write_text("".join(f"{n}\n" for n in range(1, 9)))
-    draft("drafter.teacher.top_share=0.3", "drafter.plan=plan.txt", "out=out").ok()
+    draft("drafter.model=null", "drafter.teacher.top_share=0.3", "drafter.plan=plan.txt", "out=out").ok()
     rows, progress = journal(tmp_path / "out", "confidence"), record(tmp_path / "out", "confidence")["progress"]
     assert 0 < progress["skipped"] == sum(row["losses"] == {} for row in rows) < 8
     assert not any(row["overflow"] for row in rows)
@@ -96,7 +95,7 @@ def test_a_batch_without_labels_is_skipped_and_a_stage_with_none_fails(draft, re
 
 
 def test_a_formal_run_inherits_from_its_pilot_and_can_start_from_an_adapter(draft, pilot, tmp_path):
-    draft(*FAST[1:], f"drafter.receipts={pilot}", f"drafter.start={pilot}/drafter/export", "out=out").ok()
+    draft(f"drafter.receipts={pilot}", f"drafter.start={pilot}/drafter/export", "drafter.epochs=8", "out=out").ok()
     found = report(tmp_path / "out")
     assert found["settings"]["drafter"]["training"]["rate"] == 0.003
     assert found["checks"]["admission.pilot"] == report(pilot)["checks"]["admission.pilot"]
@@ -106,20 +105,20 @@ def test_a_formal_run_inherits_from_its_pilot_and_can_start_from_an_adapter(draf
 
 
 def test_a_missing_or_foreign_receipt_is_refused(draft, pilot, finished, other_base, monkeypatch, tmp_path):
-    formal = [*FAST, f"drafter.receipts={pilot}"]
+    formal = [f"drafter.receipts={pilot}"]
     draft("drafter.require=[parity]").refused("receipts are required (parity)")
     draft(f"drafter.receipts={finished}").refused("no drafter's receipts")
     draft(*formal, "drafter.training.rate=0.1").refused("inherits its pilot's settings", "rate was 0.003")
     draft(*formal, "drafter.model=other").refused("another base, data or code: base was")
     draft(*formal, "drafter.prose=7").refused("prompts was")
-    draft(*formal, "state.int4=2", "state.dropped=30").refused("state.int4 was 0")
+    draft(*formal, "state=int4").refused("state.int4 was 16")
     shutil.copytree(pilot, "copy")
     for edit, phrase in (
         (lambda r: r["checks"]["admission.data"].update(binding="0"), "admission.data check passed under another"),
         (lambda r: r["checks"].pop("admission.parity"), "no receipt that the admission.parity"),
     ):
         reseal(tmp_path / "copy/report.json", "report", edit)
-        draft(*FAST, "drafter.receipts=copy").refused(phrase)
+        draft("drafter.receipts=copy").refused(phrase)
     hashes = session.code_sha256() | {"kernels": "new"}
     monkeypatch.setattr(session, "code_sha256", lambda: hashes)
     draft(*formal).refused("code.kernels was")
@@ -133,11 +132,11 @@ def test_a_missing_or_foreign_receipt_is_refused(draft, pilot, finished, other_b
         ("ids", lambda x: x.flip(-1), "away from the teacher's"),
     ],
 )
-def test_wrong_stored_targets_are_caught(draft, pilot, tmp_path, monkeypatch, name, damage, phrase):
-    monkeypatch.setattr(admission, "_TEACHER_TOLERANCE", 1e-4)  # a random teacher is sure of nothing
+def test_wrong_stored_targets_are_caught(draft, pilot, tmp_path, name, damage, phrase):
     folder = shutil.copytree(pilot, tmp_path / "copy") / "targets"
-    draft("drafter.targets=copy", "drafter.teacher.seed=1").refused("recorded for something else: teacher.seed")
-    tensors = {key: x.clone() for key, x in load_file(path := folder / "part-00000.safetensors").items()}
+    draft("drafter.targets=copy", "drafter.teacher.seed=1").refused("recorded for something else", "teacher.seed was 0")
+    path = folder / "part-00000.safetensors"
+    tensors = {key: x.clone() for key, x in load_file(path).items()}
     save_file(tensors | {name: damage(tensors[name])}, path)
     draft("drafter.targets=copy").refused("has changed")
     reseal(folder / "targets.json", "targets")
@@ -145,7 +144,9 @@ def test_wrong_stored_targets_are_caught(draft, pilot, tmp_path, monkeypatch, na
 
 
 def test_parity_and_the_pilot_can_fail(draft, monkeypatch):
-    draft("drafter.pilot=true", "drafter.training.rate=1").refused("pilot: the held-out loss went from")
+    draft("drafter.pilot=true", "drafter.model=null", "state=s16", "drafter.training.rate=0.1").refused(
+        "pilot: the held-out loss went from"
+    )
     monkeypatch.setattr(admission, "drafted", lambda *args: -drafting.drafted(*args))
     draft().refused("parity: on prompt 0")
 

@@ -12,23 +12,9 @@ from recall.evaluation.retention import Plateau, Retention, best_epochs, counter
 from recall.jobs import study
 from recall.jobs.language import validation_windows
 from recall.models import base as bases
-from tests.helpers import TINY_PRETRAIN, TINY_REPLAY, journal, record, relative_error, report, weights
+from tests.helpers import TINY_REPLAY, journal, record, relative_error, report, weights
 
 NAME = "replay_finetune"
-
-
-@pytest.fixture(scope="module")
-def fluent(tmp_path_factory, tiny):
-    """A base that has a language to lose."""
-    out = tmp_path_factory.mktemp("fluent") / "run"
-    tiny(
-        *TINY_PRETRAIN,
-        "pretrain.schedule.updates=60",
-        "pretrain.adam.rate=0.02",
-        "pretrain.mixture.episode_tokens=0",
-        f"out={out}",
-    ).ok()
-    return out / "pretrain/export"
 
 
 @pytest.fixture
@@ -87,7 +73,7 @@ def test_with_a_quantized_state_it_trains_through_it_and_deploys(tune):
     run, exact = tune("out", "epochs=1", more=["state=sq3p25"]), tune("exact", "epochs=1")
     assert journal(run, NAME)[0]["losses"] != journal(exact, NAME)[0]["losses"]
     rows = [json.loads(line) for line in (run / "evaluation/quantized/cases.jsonl").read_text().splitlines()]
-    model = recall.load(run / "deployed")
+    model = recall.load(run.rename(run.with_name("moved")) / "deployed")
     assert model.state == recall.StateFormat(4, 16, 12)
     assert model.generate([row["prompt"] for row in rows], 3) == [row["output"] for row in rows]
 
