@@ -9,7 +9,7 @@ from recall.evaluation.comparison import CONTROL, QUANTIZED
 from recall.jobs.session import Session
 from recall.jobs.settings import Settings
 from recall.jobs.workspace import finished_report
-from recall.models.export import ADAPTER, MANIFEST, base_origin, open_export, trained_dtype
+from recall.models.export import ADAPTER, LORA, MANIFEST, base_origin, open_export, trained_dtype
 from recall.provenance.documents import Document
 from recall.state.formats import StateFormat
 
@@ -36,7 +36,8 @@ class Earlier:
         root = Path(name).expanduser()
         if (root / MANIFEST).exists():
             manifest = open_export(root)
-            return cls({"export" if ADAPTER in manifest["files"] else QUANTIZED: root}, root, manifest, None)
+            trained = {ADAPTER, LORA} & manifest["files"].keys()
+            return cls({"export" if trained else QUANTIZED: root}, root, manifest, None)
         report = finished_report(root)
         exports = {arm: root / folder for arm, folder in report["exports"].items()}
         if not exports:

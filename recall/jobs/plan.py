@@ -107,14 +107,8 @@ class Plan:
 
     def require_memory(self, training: bool, copies: int = 1) -> None:
         """Of the weights, counting gradients and moments."""
-        needed, free = self.needed_bytes(training) + (copies - 1) * self.weight_bytes, available_bytes(self.device)
-        if self.device.type == "cpu":
-            needed *= self.settings.trainer.devices
-        if self.settings.check_memory and needed > free:
-            raise InputError(
-                f"{self.settings.model.source} needs about {needed / GIB:.1f} GiB on {self.device}, and "
-                f"{free / GIB:.1f} GiB are available; dry_run=true shows the plan, check_memory=false tries anyway"
-            )
+        needed = self.needed_bytes(training) + (copies - 1) * self.weight_bytes
+        require_room(self.settings, self.device, self.settings.model.source, needed)
 
     def show(self) -> None:
         g, s = self.geometry, self.settings
@@ -134,6 +128,15 @@ class Plan:
             f"Estimated memory on {self.device.type}: {self.needed_bytes(True) / GIB:.1f} GiB for training and "
             f"{self.needed_bytes(False) / GIB:.1f} GiB for evaluation, of which {self.weight_bytes / GIB:.1f} GiB "
             f"are weights. Layers are {'recomputed in' if self.recompute else 'kept for'} backward."
+        )
+
+
+def require_room(settings: Settings, device: torch.device, what: str, needed: int) -> None:
+    needed, free = needed * (settings.trainer.devices if device.type == "cpu" else 1), available_bytes(device)
+    if settings.check_memory and needed > free:
+        raise InputError(
+            f"{what} needs about {needed / GIB:.1f} GiB on {device}, and {free / GIB:.1f} GiB are available; "
+            "check_memory=false tries anyway"
         )
 
 

@@ -24,6 +24,7 @@ from recall.errors import InputError
 from recall.jobs.arms import report_arms
 from recall.jobs.exam import Exam, evaluation_cases
 from recall.jobs.language import Prose, averaged, overflow_rule, score, validator
+from recall.jobs.plan import require_room
 from recall.jobs.session import Session
 from recall.jobs.settings import Settings
 from recall.jobs.stage import KEPT, Finished, Rebuild, Training, run_stage
@@ -34,6 +35,7 @@ from recall.models.gpt import Gpt
 from recall.models.initialization import fresh_model
 from recall.models.language import LanguageModel, NextButOne, write_model
 from recall.models.loaders.huggingface import WEIGHTS
+from recall.models.mamba2 import Mamba2
 from recall.models.source import Source
 from recall.models.tensors import AUXILIARY
 from recall.models.tokenizer import JsonTokenizer, open_tokenizer
@@ -48,6 +50,7 @@ from recall.training.recipe import Hook
 from recall.training.stage import Stage
 
 NAME = "pretrain"
+_BYTES_A_PARAMETER = 24
 
 
 def _given_tokenizer(name: str) -> JsonTokenizer:
@@ -107,6 +110,15 @@ def _fresh(options: PretrainSettings, seed: int, tokenizer: JsonTokenizer, prose
     return with_auxiliary(model, options, seed)
 
 
+def _require_memory(session: Session) -> None:
+    """For the weights, their gradients and moments, and the copy that a checkpoint makes; activations come on top."""
+    options = session.settings.pretrain
+    with torch.device("meta"):
+        model = Mamba2(options.geometry) if options.gpt is None else Gpt(options.gpt, options.geometry.vocabulary)
+    count = sum(weight.numel() for weight in model.parameters())
+    require_room(session.settings, session.team.device, f"training {count:,} parameters", _BYTES_A_PARAMETER * count)
+
+
 def _watchers(settings: Settings, prose: Prose, tokenizer: JsonTokenizer) -> Callable[[Path], list[Hook]]:
     options, validate = settings.pretrain, validator(prose.validation, settings.pretrain.validation)
     cases = encode_pairs(case_pairs(evaluation_cases(settings)), tokenizer, [], 2**20)
@@ -134,6 +146,7 @@ def prepare(session: Session) -> Prepared:
     settings, options, mixture = session.settings, session.settings.pretrain, session.settings.pretrain.mixture
     if options.gpt is None and options.geometry.inner % options.geometry.d_model:
         raise InputError("pretrain.geometry: heads * head_dim must be a multiple of d_model, as transformers requires")
+    _require_memory(session)
     prose, tokenizer, binding = _read_data(settings)
     if len(prose.train) <= mixture.prose_tokens:
         raise InputError(f"the corpus is too short: {len(prose.train)} training tokens do not fill one row")
@@ -174,6 +187,8 @@ def run(session: Session) -> None:
     settings = session.settings
     if session.gave("model.source", "state") or "model" in session.given:
         raise InputError("pretrain makes a new base on an exact state; its shape is pretrain.geometry or pretrain.gpt")
+    if session.gave("model.dtype"):
+        raise InputError("the masters are FP32; choose the type of the forward pass with pretrain.precision")
     prepared, exam = prepare(session), None
     if settings.pretrain.gpt is None and (held := prepared.prose.validation) is not None:
         exam = Exam.on(settings, held, "the validation data", prepared.tokenizer)

@@ -10,11 +10,12 @@ from torch.autograd.function import once_differentiable
 from recall.kernels import rowwise
 from recall.kernels.activation import sigmoid
 from recall.kernels.lanes import Lanes, W, load, multiply_add, splat, store, through_fp16
-from recall.kernels.launch import Array, inner, launch, signed, threaded
+from recall.kernels.launch import Array, inner, launch, signed, threaded, untraced
 
 _TILE = 64  # tokens that sum their weight gradient together
 
 
+@untraced
 def convolve(x: Tensor, history: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
     """x [batch, T, channels] follows history [batch, taps, channels]; weight is [taps, channels].
 

@@ -1,8 +1,8 @@
 """Compiling Numba kernels, and calling them on torch tensors with torch's thread count."""
 
 from collections.abc import Callable
-from functools import cache
-from typing import Any, TypeAlias
+from functools import cache, wraps
+from typing import Any, ParamSpec, TypeAlias, TypeVar
 
 import llvmlite.binding as llvm
 import numba
@@ -14,6 +14,8 @@ from torch import Tensor
 from recall.errors import InputError
 from recall.provenance.hashing import code_sha256, data_sha256
 
+P = ParamSpec("P")
+R = TypeVar("R")
 Array: TypeAlias = npt.NDArray[Any]
 Kernel: TypeAlias = Callable[..., Any]
 
@@ -41,6 +43,16 @@ def threaded(kernel: Kernel) -> Kernel:
     """
     kernel.__qualname__ += "_" + data_sha256([code_sha256()["kernels"], code_sha256()["state"]])[:12]
     return numba.njit(error_model="numpy", cache=True, parallel=dict.fromkeys(_AUTOMATIC_THREADING, False))(kernel)
+
+
+def untraced(operation: Callable[P, R]) -> Callable[P, R]:
+    """`torch.compile` cannot follow a call into Numba. Its own decorator would import the compiler for everyone."""
+
+    @wraps(operation)
+    def call(*args: P.args, **kwargs: P.kwargs) -> R:
+        return (torch.compiler.disable(operation) if torch.compiler.is_compiling() else operation)(*args, **kwargs)
+
+    return call
 
 
 def _flat(argument: Any) -> Any:

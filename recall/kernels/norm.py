@@ -11,11 +11,12 @@ from torch.autograd.function import once_differentiable
 from recall.kernels import rowwise
 from recall.kernels.activation import sigmoid
 from recall.kernels.lanes import W, load, multiply_add, splat, store, total
-from recall.kernels.launch import Array, launch, signed, threaded
+from recall.kernels.launch import Array, launch, signed, threaded, untraced
 
 _TILE = 64  # rows that sum their weight gradient together
 
 
+@untraced
 def rms_norm(x: Tensor, weight: Tensor, eps: float, gate: Tensor | None = None, groups: int = 1) -> Tensor:
     """In FP32: x times silu(gate), then each of `groups` slices of the last axis is normed alone."""
     x, weight = x.float(), weight.float()

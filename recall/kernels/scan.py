@@ -8,6 +8,7 @@ from torch import Tensor
 
 from recall.errors import InputError, NumericalError
 from recall.kernels import cpu, phases, reference
+from recall.kernels.launch import untraced
 from recall.kernels.reference import Backend, Scanned
 from recall.state.formats import StateFormat
 from recall.state.packing import PromptEnd, State, new_clock
@@ -46,6 +47,7 @@ def scan(
     return y, state
 
 
+@untraced
 def unchecked_scan(u: Tensor, decay: Tensor, B: Tensor, C: Tensor, state: State, backend: str = "auto") -> Scanned:
     """For a model, which knows its shapes, and waits for a GPU once for all its layers."""
     kernel = find_backend(backend, u.device)

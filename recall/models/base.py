@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from recall.errors import InputError
+from recall.models.gpt import GPT_MANIFEST
 from recall.models.loaders import huggingface, megatron, state_spaces
 from recall.models.loaders.layout import EMBEDDING, HEAD, Layout, read_json
 from recall.models.mamba2 import Mamba2
@@ -53,6 +54,8 @@ def describe(source: Source) -> Layout:
         return reader.layout(source, options, path)
     if path := source.find(megatron.CHECKPOINT):
         return megatron.layout(source, path)
+    if source.folder is not None and (source.folder / GPT_MANIFEST).exists():
+        raise InputError(f"{source.name} is a GPT, which has no recurrent state; only timed_continue takes its run")
     if source.folder is not None and (inside := sorted(source.folder.glob("*/export/config.json"))):
         raise InputError(f"{source.name} is a run; the base that it trained is in {inside[-1].parent}")
     raise InputError(f"{source.name} is not a model: it has neither config.json nor {megatron.CHECKPOINT}")

@@ -28,6 +28,7 @@ caption { text-align: left; font-weight: 600; white-space: nowrap }
 th, td { padding: .2rem .7rem; border-bottom: 1px solid #e4e4e4; text-align: right; vertical-align: top }
 th:first-child, td:first-child, .text th, .text td { text-align: left }
 .text td { white-space: pre-wrap; overflow-wrap: anywhere; font: 12px/1.4 ui-monospace, monospace; min-width: 9rem }
+.text td:first-child { white-space: pre }
 </style>
 """
 

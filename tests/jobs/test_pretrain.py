@@ -1,5 +1,7 @@
+import csv
 import hashlib
 import math
+import shutil
 
 import pytest
 import torch
@@ -14,6 +16,7 @@ from recall.data.windows import tokenize
 from recall.evaluation.likelihood import score_rows
 from recall.models.language import EXACT
 from recall.models.tokenizer import open_tokenizer
+from recall.reports.sweep import SweepJob, summarize
 from recall.training.checkpoint import Checkpoint, checkpoint_path
 from recall.training.language import LanguageRecipe
 from tests.helpers import (
@@ -149,12 +152,14 @@ def test_low_precision_is_near_fp32_and_only_fp16_scales(trained, model, precisi
     assert measured(run, "validation_loss")[0] == measured(plain, "validation_loss")[0]
 
 
-def test_the_forward_pass_goes_through_torch_compile(trained):
-    graphs = []
-    torch._dynamo.register_backend(lambda graph, inputs: graphs.append(graph) or graph.forward, "counting")
-    run = trained("compile=counting", model=TINY_GPT)
+@pytest.mark.filterwarnings("ignore:The .grad attribute")  # torch's own, which it hides unless warnings are errors
+@pytest.mark.parametrize("model", [TINY_PRETRAIN, TINY_GPT], ids=["mamba", "gpt"])
+def test_the_forward_pass_goes_through_torch_compile(trained, model):
+    graphs, name = [], f"counting{len(model)}"
+    torch._dynamo.register_backend(lambda graph, inputs: graphs.append(graph) or graph.forward, name)
+    compiled, plain = (trained("mixture.episode_tokens=0", *x, model=model) for x in ([f"compile={name}"], []))
     assert graphs
-    assert losses(run) == losses(trained(model=TINY_GPT))
+    assert losses(compiled) == losses(plain)
 
 
 def test_exact_match_is_what_greedy_decoding_gives(base):
@@ -189,6 +194,21 @@ def test_shards_pins_and_a_validation_file_that_is_never_opened(tiny, base_folde
     tiny(*TINY_GPT, "pretrain.data.train=train_0.bin", "pretrain.data.train_only=true").refused("model.tokenizer=")
 
 
+def test_a_gpt_is_no_base(trained, tiny):
+    tiny(f"model.source={trained(model=TINY_GPT)}/pretrain/export").refused("is a GPT")
+
+
+def test_a_sweep_compares_summaries(trained, tmp_path, capsys):
+    jobs = []
+    for number, options in enumerate([(), ("optimizer=adamw",)]):
+        out = shutil.copytree(trained(*options, model=TINY_GPT), tmp_path / str(number))
+        jobs.append(SweepJob(out, [f"pretrain.optimizer={'adamw' if options else 'muon'}"], 0))
+    summarize(jobs)
+    rows = list(csv.DictReader((tmp_path / "sweep.csv").read_text().splitlines()))
+    assert [float(row["validation_loss"]) for row in rows] == [measured(x.out, "validation_loss")[8] for x in jobs]
+    assert "1: pretrain.optimizer=adamw" in capsys.readouterr().out
+
+
 def test_train_only_text(tmp_path):
     (tmp_path / "train.txt").write_text(prose(0))
     (tmp_path / "valid.txt").write_bytes(b"\xff")
@@ -206,6 +226,8 @@ def test_train_only_text(tmp_path):
         ("pretrain.data.validation=x", "need train shards"),
         ("pretrain.compile=absent", "pretrain.compile"),
         ("state=s16", "on an exact state"),
+        ("model.dtype=float16", "pretrain.precision"),
+        ("pretrain.geometry.state_size=1000000000", "GiB are available"),
     ],
 )
 def test_settings_that_cannot_apply(tiny, option, phrase):

@@ -105,3 +105,10 @@ def test_two_ranks_match_one_process(name, arguments, alone, tiny, tiny_argument
         assert (ours["targets"], ours["losses"]) == (theirs["targets"], pytest.approx(theirs["losses"], rel=1e-3))
     assert relative_error(weights(two, name), weights(one, name)) < 1e-3
     recall_cli("+experiment=audit", "run=two").ok()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", RECIPES)
+def test_on_a_gpu_a_recipe_replays_exactly(name, tiny, recall_cli, clock):
+    tiny(*RECIPES[name], "trainer.accelerator=gpu", "out=out").ok()
+    recall_cli("+experiment=audit", "run=out", "audit.replay=true", "trainer.accelerator=gpu").ok()
