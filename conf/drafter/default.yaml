@@ -1,11 +1,11 @@
 model: null # a smaller base with the same tokenizer; default: the teacher's own. Either runs with state=
 prompts: null # your own, in place of prose windows and recall cases
-prose: 256
-prose_tokens: 64
+prose: 1536
+prose_tokens: 32
 cases: 512
 teacher:
   blocks: 4 # drawn after each prompt
-  temperature: 1.0
+  temperature: 0.0 # greedy, as the trials are
   seed: 0
   top_share: 1.0 # of the blocks whose top-20 is stored; the others keep the sampled token alone
 targets: null # an earlier run whose stored targets are used again
@@ -13,7 +13,7 @@ start: null # an earlier drafter's export
 plan: null # a file of batches, in place of a shuffle
 training:
   rank: 32
-  loss: kl # or tv, ace
+  loss: tv # or kl, ace
   positions: [1.0, 0.8, 0.65, 0.5, 0.4]
   fallback: 0.1
   rate: 2.0e-4
@@ -21,13 +21,13 @@ training:
   weight_decay: 0.01
   warmup: 0
   clip: 1.0
-  batch: 4
+  batch: 8
   pool: 8
   vocabulary_chunk: 8192
 epochs: 3
 confidence_epochs: 1
 trial: # speculative decoding on held-out prompts
-  prompts: 96
+  prompts: 192
   tokens: 24
   least_confidence: 0.0 # above 0, also with blocks that end where the confidence head falls below it
 pilot: false

@@ -33,7 +33,7 @@ replay_finetune:
   warmup: 4
   language_tokens: 2048
 drafter:
-  prose: 32
+  prose: 96
   cases: 32
   epochs: 1
   pilot_updates: 16

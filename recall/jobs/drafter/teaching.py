@@ -51,15 +51,16 @@ def _own_prompts(path: Path, base: Base, most: int) -> tuple[Iterator[list[int]]
 
 
 def _default_prompts(settings: Settings, study: Study) -> tuple[Iterator[list[int]], list[Trial]]:
-    s, encode, half = settings.drafter, study.base.tokenizer.encode, -(-settings.drafter.trial.prompts // 2)
-    fresh, asked = FreshCases(settings.data.cases.train, s.teacher.seed), [x for x in study.exam.cases if not x.removed]
-    train = training_windows(study.prose, s.prose_tokens, s.prose).tolist() + [
-        encode(fresh(i).prompt) for i in range(s.cases)
-    ]
-    held = [("prose", x) for x in training_windows(study.held_out, s.prose_tokens, half * bool(s.prose)).tolist()]
-    return iter(train), held + [
-        ("recall", encode(asked[i].prompt)) for i in evenly_spaced(len(asked), half * bool(s.cases))
-    ]
+    """Prose windows and recall cases. The two splits measure on different ones of each."""
+    s, encode = settings.drafter, study.base.tokenizer.encode
+    fresh, half = FreshCases(settings.data.cases.train, s.teacher.seed), -(-s.trial.prompts // 2)
+    train = training_windows(study.prose, s.prose_tokens, s.prose).tolist()
+    train += [encode(fresh(index).prompt) for index in range(s.cases)]
+    windows = training_windows(study.held_out, s.prose_tokens, 2 * half * bool(s.prose)).tolist()
+    asked = [case.prompt for case in study.exam.cases if not case.removed]
+    held = [("prose", ids) for ids in windows[settings.evaluation.split == "confirm" :: 2]]
+    held += [("recall", encode(asked[index])) for index in evenly_spaced(len(asked), half * bool(s.cases))]
+    return iter(train), held
 
 
 @dataclass(frozen=True)
