@@ -56,7 +56,7 @@ def summarize(jobs: list[SweepJob]) -> None:
         rows, summary = _rows(report), (report or {}).get("summary", {})
         if report is not None:
             _write_hparams(job.out, settings, rows, summary)
-        flat += [{"job": job.out.name, **settings, **summary, **row} for row in rows or [{}]]
+        flat += [{"job": job.out.name, **settings, **row, **summary} for row in rows or [{}]]
         arms += [(f"{job.out.name}: {_label(settings)}", settings, row) for row in rows]
         summaries[f"{job.out.name}: {_label(settings)}"] = summary
     write_bytes(root / CSV, _csv(flat))
