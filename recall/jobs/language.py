@@ -26,6 +26,7 @@ from recall.training.language import LanguageRecipe
 from recall.training.pretrain import ValidationSettings
 from recall.training.recipe import Hook
 
+WEIGHT_COPIES = 5  # as loaded, the masters, their gradients and two moments
 _SPANS = 8  # of the validation text, evenly spaced
 
 

@@ -19,7 +19,7 @@ from recall.evaluation.likelihood import characters
 from recall.evaluation.retention import best_epochs, counters, reason_to_stop
 from recall.jobs.arms import report_arms
 from recall.jobs.calibrate import CALIBRATION, Calibration
-from recall.jobs.language import Prose, overflow_rule, score, validation_windows
+from recall.jobs.language import WEIGHT_COPIES, Prose, overflow_rule, score, validation_windows
 from recall.jobs.plan import GIB, Plan
 from recall.jobs.session import Session
 from recall.jobs.settings import Settings
@@ -42,7 +42,6 @@ from recall.training.schedule import Schedule
 from recall.training.stage import Stage
 
 NAME, DEPLOYED = "replay_finetune", "deployed"
-_COPIES = 5  # of the weights: as loaded, the masters, their gradients and two moments
 
 
 @dataclass(frozen=True)
@@ -133,7 +132,7 @@ def dry_run(plan: Plan) -> None:
     task = Task.prepare(
         _in_fp32(settings), words.tokenizer, words.eos, Prose.of(open_corpus(settings), words.tokenizer)
     )
-    memory = (plan.needed_bytes(training=True) + (_COPIES - 1) * 4 * plan.parameters) / GIB
+    memory = (plan.needed_bytes(training=True) + (WEIGHT_COPIES - 1) * 4 * plan.parameters) / GIB
     pairs = settings.replay_finetune.pairs
     hashes = {"weights_sha256": weights, "pairs_sha256": pairs and file_sha256(Path(pairs).expanduser())}
     show_table(*figures_table("Plan", {"parameters": plan.parameters, **task.sizes(), "memory_gib": memory, **hashes}))
@@ -149,7 +148,7 @@ class Job:
     @classmethod
     def prepare(cls, session: Session) -> "Job":
         session = session.with_settings(_in_fp32(session.settings))
-        study = Study.prepare(session, training=True, copies=_COPIES)
+        study = Study.prepare(session, training=True, copies=WEIGHT_COPIES)
         task = Task.prepare(session.settings, study.base.tokenizer, study.base.eos, Prose(study.prose, study.held_out))
         return cls(session, study, Calibration.prepare(session, study), task)
 

@@ -16,7 +16,7 @@ from recall.display import say
 from recall.errors import InputError
 from recall.jobs import pretrain
 from recall.jobs.earlier import overlaid
-from recall.jobs.language import Prose, overflow_rule, validator
+from recall.jobs.language import WEIGHT_COPIES, Prose, overflow_rule, validator
 from recall.jobs.session import Session
 from recall.jobs.settings import Settings
 from recall.jobs.stage import PARENT, Finished, Rebuild, Training, run_stage
@@ -38,7 +38,6 @@ from recall.training.stage import Stage
 
 NAME = "timed_continue"
 _UNBOUND = {"seconds", "until", "reserve", "train", "validation", "parent_sha256", "parent_bytes"}
-_COPIES = 5  # of the weights: as loaded, the masters, their gradients and two moments
 
 clock = time.time
 
@@ -81,7 +80,7 @@ class Continuing:
         if parent is not None:
             start, prose = parent.files[parent.checkpoint], _read_data(settings, _read_export(parent.export)[1])
         elif options.from_base:
-            base = open_base(session, training=True, copies=_COPIES)
+            base = open_base(session, training=True, copies=WEIGHT_COPIES)
             warm = (base.model, base.tokenizer, next(iter(base.eos), None))
             start, prose = data_sha256([base.sha256, base.tokenizer_sha256]), _read_data(settings, base.tokenizer)
         else:

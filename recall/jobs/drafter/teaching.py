@@ -16,6 +16,7 @@ from recall.data.stream import derive_seed
 from recall.data.targets import PER_FILE, TARGETS, Lesson, Taught, open_targets, part_path, write_part, write_targets
 from recall.data.windows import evenly_spaced, training_windows
 from recall.errors import InputError
+from recall.jobs.calibrate import MAX_PROMPT_TOKENS
 from recall.jobs.settings import Settings
 from recall.jobs.stage import copy_listed
 from recall.jobs.study import Study
@@ -30,7 +31,6 @@ from recall.training.stop import stop_if
 
 FOLDER = "targets"
 TEACHER = Variant(S16)
-MAX_PROMPT_TOKENS = 32768
 _HELD_OUT, _AT_ONCE = 10, 32
 
 Trial = tuple[str, list[int]]  # a held-out prompt, behind its kind
