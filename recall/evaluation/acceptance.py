@@ -31,8 +31,7 @@ def acceptance(rows: list[Document], settings: Statistics) -> Document:
     figures = {f"accepted_{name}": _rate(_counts(rows, name)) for name in rows[0]["drafters"]}
     before, after, rng = _counts(rows, BEFORE), _counts(rows, AFTER), np.random.default_rng(settings.seed)
     draws = (rng.integers(0, len(rows), len(rows)) for _ in range(settings.draws))
-    tail = round((1 - settings.confidence) / 2, 12)
-    low, high = np.quantile([_rate(after[each]) - _rate(before[each]) for each in draws], [tail, 1 - tail]).tolist()
+    low, high = settings.interval(np.array([_rate(after[each]) - _rate(before[each]) for each in draws]))
     figures |= {"gain": _rate(after) - _rate(before), "gain_low": low, "gain_high": high}
     kinds = dict.fromkeys(row["kind"] for row in rows)
     for kind in kinds if len(kinds) > 1 else ():

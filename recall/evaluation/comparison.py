@@ -21,6 +21,11 @@ class Statistics(Schema):
     confidence: float = Field(gt=0, lt=1)
     perplexity_margin: NonNegativeFloat
 
+    def interval(self, draws: np.ndarray) -> list[float]:
+        """The percentile interval of a bootstrap's draws."""
+        tail = round((1 - self.confidence) / 2, 12)
+        return np.quantile(draws, [tail, 1 - tail]).tolist()
+
 
 def paired(candidate: dict[str, bool], reference: dict[str, bool], settings: Statistics) -> Document:
     """The difference in recall, as a share of the cases, with a percentile bootstrap interval."""
@@ -32,12 +37,11 @@ def paired(candidate: dict[str, bool], reference: dict[str, bool], settings: Sta
         changes[rng.integers(0, count, (min(_DRAWS_AT_ONCE, settings.draws - done), count))].mean(1)
         for done in range(0, settings.draws, _DRAWS_AT_ONCE)
     ]
-    tail = round((1 - settings.confidence) / 2, 12)
     return {
         "gains": int((changes > 0).sum()),
         "regressions": int((changes < 0).sum()),
         "difference": float(changes.mean()),
-        "interval": np.quantile(np.concatenate(means), [tail, 1 - tail]).tolist(),
+        "interval": settings.interval(np.concatenate(means)),
     }
 
 

@@ -33,6 +33,9 @@ class _Task(NamedTuple):
     tokens: int
     rows: Callable[[], Iterable[Document]]
 
+    def run(self) -> list[Document]:
+        return list(self.rows())
+
 
 def report_arms(
     workspace: Workspace,
@@ -82,7 +85,8 @@ def _evidence(workspace: Workspace, base: Base, exam: Exam, arm: str, variant: V
     if not workspace.team.lead((folder / SCORES).exists):
         tasks = [x for x in _tasks(workspace, base, exam, variant) if arm != REPEAT or x.part in ("cases", "windows")]
         parts: dict[str, list[Document]] = {"cases": [], "windows": [], "extra": [], "drift": []}
-        for task, rows in zip(tasks, _share_out(workspace, f"evaluate {arm}", tasks), strict=True):
+        done = workspace.share_out(f"evaluate {arm}", "tokens", [(task.tokens, task.run) for task in tasks])
+        for task, rows in zip(tasks, done, strict=True):
             parts[task.part] += rows
         for part, cases in (("cases", exam.cases), ("extra", exam.extra)):
             rows_by_id = {row["id"]: row for row in parts[part]}
@@ -111,15 +115,3 @@ def _tasks(workspace: Workspace, base: Base, exam: Exam, variant: Variant) -> It
     for case in (asked[index] for index in evenly_spaced(len(asked), options.drift)):
         prompt, answer = base.tokenizer.encode_all([case.prompt, f" {case.answer}"])
         yield _Task("drift", len(prompt), partial(one, measure_drift, torch.tensor(prompt + answer), len(prompt)))
-
-
-def _share_out(workspace: Workspace, title: str, tasks: list[_Task]) -> list[list[Document]]:
-    """Whole tasks are dealt to the ranks, so each is the same for any number of them."""
-    team, mine = workspace.team, []
-    with workspace.progress(title, sum(task.tokens for task in tasks)) as update:
-        for first in range(0, len(tasks), team.size):
-            workspace.stop_if_asked()
-            mine += [list(task.rows()) for task in tasks[first : first + team.size][team.rank :][:1]]
-            update(sum(task.tokens for task in tasks[: first + team.size]), "tokens")
-    gathered = team.gather(mine)
-    return [gathered[index % team.size][index // team.size] for index in range(len(tasks))]

@@ -121,13 +121,13 @@ def _require_memory(session: Session) -> None:
 
 def _watchers(settings: Settings, prose: Prose, tokenizer: JsonTokenizer) -> Callable[[Path], list[Hook]]:
     options, validate = settings.pretrain, validator(prose.validation, settings.pretrain.validation)
-    cases = encode_pairs(case_pairs(evaluation_cases(settings)), tokenizer, [], 2**20)
 
     def measure(recipe: Pretraining) -> dict[str, float]:
         done, measured = recipe.progress.updates, validate(recipe)
         if done in options.muon.diagnose and isinstance(muon := recipe.rules[0], Muon):
             measured |= muon.diagnose(QKV)
         if done == recipe.stop_at and settings.job == NAME:
+            cases = encode_pairs(case_pairs(evaluation_cases(settings)), tokenizer, [], 2**20)
             measured["recall"] = score(recipe, [cases[index] for index in range(len(cases))]).accuracy
         return measured
 

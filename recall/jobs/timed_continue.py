@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from recall.callbacks.deadline import Deadline, Pace
+from recall.callbacks.deadline import Deadline
 from recall.callbacks.measuring import Measuring
 from recall.callbacks.progress_file import ProgressFile
 from recall.data.mixture import WindowStream
@@ -127,7 +127,6 @@ class Continuing:
             copy = pretrain.with_auxiliary(trainable_copy(model, team.device), settings.pretrain, settings.seed)
             return Pretraining(stage, stream, copy, plain, team)
 
-        pace = Pace(**options.model_dump(include=set(Pace.model_fields)))
         validate = validator(self.prose.validation, settings.pretrain.validation)
         return Training(
             stage,
@@ -136,7 +135,7 @@ class Continuing:
             lambda recipe, folder: write_model(folder, recipe.model, tokenizer, eos),
             WEIGHTS,
             parent,
-            lambda folder: [Deadline(deadline, pace, options.end, clock), Measuring(validate), ProgressFile(folder)],
+            lambda folder: [Deadline(deadline, options, options.end, clock), Measuring(validate), ProgressFile(folder)],
         )
 
 

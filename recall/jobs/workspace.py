@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, suppre
 from datetime import datetime
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from filelock import FileLock, Timeout
@@ -21,6 +21,8 @@ from recall.provenance.documents import Document, read_document, read_manifest, 
 from recall.provenance.durable import make_folder, write_bytes, writing
 from recall.reports.tables import Table
 from recall.training.stop import StopRequest, stop_if
+
+T = TypeVar("T")
 
 REPORT = "report.json"
 _RUNS = Path("runs")
@@ -69,6 +71,18 @@ class Workspace:
 
     def progress(self, title: str, total: int) -> AbstractContextManager[Callable[[int, str], None]]:
         return progress(title, total, shown=self.settings.trainer.enable_progress_bar)
+
+    def share_out(self, title: str, unit: str, tasks: Sequence[tuple[int, Callable[[], T]]]) -> list[T]:
+        """Does tasks, each of a size in `unit`s, a round of the ranks at a time, and stops between rounds if asked."""
+        results: list[T] = []
+        done = 0
+        with self.progress(title, sum(size for size, _ in tasks)) as update:
+            for first in range(0, len(tasks), self.team.size):
+                self.stop_if_asked()
+                dealt = tasks[first : first + self.team.size]
+                results += self.team.deal(lambda task: task[1](), dealt)
+                update(done := done + sum(size for size, _ in dealt), unit)
+        return results
 
     def _write(self, error: str | None, summaries: Sequence[Table] = (), **results: Any) -> Document:
         report = {

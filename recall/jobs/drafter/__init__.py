@@ -54,13 +54,10 @@ def _trial(job: Drafting, drafters: dict[str, tuple[Variant, float]], number: in
 
 def _decode_trials(workspace: Workspace, job: Drafting, trained: Path) -> None:
     before, after = (read_export(folder, job.study.base) for folder in (workspace.root / START, trained))
-    least, count, rows = job.session.settings.drafter.trial.least_confidence, len(job.teaching.trials), []
+    least, count = job.session.settings.drafter.trial.least_confidence, len(job.teaching.trials)
     drafters = {BEFORE: (before, 0.0), AFTER: (after, 0.0)} | ({GATED: (after, least)} if least else {})
-    with workspace.progress("speculative decoding", count) as update:
-        for first in range(0, count, workspace.team.size):
-            workspace.stop_if_asked()
-            rows += workspace.team.deal(partial(_trial, job, drafters), range(count)[first:][: workspace.team.size])
-            update(len(rows), "prompts")
+    trials = [(1, partial(_trial, job, drafters, number)) for number in range(count)]
+    rows = workspace.share_out("speculative decoding", "prompts", trials)
     for row in rows:
         require_same_text(row)
     workspace.checks["same_text"] = receipt(workspace.binding, prompts=count)
