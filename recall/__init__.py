@@ -1,8 +1,8 @@
 """Quantize a Mamba-2's recurrent state, win its recall back, and prove the result."""
 
 from recall.errors import RecallError
-from recall.kernels.scan import scan
+from recall.kernels.scan import delta_scan, scan
 from recall.models.deployed import load
 from recall.state.formats import StateFormat
 
-__all__ = ["RecallError", "StateFormat", "load", "scan"]
+__all__ = ["RecallError", "StateFormat", "delta_scan", "load", "scan"]

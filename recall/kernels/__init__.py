@@ -1,1 +1,1 @@
-"""The scan and the other per-token operations, each with a torch reference."""
+"""The scans, one folder for each recurrence, and the other per-token operations. Each has a torch reference."""

@@ -1,15 +1,18 @@
-"""The one entry to the recurrence."""
+"""The entries to the recurrences: a checked one for users, and an unchecked one for models."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib import import_module
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
 from recall.errors import InputError, NumericalError
-from recall.kernels import cpu, phases, reference
+from recall.kernels import phases
+from recall.kernels.delta.recurrence import DeltaRecurrence
+from recall.kernels.interface import Inputs, Recurrence, Scanned
 from recall.kernels.launch import untraced
-from recall.kernels.reference import Backend, Scanned
+from recall.kernels.mamba2.recurrence import Mamba2Recurrence
 from recall.state.formats import StateFormat
 from recall.state.packing import PromptEnd, State, new_clock
 
@@ -33,27 +36,78 @@ def scan(
     `backend` is "cpu" (Numba), "triton", "reference" (torch, on any device), or "auto": the device's own.
     `prompt_end`, for a format with an exact prompt, is that prompt's length; the state remembers it.
     """
-    shape = _state_shape(u, decay, B, C)
-    if state is None:
-        state = State.zeros(format, shape, u.device, new_clock(format, shape[0], u.device, prompt_end))
-    elif (state.format, state.shape) != (format, shape):
-        raise InputError(f"the state is {state.format} {state.shape}; these inputs need {format} {shape}")
-    else:
-        state.require_prompt_end(prompt_end)
-    if any(x.device != u.device for x in (decay, B, C, state.floats)):
-        raise InputError("u, decay, B, C and the state must be on one device")
+    if not (_fit(u, [B, C]) and decay.shape == u.shape[:3]):
+        raise _misfit("u [batch, T, H, P], decay [batch, T, H], and B and C [batch, T, G, N]", (u, decay, B, C))
+    state = _checked_state((u, decay, B, C), format, state, prompt_end)
     y, state, finite = unchecked_scan(u, decay, B, C, state, backend)
+    require_finite([finite], format)
+    return y, state
+
+
+def delta_scan(
+    v: Tensor,
+    decay: Tensor,
+    beta: Tensor,
+    write: Tensor,
+    erase: Tensor,
+    query: Tensor,
+    format: StateFormat,
+    state: State | None = None,
+    backend: str = "auto",
+    *,
+    prompt_end: PromptEnd = None,
+) -> tuple[Tensor, State]:
+    """Run the gated delta rule or KDA, rounding the state to `format` after every token.
+
+    For each head, a token takes the state S [P, N] to M = S * decay, and then to M + beta (v - M erase) write^T.
+    y is that matrix times the query, before it is rounded.
+
+    v is [batch, T, H, P] and beta [batch, T, H]. decay is the factor itself, not its logarithm: [batch, T, H] for
+    the gated delta rule, or [batch, T, H, N] for KDA. write, erase and query are [batch, T, G, N], already
+    normalised, scaled and in tier order. Without a change of basis, write and erase are both the key.
+    y is differentiable in all six. The other arguments and the results are those of `scan`.
+    """
+    inputs = (v, decay, beta, write, erase, query)
+    if not (
+        _fit(v, [write, erase, query])
+        and beta.shape == v.shape[:3]
+        and decay.shape in (beta.shape, (*beta.shape, write.shape[3]))
+    ):
+        raise _misfit(
+            "v [batch, T, H, P], decay [batch, T, H] or [batch, T, H, N], beta [batch, T, H], "
+            "and write, erase and query [batch, T, G, N]",
+            inputs,
+        )
+    y, state, finite = unchecked_delta_scan(*inputs, _checked_state(inputs, format, state, prompt_end), backend)
     require_finite([finite], format)
     return y, state
 
 
 @untraced
 def unchecked_scan(u: Tensor, decay: Tensor, B: Tensor, C: Tensor, state: State, backend: str = "auto") -> Scanned:
-    """For a model, which knows its shapes, and waits for a GPU once for all its layers."""
-    kernel = find_backend(backend, u.device)
-    if u.numel() == 0:
-        return Scanned(torch.empty_like(u, dtype=torch.float32), state, True)
-    return phases.run(kernel, (u.float(), decay.float(), B.float(), C.float()), state)
+    """`scan` for a model, which knows its shapes, and waits for a GPU once for all its layers."""
+    return _run(Mamba2Recurrence(find_backend(backend, u.device)), (u, decay, B, C), state)
+
+
+@untraced
+def unchecked_delta_scan(
+    v: Tensor,
+    decay: Tensor,
+    beta: Tensor,
+    write: Tensor,
+    erase: Tensor,
+    query: Tensor,
+    state: State,
+    backend: str = "auto",
+) -> Scanned:
+    """`delta_scan` for a model, as `unchecked_scan` is `scan` for one."""
+    return _run(DeltaRecurrence(find_backend(backend, v.device, "delta")), (v, decay, beta, write, erase, query), state)
+
+
+def _run(recurrence: Recurrence, inputs: Inputs, state: State) -> Scanned:
+    if inputs[0].numel() == 0:
+        return Scanned(torch.empty_like(inputs[0], dtype=torch.float32), state, True)
+    return phases.run(recurrence, tuple(x.float() for x in inputs), state)
 
 
 def require_finite(flags: Sequence[bool | Tensor], format: StateFormat) -> None:
@@ -69,33 +123,48 @@ def device_backend(device: torch.device) -> str:
     return {"cpu": "cpu", "cuda": "triton"}.get(device.type, "reference")
 
 
-def find_backend(name: str, device: torch.device) -> Backend:
+def find_backend(
+    name: str, device: torch.device, recurrence: Literal["mamba2", "delta"] = "mamba2"
+) -> Callable[..., Any]:
+    """Returns the `scan` of the module `name` in the recurrence's folder."""
     name = device_backend(device) if name == "auto" else name
-    if name == "reference":
-        return reference.scan
-    if name == "cpu":
-        if device.type != "cpu":
-            raise InputError(f"the cpu backend cannot run tensors on {device}")
-        return cpu.scan
-    if name != "triton":
+    if name not in ("cpu", "triton", "reference"):
         raise InputError(f"there is no {name!r} backend; choose auto, cpu, triton or reference")
+    if name == "cpu" and device.type != "cpu":
+        raise InputError(f"the cpu backend cannot run tensors on {device}")
+    if recurrence == "delta":
+        name = "reference"
     try:
-        return import_module("recall.kernels.gpu").scan
+        return import_module(f"recall.kernels.{recurrence}.{name}").scan
     except ModuleNotFoundError as error:
-        raise InputError(f"the triton backend needs the {error.name} package: pip install triton") from error
+        raise InputError(f"the {name} backend needs the {error.name} package: pip install {error.name}") from error
 
 
-def _state_shape(u: Tensor, decay: Tensor, B: Tensor, C: Tensor) -> tuple[int, int, int, int]:
-    if not (
-        u.ndim == B.ndim == 4
-        and decay.shape == u.shape[:3]
-        and B.shape == C.shape
-        and B.shape[:2] == u.shape[:2]
-        and 0 not in (*u.shape[2:], *B.shape[2:])
-        and u.shape[2] % B.shape[2] == 0
-    ):
-        raise InputError(
-            "expected u [batch, T, H, P], decay [batch, T, H], and B and C [batch, T, G, N] with G "
-            f"dividing H; got {', '.join(str(list(x.shape)) for x in (u, decay, B, C))}"
-        )
-    return u.shape[0], u.shape[2], u.shape[3], B.shape[3]
+def _fit(values: Tensor, keys: Sequence[Tensor]) -> bool:
+    """Whether these are [batch, T, H, P] and [batch, T, G, N], with G dividing H."""
+    return (
+        values.ndim == keys[0].ndim == 4
+        and all(key.shape == keys[0].shape for key in keys)
+        and keys[0].shape[:2] == values.shape[:2]
+        and 0 not in (*values.shape[2:], *keys[0].shape[2:])
+        and values.shape[2] % keys[0].shape[2] == 0
+    )
+
+
+def _misfit(expected: str, inputs: Inputs) -> InputError:
+    return InputError(f"expected {expected} with G dividing H; got {', '.join(str(list(x.shape)) for x in inputs)}")
+
+
+def _checked_state(inputs: Inputs, format: StateFormat, state: State | None, prompt_end: PromptEnd) -> State:
+    """Returns the state to start from: a new one, or the given one if it suits the inputs."""
+    (batch, _, H, P), device = inputs[0].shape, inputs[0].device
+    shape = (batch, H, P, inputs[-1].shape[3])
+    if state is None:
+        state = State.zeros(format, shape, device, new_clock(format, batch, device, prompt_end))
+    elif (state.format, state.shape) != (format, shape):
+        raise InputError(f"the state is {state.format} {state.shape}; these inputs need {format} {shape}")
+    else:
+        state.require_prompt_end(prompt_end)
+    if any(x.device != device for x in (*inputs, state.floats)):
+        raise InputError("a scan's inputs and its state must be on one device")
+    return state

@@ -7,7 +7,7 @@ import torch
 from recall import scan
 from recall.errors import ProofError
 from recall.jobs.benchmark import layers, peers, race, scans
-from recall.kernels import chunked, cpu
+from recall.kernels.mamba2 import chunked, cpu
 from recall.models.variant import Variant
 from recall.state.formats import FP32, StateFormat
 from tests.helpers import GEOMETRY, random_ids, random_model, report

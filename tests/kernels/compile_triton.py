@@ -7,7 +7,8 @@ from dataclasses import replace
 import triton
 from triton.backends.compiler import GPUTarget
 
-from recall.kernels import gpu, gpu_kernels
+from recall.kernels.mamba2 import triton as gpu
+from recall.kernels.mamba2 import triton_kernels as gpu_kernels
 from recall.state.formats import FP32, S16, StateFormat
 
 SQ = StateFormat(16, 64, 48)

@@ -8,7 +8,7 @@ from torch import Tensor
 from recall.errors import ProofError
 from recall.jobs.benchmark import peers
 from recall.jobs.benchmark.race import Race, Work, fastest, require_agreement
-from recall.kernels import chunked
+from recall.kernels.mamba2 import chunked
 from recall.kernels.scan import scan
 from recall.models.geometry import Geometry
 from recall.state.formats import FP32, StateFormat

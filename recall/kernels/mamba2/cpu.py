@@ -7,11 +7,11 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from recall.kernels.cpu_backward import backward
-from recall.kernels.cpu_forward import CLAMPED, FP16, FP32, NOISY, SCALE_ROWS, SPAN, TIERED, forward
+from recall.kernels.interface import Scanned
 from recall.kernels.lanes import W
 from recall.kernels.launch import launch
-from recall.kernels.reference import Scanned
+from recall.kernels.mamba2.cpu_backward import backward
+from recall.kernels.mamba2.cpu_forward import CLAMPED, FP16, FP32, NOISY, SCALE_ROWS, SPAN, TIERED, forward
 from recall.kernels.surrogate import shared_gradients
 from recall.state.formats import StateFormat
 from recall.state.noise import Noise

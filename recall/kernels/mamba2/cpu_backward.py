@@ -7,9 +7,9 @@ on the shape alone, which makes the result independent of the thread count.
 
 from numba import prange
 
-from recall.kernels.cpu_forward import SCALE_ROWS, SPAN, Inputs, Layout, Place, Shape, advance, copy_block
 from recall.kernels.lanes import W, load, multiply_add, row_totals, splat, splat_at, store, total
 from recall.kernels.launch import Array, aligned_zeros, inner, signed, threaded
+from recall.kernels.mamba2.cpu_forward import SCALE_ROWS, SPAN, Inputs, Layout, Place, Shape, advance, copy_block
 
 
 @inner

@@ -1,22 +1,11 @@
 """The scan, one token at a time in plain torch: the definition that the kernels are held to."""
 
-from collections.abc import Callable
-from typing import NamedTuple
-
 import torch
 from torch import Tensor
 
+from recall.kernels.interface import Scanned
 from recall.state.noise import Noise
 from recall.state.packing import State, encode
-
-
-class Scanned(NamedTuple):
-    y: Tensor
-    state: State  # after the last token
-    finite: bool | Tensor  # a tensor on a GPU, where reading it waits for the device
-
-
-Backend = Callable[[Tensor, Tensor, Tensor, Tensor, State, Noise | None], Scanned]
 
 
 def scan(u: Tensor, decay: Tensor, B: Tensor, C: Tensor, state: State, noise: Noise | None) -> Scanned:

@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from recall.errors import InputError
-from recall.kernels import gpu_kernels as kernels
-from recall.kernels.reference import Scanned
+from recall.kernels.interface import Scanned
+from recall.kernels.mamba2 import triton_kernels as kernels
 from recall.kernels.surrogate import shared_gradients
 from recall.state.formats import StateFormat
 from recall.state.noise import Noise

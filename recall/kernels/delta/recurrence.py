@@ -1,0 +1,31 @@
+"""The gated delta rule and KDA as a `Recurrence`, on any of their back ends.
+
+What a token writes depends on the state, so the gradient across the end of an exact prompt has no closed form.
+Every back end therefore takes and returns a *link*: zeros [batch, H, live, P] that stand for the carry in
+autograd's graph, and through which its gradient passes from one call to the call before.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from recall.kernels.interface import Inputs, Scan, Scanned
+from recall.state.noise import Noise
+from recall.state.packing import State
+
+
+@dataclass(frozen=True)
+class DeltaRecurrence:
+    backend: Callable[[Inputs, State, Noise | None, Tensor | None], tuple[Scanned, Tensor]]  # as `reference.scan`
+
+    def scan(self, inputs: Inputs, state: State, noise: Noise | None) -> Scanned:
+        return self.backend(inputs, state, noise, None)[0]
+
+    def prompt(self, inputs: Inputs, state: State) -> tuple[Scanned, Scan]:
+        scanned, link = self.backend(inputs, state, None, None)
+
+        def after(later: Inputs, rounded: State, noise: Noise | None) -> Scanned:
+            return self.backend(later, rounded, noise, link[:, :, : rounded.format.live(state.shape[3])])[0]
+
+        return scanned, after

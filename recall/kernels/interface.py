@@ -1,0 +1,33 @@
+"""What a scan returns, and what a recurrence provides so that it can be run in every state format."""
+
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
+
+from torch import Tensor
+
+from recall.state.noise import Noise
+from recall.state.packing import State
+
+Inputs = tuple[Tensor, ...]  # a recurrence's own, each [batch, T, ...]; the first is [batch, T, H, P]
+
+
+class Scanned(NamedTuple):
+    y: Tensor
+    state: State  # after the last token
+    finite: bool | Tensor  # a tensor on a GPU, where reading it waits for the device
+
+
+Scan = Callable[[Inputs, State, Noise | None], Scanned]
+
+
+class Recurrence(Protocol):
+    """One recurrence on one back end."""
+
+    def scan(self, inputs: Inputs, state: State, noise: Noise | None) -> Scanned:
+        """Runs the tokens, and rounds the state to its format after each."""
+
+    def prompt(self, inputs: Inputs, state: State) -> tuple[Scanned, Scan]:
+        """Runs an exact prompt from an FP32 state.
+
+        Also returns the scan for the tokens after it, whose gradient reaches the prompt's inputs.
+        """

@@ -1,0 +1,42 @@
+"""Mamba-2 as a `Recurrence`, on any of its back ends."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from recall.kernels.interface import Inputs, Scan, Scanned
+from recall.state.noise import Noise
+from recall.state.packing import State
+
+
+@dataclass(frozen=True)
+class Mamba2Recurrence:
+    backend: Callable[..., Scanned]  # with the arguments of `reference.scan`
+
+    def scan(self, inputs: Inputs, state: State, noise: Noise | None) -> Scanned:
+        return self.backend(*inputs, state, noise)
+
+    def prompt(self, inputs: Inputs, state: State) -> tuple[Scanned, Scan]:
+        def after(later: Inputs, rounded: State, noise: Noise | None) -> Scanned:
+            y, last, finite = self.scan(later, rounded, noise)
+            if y.requires_grad:
+                y = y - _bridge(inputs, later, state.floats, rounded.format.int8 + rounded.format.int4)
+            return Scanned(y, last, finite)
+
+        return self.scan(inputs, state, None), after
+
+
+def _bridge(before: Inputs, later: Inputs, start: Tensor, live: int) -> Tensor:
+    """Zeros whose gradient, subtracted, is the surrogate's through the carry at the prompt's end.
+
+    These kernels do not differentiate their state, but later outputs are linear in that carry, which has a closed form.
+    """
+    (u, decay, B, _), G = before, before[2].shape[2]
+    kept = torch.cat([decay, torch.ones_like(decay[:, :1])], dim=1).flip(1).cumprod(1).flip(1)
+    written = torch.einsum("btgjp,btgn->bgjnp", (u * kept[:, 1:, :, None]).unflatten(2, (G, -1)), B[..., :live])
+    carry = written + (kept[:, 0, :, None, None] * start[:, :, :live]).unflatten(1, (G, -1))
+    read = torch.einsum("bgjnp,btgn->btgjp", carry, later[3].detach()[..., :live]).flatten(2, 3)
+    read = read * later[1].detach().cumprod(1)[..., None]
+    return read.detach() - read
