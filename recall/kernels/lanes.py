@@ -24,6 +24,8 @@ _FLOATS = ir.VectorType(ir.FloatType(), W)
 _HALVES = ir.VectorType(ir.HalfType(), W)
 _BYTES = ir.VectorType(ir.IntType(8), W)
 _INTS = ir.VectorType(_INT, W)
+# Shuffles of two vectors: their first halves side by side, and their second halves.
+_SIDES = [[*range(i, i + W // 2), *range(W + i, W + i + W // 2)] for i in (0, W // 2)]
 # Numba has no FP16 arrays on the CPU, so they arrive as int16.
 _STORED = {types.float32: _FLOATS, types.int16: _HALVES, types.int8: _BYTES}
 
@@ -98,6 +100,21 @@ def _power_of_two(builder: Any, n: Any) -> Any:
     return builder.bitcast(builder.shl(biased, ir.Constant(_INTS, [23] * W)), _FLOATS)
 
 
+def _halves(builder: Any, a: Any, b: Any) -> Any:
+    return builder.fadd(*(_shuffle(builder, a, b, picks) for picks in _SIDES))
+
+
+def _folded(builder: Any, first: Any, row: int, width: int, rows: int) -> Any:
+    """Adds up each run of `rows` lanes in `rows` rows from `row` on. Lane i of a run gets the sum from row i."""
+    if width == rows:
+        return builder.load(builder.gep(builder.bitcast(first, _FLOATS.as_pointer()), [_INT(row)]), align=1)
+    a, b = (_folded(builder, first, each, 2 * width, rows) for each in (row, row + width))
+    kept = _shuffle(builder, a, b, [W + i if i & width else i for i in range(W)])
+    moved = _shuffle(builder, a, b, [W + i - width if i & width else i + width for i in range(W)])
+    return builder.fadd(kept, moved)
+
+
+halves = _binary(_halves)  # the lanes of a summed down to eight, beside those of b
 off_the_tie = _unary(_off_the_tie)
 round_half_away = _unary(lambda builder, z: _call(builder, "roundeven", _off_the_tie(builder, z)))
 power_of_two = _unary(_power_of_two)  # of whole numbers from -126 to 127
@@ -179,16 +196,32 @@ def row_totals(typing: Any, array: Any, index: Any) -> Typed:
     """Lane i is the sum of row i of the 16 x 16 block at `index`. Far cheaper than 16 `total`s."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        first = builder.bitcast(_element(context, builder, signature, args), _FLOATS.as_pointer())
-
-        def fold(row: int, width: int) -> Any:
-            if width == W:
-                return builder.load(builder.gep(first, [_INT(row)]), align=1)
-            a, b = fold(row, 2 * width), fold(row + width, 2 * width)
-            kept = _shuffle(builder, a, b, [W + i if i & width else i for i in range(W)])
-            moved = _shuffle(builder, a, b, [W + i - width if i & width else i + width for i in range(W)])
-            return builder.fadd(kept, moved)
-
-        return fold(0, 1)
+        return _folded(builder, _element(context, builder, signature, args), 0, 1, W)
 
     return _lanes(array, index), emit
+
+
+@intrinsic
+def half_totals(typing: Any, array: Any, index: Any) -> Typed:
+    """For 16 rows that `halves(a, b)` made, returns the `row_totals` of the rows a and of the rows b."""
+    both = types.UniTuple(_lanes, 2)
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        first = _element(context, builder, signature, args)
+        upper, lower = (_folded(builder, first, row, 1, W // 2) for row in (0, W // 2))
+        return context.make_tuple(builder, both, [_shuffle(builder, upper, lower, picks) for picks in _SIDES])
+
+    return both(array, index), emit
+
+
+@intrinsic
+def prefetch(typing: Any, array: Any, index: Any) -> Typed:
+    """Asks for the cache line of `array[index]`. An index past the end does no harm."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        address = builder.bitcast(_element(context, builder, signature, args), cgutils.voidptr_t)
+        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, _INT, _INT, _INT])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(function, [address, _INT(0), _INT(3), _INT(1)])  # to read, into every level, as data
+
+    return types.void(array, index), emit

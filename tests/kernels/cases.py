@@ -4,8 +4,9 @@ import random
 from dataclasses import replace
 
 import torch
+import torch.nn.functional as F
 
-from recall import StateFormat, scan
+from recall import StateFormat, delta_scan, scan
 from recall.state.formats import FP32, S16
 from tests.helpers import relative_error
 
@@ -25,6 +26,20 @@ def inputs(batch, T, H, P, G, N, seed=0):
     return [u, 1 - 0.3 * torch.rand(batch, T, H, generator=generator), B, C]
 
 
+def delta_inputs(batch, T, H, P, G, N, seed=0, kda=False):
+    """The erase key is near the write key, as under a basis, and beta reaches 2."""
+    v, decay, key, query = inputs(batch, T, H, P, G, N, seed)
+    generator = torch.Generator().manual_seed(seed + 1)
+    beta, write = 2 * torch.rand(batch, T, H, generator=generator), F.normalize(key, dim=-1)
+    if kda:
+        decay = 1 - 0.3 * torch.rand(batch, T, H, N, generator=generator)
+    return [v, decay, beta, write, write * (1 - 0.2 * torch.rand(key.shape, generator=generator)), query]
+
+
+def scan_of(given):
+    return scan if len(given) == 4 else delta_scan
+
+
 def same_bits(a, b):
     pairs = zip(a.tensors, b.tensors, strict=True)
     return all(torch.equal(x.cpu().view(torch.int8), y.cpu().view(torch.int8)) for x, y in pairs)
@@ -32,24 +47,24 @@ def same_bits(a, b):
 
 def with_gradients(given, format, state=None, backend="cpu", prompt_end=None):
     leaves = [x.clone().requires_grad_() for x in given]
-    y, state = scan(*leaves, format, state, backend, prompt_end=prompt_end)
+    y, state = scan_of(given)(*leaves, format, state, backend, prompt_end=prompt_end)
     weights = torch.randn(y.shape, generator=torch.Generator().manual_seed(1)).to(y.device)
-    return state, [x.cpu() for x in (y, *torch.autograd.grad(y, leaves, weights))]
+    return state, [x.cpu() for x in (y, *torch.autograd.grad(y, leaves, weights, materialize_grads=True))]
 
 
-def random_case(seed):
+def random_case(seed, make=inputs):
     rng = random.Random(seed)
     tiers = StateFormat(rng.choice([0, 3, 16]), rng.choice([0, 1, 9, 32]), rng.choice([1, 7]))
     G, N = rng.choice([1, 2, 8]), tiers.int8 + tiers.int4 + tiers.dropped
     shape = (rng.randint(1, 3), rng.choice([2, 31, 33, 70]), G * rng.randint(1, 3), rng.choice([1, 16, 20, 80]), G, N)
-    return inputs(*shape, seed), rng.choice([tiers, tiers, tiers, S16, FP32, *(replace(tiers, **x) for x in OPTIONS)])
+    return make(*shape, seed), rng.choice([tiers, tiers, tiers, S16, FP32, *(replace(tiers, **x) for x in OPTIONS)])
 
 
 def require_agreement(given, format, backend, device="cpu"):
     """With the reference on a CPU, from a running state. An exact prompt ends within the second call."""
     end, results = 3 * given[0].shape[1] // 2, []
     for name, tensors in ((backend, [x.to(device) for x in given]), ("reference", given)):
-        start = scan(*tensors, format, None, name, prompt_end=end)[1]
+        start = scan_of(given)(*tensors, format, None, name, prompt_end=end)[1]
         results.append(with_gradients(tensors, format, start, name))
     (state, found), (wanted, expected) = results
     assert same_bits(state, wanted)

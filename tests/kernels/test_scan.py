@@ -6,9 +6,9 @@ import torch
 from recall import RecallError, StateFormat, scan
 from recall.errors import NumericalError
 from recall.kernels import lanes, launch
+from recall.kernels.blocks import carried, prepared
 from recall.kernels.lanes import W
 from recall.kernels.mamba2 import chunked
-from recall.kernels.mamba2.cpu_forward import carried, prepared
 from recall.state.formats import FP32, S16
 from tests.helpers import relative_error
 from tests.kernels.cases import SQ, inputs, random_case, require_agreement, same_bits, with_gradients

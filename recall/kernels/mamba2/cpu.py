@@ -1,29 +1,22 @@
-"""The scan on the CPU: buffers and autograd around the Numba kernels."""
+"""Mamba-2's scan on the CPU: buffers and autograd around the Numba kernels."""
 
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from recall.kernels.blocks import SCALE_ROWS, SPAN, layout_of, noise_table, whole_lanes, with_channels
 from recall.kernels.interface import Scanned
 from recall.kernels.lanes import W
 from recall.kernels.launch import launch
 from recall.kernels.mamba2.cpu_backward import backward
-from recall.kernels.mamba2.cpu_forward import CLAMPED, FP16, FP32, NOISY, SCALE_ROWS, SPAN, TIERED, forward
-from recall.kernels.surrogate import shared_gradients
-from recall.state.formats import StateFormat
+from recall.kernels.mamba2.cpu_forward import forward
+from recall.kernels.mamba2.surrogate import shared_gradients
 from recall.state.noise import Noise
 from recall.state.packing import State
 
 _TEAM_CHANNELS = 64  # larger teams need less memory for their sums; smaller ones feed more threads
-
-
-def _kind(format: StateFormat) -> int:
-    if not format.tiered:
-        return FP32 if format.dense == "fp32" else FP16
-    return NOISY if format.noisy else CLAMPED if format.stored_scale else TIERED
 
 
 class _Scan(torch.autograd.Function):
@@ -35,7 +28,7 @@ class _Scan(torch.autograd.Function):
         G, N = B.shape[2:]
         live, blocks = old.format.live(N), batch * H * P // W
         ctx.shape = (batch, T, H, P, G, N)
-        ctx.layout = (_kind(old.format), old.format.int8, live, int(old.format.stored_scale))
+        ctx.layout = layout_of(old.format, N)
         y, passing, poison = torch.empty_like(u), u.new_empty(batch, T, G), u.new_empty(blocks)
         saved = u.new_empty(blocks * -(-T // SPAN) * (live + SCALE_ROWS) * W if save else 0)
         outputs = (*new.tensors, y, passing, saved, poison)
@@ -57,20 +50,12 @@ class _Scan(torch.autograd.Function):
         return du, ddecay.transpose(1, 2), *shared_gradients(B, C, live, sums), None, None, None, None
 
 
-def _with_channels(state: State, P: int) -> State:
-    extra = P - state.shape[2]
-    return State(state.format, *(F.pad(x, (0, extra)) for x in state.tensors)) if extra else state
-
-
 def scan(u: Tensor, decay: Tensor, B: Tensor, C: Tensor, state: State, noise: Noise | None) -> Scanned:
     """As `reference.scan`. Heads are padded with idle channels to a whole number of lanes."""
     P = u.shape[-1]
-    if P % W:
-        u = F.pad(u, (0, -P % W))
-    old = _with_channels(state, u.shape[-1])
+    inputs = [whole_lanes(u), *(x.contiguous() for x in (decay, B, C))]
+    old = with_channels(state, inputs[0].shape[-1])
     new = State(state.format, *map(torch.empty_like, old.tensors))
-    inputs = [x.contiguous() for x in (u, decay, B, C)]
     save = torch.is_grad_enabled() and any(x.requires_grad for x in inputs)
-    table = u.new_empty(0) if noise is None else F.pad(torch.cat(noise, dim=2), (0, -P % W))
-    y, finite = _Scan.apply(*inputs, table, old, new, save)
-    return Scanned(y[..., :P] if P % W else y, _with_channels(new, P), finite)
+    y, finite = _Scan.apply(*inputs, noise_table(noise), old, new, save)
+    return Scanned(y[..., :P] if P % W else y, with_channels(new, P), finite)

@@ -1,4 +1,4 @@
-"""The scan's backward kernel: the surrogate gradient, over the carries that the forward really saw.
+"""Mamba-2's backward kernel: the surrogate gradient, over the carries that the forward really saw.
 
 Each span's carries are recomputed from the block saved at its start. The heads of a group share B and C,
 so each team of heads sums into its own buffer and the buffers are added in order afterwards. Teams depend
@@ -7,9 +7,10 @@ on the shape alone, which makes the result independent of the thread count.
 
 from numba import prange
 
+from recall.kernels.blocks import SCALE_ROWS, SPAN, Layout, Place, Shape, copy_block
 from recall.kernels.lanes import W, load, multiply_add, row_totals, splat, splat_at, store, total
 from recall.kernels.launch import Array, aligned_zeros, inner, signed, threaded
-from recall.kernels.mamba2.cpu_forward import SCALE_ROWS, SPAN, Inputs, Layout, Place, Shape, advance, copy_block
+from recall.kernels.mamba2.cpu_forward import Inputs, advance
 
 
 @inner

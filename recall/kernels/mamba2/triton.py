@@ -10,7 +10,7 @@ from torch.autograd.function import once_differentiable
 from recall.errors import InputError
 from recall.kernels.interface import Scanned
 from recall.kernels.mamba2 import triton_kernels as kernels
-from recall.kernels.surrogate import shared_gradients
+from recall.kernels.mamba2.surrogate import shared_gradients
 from recall.state.formats import StateFormat
 from recall.state.noise import Noise
 from recall.state.packing import State
