@@ -14,7 +14,7 @@ from recall.callbacks.journal import Journal
 from recall.data.vocabulary import train_tokenizer
 from recall.jobs import timed_continue
 from recall.models.base import load_base
-from recall.models.loaders import huggingface
+from recall.models.mamba2.loaders import huggingface
 from recall.models.source import Source
 from recall.models.tokenizer import JsonTokenizer
 from tests.helpers import GEOMETRY, TINY, TINY_PRETRAIN, prose, random_model

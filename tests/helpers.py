@@ -9,8 +9,8 @@ import numpy as np
 import torch
 
 from recall.models.adapter import Adapter
-from recall.models.geometry import Geometry
-from recall.models.initialization import fresh_model
+from recall.models.mamba2.geometry import Geometry
+from recall.models.mamba2.initialization import fresh_model
 from recall.models.tensors import exported_part
 from recall.provenance.documents import read_document, read_rows, write_manifest
 from recall.training.checkpoint import Checkpoint, saved_checkpoints

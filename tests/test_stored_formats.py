@@ -12,7 +12,7 @@ from recall.data.targets import Targets
 from recall.data.windows import tokenize
 from recall.evaluation.likelihood import Score, batches, score_rows
 from recall.jobs.language import validation_windows
-from recall.models.gpt import read_gpt
+from recall.models.gpt.model import read_gpt
 from recall.models.language import EXACT
 from recall.provenance.documents import VERSIONS, read_rows
 from recall.training.checkpoint import Checkpoint, saved_checkpoints

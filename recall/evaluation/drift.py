@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from recall.kernels.scan import scan
-from recall.models.mamba2 import Mamba2
+from recall.models.mamba2.model import Mamba2
 from recall.models.variant import Variant
 from recall.provenance.documents import Document
 from recall.state.formats import FP32

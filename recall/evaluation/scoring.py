@@ -10,7 +10,7 @@ from torch import Tensor
 from recall.data.cases import Case, is_correct
 from recall.models.base import Base
 from recall.models.generation import Sampling, generate, length_sorted_batches, prefill
-from recall.models.mamba2 import Mamba2
+from recall.models.mamba2.model import Mamba2
 from recall.models.variant import Variant
 from recall.provenance.documents import Document
 

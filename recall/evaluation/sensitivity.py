@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from recall.kernels.scan import scan
-from recall.models.mamba2 import Mamba2, Trace
+from recall.models.mamba2.model import Mamba2, Trace
 from recall.models.variant import Variant
 from recall.objectives.head import over_head
 from recall.objectives.terms import signed_margins

@@ -12,8 +12,8 @@ from recall.jobs.settings import Settings
 from recall.models.adapter import Adapter
 from recall.models.base import compute_dtype, describe
 from recall.models.cache import Cache
-from recall.models.geometry import Geometry
-from recall.models.mamba2 import Mamba2
+from recall.models.mamba2.geometry import Geometry
+from recall.models.mamba2.model import Mamba2
 from recall.models.source import Source
 from recall.models.variant import Variant
 from recall.state.calibration import identity_tables

@@ -31,14 +31,14 @@ from recall.jobs.stage import KEPT, Finished, Rebuild, Training, run_stage
 from recall.jobs.study import open_corpus
 from recall.jobs.workspace import open_workspace
 from recall.models.base import find_tokenizer, load_base
-from recall.models.gpt import Gpt
-from recall.models.initialization import fresh_model
+from recall.models.gpt.model import Gpt
 from recall.models.language import LanguageModel, NextButOne, write_model
-from recall.models.loaders.huggingface import WEIGHTS
-from recall.models.mamba2 import Mamba2
+from recall.models.mamba2.initialization import fresh_model
+from recall.models.mamba2.model import Mamba2
 from recall.models.source import Source
 from recall.models.tensors import AUXILIARY
 from recall.models.tokenizer import JsonTokenizer, open_tokenizer
+from recall.models.weight_files import WEIGHTS
 from recall.provenance.binding import Binding, flatten
 from recall.provenance.documents import Document
 from recall.provenance.hashing import file_sha256, require_pin

@@ -29,9 +29,9 @@ from recall.jobs.workspace import Workspace, open_workspace
 from recall.models.base import describe, load_base, open_vocabulary
 from recall.models.export import MANIFEST, open_export, read_export, write_export
 from recall.models.language import trainable_copy, write_model
-from recall.models.loaders.huggingface import WEIGHTS
 from recall.models.source import Source
 from recall.models.tokenizer import Tokenizer
+from recall.models.weight_files import WEIGHTS
 from recall.provenance.binding import Binding, flatten
 from recall.provenance.documents import Document
 from recall.provenance.hashing import file_sha256, joint_sha256, require_pin

@@ -9,7 +9,7 @@ from recall.data.cases import Split
 from recall.data.corpus import Dataset
 from recall.evaluation.comparison import Statistics
 from recall.jobs.recipe_settings import DrafterSettings, TimedSettings
-from recall.models.geometry import Geometry
+from recall.models.mamba2.geometry import Geometry
 from recall.schema import Schema
 from recall.state.presets import StatePreset
 from recall.training.pretrain import PretrainSettings

@@ -15,7 +15,7 @@ from recall.jobs.plan import Plan
 from recall.jobs.session import Session
 from recall.jobs.settings import ModelSettings, Settings
 from recall.models.base import Base, load_base
-from recall.models.geometry import Geometry
+from recall.models.mamba2.geometry import Geometry
 from recall.models.source import Source
 from recall.provenance.binding import Binding, describe, differences, flatten
 from recall.provenance.hashing import tensors_sha256

@@ -23,11 +23,11 @@ from recall.jobs.stage import PARENT, Finished, Rebuild, Training, run_stage
 from recall.jobs.study import open_base, open_corpus
 from recall.jobs.workspace import finished_report, open_workspace
 from recall.models.base import load_base
-from recall.models.gpt import GPT_MANIFEST, read_gpt
+from recall.models.gpt.model import GPT_MANIFEST, read_gpt
 from recall.models.language import LanguageModel, trainable_copy, write_model
-from recall.models.loaders.huggingface import WEIGHTS
 from recall.models.source import Source
 from recall.models.tokenizer import Tokenizer
+from recall.models.weight_files import WEIGHTS
 from recall.provenance.binding import Binding, flatten, group
 from recall.provenance.documents import Document
 from recall.provenance.hashing import data_sha256, require_pin

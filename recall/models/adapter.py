@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from recall.errors import InputError
 from recall.kernels import rowwise
-from recall.models.geometry import Geometry
+from recall.models.mamba2.geometry import Geometry
 from recall.models.tensors import assign
 
 

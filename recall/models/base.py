@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 
 from recall.errors import InputError
-from recall.models.gpt import GPT_MANIFEST
-from recall.models.loaders import huggingface, megatron, state_spaces
-from recall.models.loaders.layout import EMBEDDING, HEAD, Layout, read_json
-from recall.models.mamba2 import Mamba2
+from recall.models.gpt.model import GPT_MANIFEST
+from recall.models.mamba2.loaders import huggingface, megatron, state_spaces
+from recall.models.mamba2.loaders.layout import EMBEDDING, HEAD, Layout
+from recall.models.mamba2.model import Mamba2
 from recall.models.source import Source
 from recall.models.tensors import assign, check_names_and_shapes
 from recall.models.tokenizer import Tokenizer, open_tokenizer
+from recall.models.weight_files import read_json
 from recall.provenance.hashing import data_sha256, file_sha256, joint_sha256
 
 DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}

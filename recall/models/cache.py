@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from recall.models.geometry import Geometry
+from recall.models.mamba2.geometry import Geometry
 from recall.state.formats import StateFormat
 from recall.state.packing import State
 

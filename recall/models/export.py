@@ -15,8 +15,8 @@ from torch import Tensor
 from recall.errors import InputError
 from recall.models.adapter import Adapter
 from recall.models.base import Base
-from recall.models.geometry import Geometry
 from recall.models.lora import Confidence, Lora
+from recall.models.mamba2.geometry import Geometry
 from recall.models.tensors import exported_part, read_safetensors
 from recall.models.variant import Variant
 from recall.provenance.binding import Binding

@@ -10,7 +10,7 @@ from torch import Tensor
 from recall.errors import InputError
 from recall.models.base import Base
 from recall.models.cache import Cache
-from recall.models.mamba2 import Mamba2
+from recall.models.mamba2.model import Mamba2
 from recall.models.variant import Variant
 from recall.provenance.hashing import data_sha256
 

@@ -8,9 +8,9 @@ from torch import Tensor, nn
 
 from recall.kernels.scan import require_finite
 from recall.models.cache import LayerCache
-from recall.models.gpt import Gpt, GptBlock, norm, write_gpt
-from recall.models.loaders import huggingface
-from recall.models.mamba2 import Block, Mamba2
+from recall.models.gpt.model import Gpt, GptBlock, norm, write_gpt
+from recall.models.mamba2.loaders import huggingface
+from recall.models.mamba2.model import Block, Mamba2
 from recall.models.tokenizer import Tokenizer
 from recall.models.variant import Variant
 from recall.state.formats import FP32

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from recall.kernels import rowwise
-from recall.models.geometry import Geometry
+from recall.models.mamba2.geometry import Geometry
 from recall.models.tensors import assign
 
 

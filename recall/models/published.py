@@ -6,8 +6,8 @@ from typing import Any
 from recall.errors import InputError
 from recall.models.adapter import Adapter
 from recall.models.base import Base
-from recall.models.loaders.layout import only_tensors, read_torch_file
 from recall.models.variant import Variant
+from recall.models.weight_files import only_tensors, read_torch_file
 from recall.provenance.hashing import file_sha256
 from recall.state.calibration import checked_tables
 from recall.state.formats import StateFormat

@@ -11,7 +11,7 @@ from recall.data.targets import Lesson, TargetStream
 from recall.errors import NumericalError
 from recall.models.base import Base
 from recall.models.language import hidden_states
-from recall.models.mamba2 import Output
+from recall.models.mamba2.model import Output
 from recall.models.variant import Variant
 from recall.objectives.buckets import Divergence, bucket_losses, pick_labels
 from recall.objectives.head import Loss

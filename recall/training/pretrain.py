@@ -9,10 +9,10 @@ from torch import Tensor
 
 from recall.data.mixture import PROSE, Microbatch, MixtureSettings
 from recall.data.stream import Stream
-from recall.models.geometry import Geometry
-from recall.models.gpt import GptShape
-from recall.models.initialization import Start
+from recall.models.gpt.model import GptShape
 from recall.models.language import LanguageModel
+from recall.models.mamba2.geometry import Geometry
+from recall.models.mamba2.initialization import Start
 from recall.models.tensors import AUXILIARY
 from recall.objectives.head import Loss
 from recall.objectives.language import Shaping

@@ -12,7 +12,7 @@ from recall.data.examples import Example
 from recall.data.pairs import OrderSettings, Pair, PairStream
 from recall.models.adapter import Adapter
 from recall.models.base import Base
-from recall.models.mamba2 import Output
+from recall.models.mamba2.model import Output
 from recall.models.variant import Variant
 from recall.objectives.head import Loss, Terms, over_head
 from recall.objectives.terms import closure, cross_entropy, distillation, openness

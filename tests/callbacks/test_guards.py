@@ -13,7 +13,7 @@ from recall.errors import ProofError
 from recall.jobs import adapter_stage
 from recall.models import deployed
 from recall.models.adapter import Adapter
-from recall.models.mamba2 import Mamba2
+from recall.models.mamba2.model import Mamba2
 from recall.provenance.binding import receipt
 from recall.state.formats import S16
 from recall.training.checkpoint import Checkpoint

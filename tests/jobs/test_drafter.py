@@ -10,8 +10,8 @@ from recall.jobs import session
 from recall.jobs.drafter import admission
 from recall.models import speculation
 from recall.models.generation import Sampling, generate_ids
-from recall.models.loaders import huggingface
 from recall.models.lora import Confidence
+from recall.models.mamba2.loaders import huggingface
 from recall.models.tokenizer import JsonTokenizer
 from recall.models.variant import Variant
 from recall.provenance.documents import read_rows

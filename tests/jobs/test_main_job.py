@@ -4,7 +4,7 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import recall
-from recall.models.mamba2 import Mamba2
+from recall.models.mamba2.model import Mamba2
 from recall.provenance.documents import read_rows
 from recall.provenance.hashing import tensors_sha256
 from tests.helpers import assert_same_result, contents, journal, prose, report

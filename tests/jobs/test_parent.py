@@ -4,7 +4,7 @@ import pytest
 
 from recall.jobs import session
 from recall.kernels import rowwise
-from recall.models.loaders import huggingface
+from recall.models.mamba2.loaders import huggingface
 from recall.provenance.documents import read_document
 from tests.helpers import contents, edit_json, flip_byte, journal, random_model, report
 

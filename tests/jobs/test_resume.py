@@ -13,7 +13,7 @@ from tensorboard.backend.event_processing.event_file_loader import LegacyEventFi
 
 from recall.callbacks import saving
 from recall.jobs import session
-from recall.models.loaders import huggingface
+from recall.models.mamba2.loaders import huggingface
 from recall.provenance import durable
 from recall.training.checkpoint import Checkpoint, saved_checkpoints
 from tests.helpers import assert_same_result, contents, flip_byte, journal, random_model, report

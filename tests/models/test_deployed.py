@@ -10,7 +10,7 @@ import recall
 from recall.models.deployed import Model
 from recall.models.export import write_export
 from recall.models.generation import Sampling
-from recall.models.loaders import huggingface
+from recall.models.mamba2.loaders import huggingface
 from recall.models.variant import Variant
 from recall.state.calibration import identity_tables
 from recall.state.formats import S16

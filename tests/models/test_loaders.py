@@ -18,7 +18,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import recall
-from recall.models.loaders import megatron
+from recall.models.mamba2.loaders import megatron
 from tests.helpers import edit_json, prose, random_ids, relative_error
 
 SMALL = {

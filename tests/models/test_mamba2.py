@@ -3,9 +3,9 @@ import torch
 import transformers
 
 from recall.models.adapter import Adapter
-from recall.models.geometry import Geometry
-from recall.models.loaders import huggingface
-from recall.models.mamba2 import Mamba2
+from recall.models.mamba2.geometry import Geometry
+from recall.models.mamba2.loaders import huggingface
+from recall.models.mamba2.model import Mamba2
 from recall.models.variant import Variant
 from recall.state.calibration import identity_tables
 from recall.state.formats import FP32, S16

@@ -8,7 +8,7 @@ from recall import RecallError, StateFormat
 from recall.evaluation.drift import measure_drift, summarize_drift
 from recall.evaluation.sensitivity import Reading, damages, gramians, readout_energies
 from recall.kernels.scan import scan
-from recall.models.mamba2 import Trace
+from recall.models.mamba2.model import Trace
 from recall.models.variant import Variant
 from recall.state.allotment import allot, candidates
 from recall.state.calibration import balanced_basis, checked_tables

@@ -14,7 +14,7 @@ from recall.jobs.plan import Plan
 from recall.jobs.settings import Settings
 from recall.jobs.workspace import REPORT
 from recall.models.export import open_export, read_variant
-from recall.models.geometry import Geometry
+from recall.models.mamba2.geometry import Geometry
 from recall.models.variant import Variant
 from recall.provenance.documents import Document, read_document
 from recall.state.formats import S16

@@ -14,9 +14,9 @@ from torch import Tensor
 from recall.jobs.benchmark import peers
 from recall.jobs.benchmark.race import Race, Work, fastest, require_agreement
 from recall.models.generation import prefill
-from recall.models.geometry import Geometry
-from recall.models.initialization import fresh_model
-from recall.models.mamba2 import Mamba2, Mixer
+from recall.models.mamba2.geometry import Geometry
+from recall.models.mamba2.initialization import fresh_model
+from recall.models.mamba2.model import Mamba2, Mixer
 from recall.models.variant import Variant
 from recall.objectives.head import over_head
 from recall.objectives.terms import cross_entropy

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from recall.errors import ProofError
-from recall.models.loaders import huggingface
-from recall.models.mamba2 import Mamba2
+from recall.models.mamba2.loaders import huggingface
+from recall.models.mamba2.model import Mamba2
 
 CHUNKS = (32, 64, 128)  # a chunked peer runs at the fastest of these
 _TF32_TOLERANCE = 1e-2  # mamba-ssm multiplies FP32 matrices with 10 bits

@@ -10,7 +10,7 @@ from recall.jobs.benchmark import peers
 from recall.jobs.benchmark.race import Race, Work, fastest, require_agreement
 from recall.kernels.mamba2 import chunked
 from recall.kernels.scan import scan
-from recall.models.geometry import Geometry
+from recall.models.mamba2.geometry import Geometry
 from recall.state.formats import FP32, StateFormat
 
 _AGREEMENT_TOKENS = 40  # more than a span of the kernels

@@ -15,7 +15,7 @@ from recall.kernels.convolution import convolve
 from recall.kernels.norm import rms_norm
 from recall.kernels.scan import require_finite, unchecked_scan
 from recall.models.cache import Cache, LayerCache
-from recall.models.geometry import Geometry
+from recall.models.mamba2.geometry import Geometry
 from recall.models.variant import Variant
 from recall.state.packing import PromptEnd, new_clock
 

@@ -1,35 +1,24 @@
-"""What a format's reader tells about a checkpoint, and the file reading that the formats share."""
+"""Reading and writing a model's config and weight files, in ways that never run a file's code."""
 
 import json
 import pickle
 import re
 import warnings
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from safetensors.torch import save
+from torch import Tensor, nn
 
 from recall.errors import InputError
-from recall.models.geometry import Geometry
 from recall.models.source import Source
-from recall.models.tensors import read_safetensors
-
-EMBEDDING, HEAD = "backbone.embeddings.weight", "lm_head.weight"
+from recall.models.tensors import exported_part, read_safetensors
+from recall.models.tokenizer import Tokenizer
+from recall.provenance.durable import write_bytes
 
 Weights = tuple[dict[str, Tensor], list[Path]]  # memory-mapped tensors, and the files behind them
-
-
-@dataclass(frozen=True)
-class Layout:
-    geometry: Geometry
-    read: Callable[[], Weights]
-    stored_name: Callable[[str], str]  # from our name of a tensor to the format's
-    tokenizer: Callable[[], Path]
-    eos: tuple[int, ...] | None = None  # None: the tokenizer's own
-    head_bias: bool = False
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -92,16 +81,9 @@ def _shards(index: Path) -> list[str]:
     return sorted(set(places.values()))
 
 
-def require_options(options: Mapping[str, Any], supported: Mapping[str, Sequence[Any]], path: Path) -> None:
-    for name, values in supported.items():
-        if name in options and options[name] not in values:
-            raise InputError(f"{path}: {name}={options[name]!r} is not implemented; only {values[0]!r} is")
+WEIGHTS = "model.safetensors"
 
 
-def dt_limits(limit: Any, path: Path) -> tuple[float, float | None]:
-    """Infinity is written as `Infinity`, as `{"__float__": "Infinity"}` or as null."""
-    try:
-        low, high = (end["__float__"] if isinstance(end, dict) else end for end in limit or [0, "inf"])
-        return float(low), None if high is None or float(high) == float("inf") else float(high)
-    except (TypeError, ValueError, KeyError) as error:
-        raise InputError(f"{path}: the dt limit {limit!r} is not a pair of numbers") from error
+def write_weights(folder: Path, model: nn.Module, tokenizer: Tokenizer) -> None:
+    write_bytes(folder / WEIGHTS, save(exported_part(model.state_dict()), {"format": "pt"}))
+    write_bytes(folder / tokenizer.file_name, tokenizer.serialized())

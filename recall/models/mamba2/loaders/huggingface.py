@@ -5,20 +5,17 @@ from pathlib import Path
 from typing import Any
 
 from pydantic import ConfigDict
-from safetensors.torch import save
-from torch import nn
 
 from recall.errors import InputError
-from recall.models.geometry import Geometry
-from recall.models.loaders.layout import Layout, dt_limits, read_weights, require_options
-from recall.models.mamba2 import Mamba2
+from recall.models.mamba2.geometry import Geometry
+from recall.models.mamba2.loaders.layout import Layout, dt_limits, require_options
+from recall.models.mamba2.model import Mamba2
 from recall.models.source import Source
-from recall.models.tensors import exported_part
 from recall.models.tokenizer import Tokenizer
+from recall.models.weight_files import read_weights, write_weights
 from recall.provenance.durable import write_bytes
 from recall.schema import Schema
 
-WEIGHTS = "model.safetensors"
 # `norm_before_gate` is not here: transformers ignores that key and always gates first.
 _SUPPORTED = {"hidden_act": ("silu", "swish"), "rms_norm": (True,), "quantization_config": (None,)}
 _NAMES = {
@@ -93,11 +90,6 @@ def config(g: Geometry, eos: int | None) -> dict[str, Any]:
     if g.dt_min > 0 or g.dt_max is not None:
         options["time_step_limit"] = [g.dt_min, float("inf") if g.dt_max is None else g.dt_max]
     return options
-
-
-def write_weights(folder: Path, model: nn.Module, tokenizer: Tokenizer) -> None:
-    write_bytes(folder / WEIGHTS, save(exported_part(model.state_dict()), {"format": "pt"}))
-    write_bytes(folder / tokenizer.file_name, tokenizer.serialized())
 
 
 def write(folder: Path, model: Mamba2, tokenizer: Tokenizer, eos: int | None = None) -> None:

@@ -6,8 +6,8 @@ from typing import Literal
 import torch
 
 from recall.errors import InputError
-from recall.models.geometry import Geometry
-from recall.models.mamba2 import Mamba2, Mixer
+from recall.models.mamba2.geometry import Geometry
+from recall.models.mamba2.model import Mamba2, Mixer
 
 Start = Literal["plain", "lookup"]
 

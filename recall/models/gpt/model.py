@@ -13,9 +13,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from recall.errors import InputError
 from recall.kernels.rowwise import biased
-from recall.models.loaders.huggingface import WEIGHTS, write_weights
 from recall.models.tensors import assign, read_safetensors
 from recall.models.tokenizer import Tokenizer, open_tokenizer
+from recall.models.weight_files import WEIGHTS, write_weights
 from recall.provenance.documents import read_manifest, write_manifest
 from recall.schema import Schema
 

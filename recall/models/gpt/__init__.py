@@ -1,0 +1,1 @@
+"""Recall's own GPT, the attention baseline."""
