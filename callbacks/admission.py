@@ -3,7 +3,7 @@
 from typing import Any
 
 from recall.provenance.binding import require_receipts
-from recall.training.recipe import Hook, Recipe
+from recall.training.module import Hook, Recipe
 
 
 class Admission(Hook):

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from recall.training.recipe import Hook, Recipe
+from recall.training.module import Hook, Recipe
 
 
 class Averaging(Hook):

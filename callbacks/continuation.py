@@ -6,7 +6,7 @@ from typing import Any
 from recall.callbacks.final_state import require_cast_equals_export
 from recall.errors import ProofError
 from recall.training.checkpoint import Checkpoint
-from recall.training.recipe import Hook, Recipe
+from recall.training.module import Hook, Recipe
 
 
 class Continuation(Hook):

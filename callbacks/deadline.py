@@ -9,7 +9,7 @@ from pydantic import Field, NonNegativeFloat
 from recall.display import say
 from recall.errors import InputError
 from recall.schema import Schema
-from recall.training.recipe import Hook, Recipe
+from recall.training.module import Hook, Recipe
 
 OUT_OF_TIME = "the deadline came"
 _SLOW_START = 3  # updates that compile and fill caches

@@ -11,7 +11,7 @@ from recall.models.base import Base
 from recall.models.deployed import Model
 from recall.models.export import read_export
 from recall.provenance.hashing import tensors_sha256
-from recall.training.recipe import Hook, Recipe
+from recall.training.module import Hook, Recipe
 
 
 def _sha256(logits: Tensor) -> str:

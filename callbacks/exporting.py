@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from recall.training.recipe import Hook, Recipe
+from recall.training.module import Hook, Recipe
 
 
 class Exporting(Hook):

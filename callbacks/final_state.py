@@ -6,7 +6,7 @@ from typing import Any
 from recall.errors import ProofError
 from recall.models.tensors import exported_part, read_safetensors
 from recall.training.checkpoint import Checkpoint, checkpoint_path, first_difference
-from recall.training.recipe import Hook, Recipe
+from recall.training.module import Hook, Recipe
 
 
 def require_cast_equals_export(check: str, checkpoint: Checkpoint, exported: Path) -> None:

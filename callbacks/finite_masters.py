@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from recall.errors import ProofError
-from recall.training.recipe import Hook, Recipe, Row
+from recall.training.module import Hook, Recipe, Row
 
 
 class FiniteMasters(Hook):

@@ -8,7 +8,7 @@ from torch import Tensor
 from recall.errors import ProofError
 from recall.provenance.binding import differences
 from recall.provenance.hashing import data_sha256, tensors_sha256
-from recall.training.recipe import Hook, Recipe, Row
+from recall.training.module import Hook, Recipe, Row
 
 
 class FrozenBase(Hook):

@@ -8,7 +8,7 @@ from typing import Any
 from recall.errors import ProofError
 from recall.provenance.documents import read_rows, write_rows
 from recall.provenance.durable import writing
-from recall.training.recipe import Hook, Recipe, Row
+from recall.training.module import Hook, Recipe, Row
 
 JOURNAL = "attempts.jsonl"
 

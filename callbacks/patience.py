@@ -6,7 +6,7 @@ from typing import Any
 
 from recall.evaluation.retention import Plateau, Retention, best_epochs, reason_to_stop
 from recall.provenance.durable import write_link
-from recall.training.recipe import Hook, Recipe, Row
+from recall.training.module import Hook, Recipe, Row
 
 
 def epoch_folder(epoch: int) -> str:

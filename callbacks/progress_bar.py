@@ -4,7 +4,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from recall.display import progress
-from recall.training.recipe import Hook, Recipe, Row
+from recall.training.module import Hook, Recipe, Row
 
 _SMOOTHING = 0.02
 

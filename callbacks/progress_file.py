@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from recall.provenance.durable import write_bytes
-from recall.training.recipe import Hook, Recipe
+from recall.training.module import Hook, Recipe
 
 PROGRESS = "progress.json"
 _SECONDS = 5.0

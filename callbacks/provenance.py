@@ -7,7 +7,7 @@ from typing import Any
 from recall.errors import ProofError
 from recall.provenance.binding import Binding, describe, differences
 from recall.provenance.hashing import file_sha256
-from recall.training.recipe import Hook, Recipe
+from recall.training.module import Hook, Recipe
 
 
 class Provenance(Hook):

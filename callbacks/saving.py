@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from recall.training.checkpoint import Checkpoint, checkpoint_path
-from recall.training.recipe import Hook, Recipe
+from recall.training.module import Hook, Recipe
 
 
 class Saving(Hook):

@@ -12,7 +12,7 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 
 from recall.provenance.documents import read_rows
 from recall.provenance.durable import make_folder, writing
-from recall.training.recipe import Hook, Recipe, Row
+from recall.training.module import Hook, Recipe, Row
 
 
 def scalars(row: Row) -> dict[str, float]:

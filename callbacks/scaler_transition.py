@@ -3,7 +3,7 @@
 from typing import Any
 
 from recall.errors import ProofError
-from recall.training.recipe import Hook, Recipe, Row
+from recall.training.module import Hook, Recipe, Row
 from recall.training.scaling import transition
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from recall.callbacks.saving import Saving
 from recall.errors import NumericalError
-from recall.training.recipe import Hook, Recipe
+from recall.training.module import Hook, Recipe
 from recall.training.stop import StopRequest, stop_if
 
 

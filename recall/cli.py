@@ -25,7 +25,7 @@ from recall.jobs.settings import TEXT_KEYS
 from recall.jobs.workers import supervise
 from recall.provenance.binding import flatten
 from recall.reports.sweep import SweepJob, summarize
-from recall.training.team import external_launcher
+from recall.training.ranks import external_launcher
 
 _CONFIG = "pkg://recall.conf"
 _TEXT_KEYS = (*TEXT_KEYS, "hydra.sweep.dir")  # Hydra would read `,`, `=`, `(` and `${` in them as its own syntax

@@ -11,10 +11,10 @@ from recall.data.examples import Examples
 from recall.data.targets import Targets
 from recall.data.windows import tokenize
 from recall.evaluation.likelihood import Score, batches, score_rows
-from recall.jobs.language import validation_windows
 from recall.models.gpt.model import read_gpt
 from recall.models.language import EXACT
 from recall.provenance.documents import VERSIONS, read_rows
+from recall.runs.validation import validation_windows
 from recall.training.checkpoint import Checkpoint, saved_checkpoints
 from tests.helpers import ROOT, report
 

@@ -10,7 +10,7 @@ from recall.data.examples import Example, Rows
 from recall.models.language import LanguageModel, hidden_states
 from recall.models.tokenizer import Tokenizer
 from recall.models.variant import Variant
-from recall.objectives.language import token_scores
+from recall.objectives.cross_entropy import token_scores
 
 _BATCH_TOKENS = 2048
 

@@ -14,17 +14,17 @@ from recall.data.cases import FreshCases, make_cases
 from recall.data.examples import Example
 from recall.data.pairs import PairOrder, PairStream, encode_cases
 from recall.evaluation.comparison import CONTROL
-from recall.jobs.plan import Plan
-from recall.jobs.session import Session
 from recall.jobs.settings import Settings
-from recall.jobs.stage import Finished, Training
-from recall.jobs.study import Study, windows_binding
 from recall.models.export import ADAPTER, MANIFEST, open_export, read_export, write_export
 from recall.provenance.binding import Binding, flatten, under
 from recall.provenance.hashing import data_sha256, file_sha256, tensors_sha256
+from recall.runs.context import Session
+from recall.runs.inputs import Study, windows_binding
+from recall.runs.memory import Plan
+from recall.runs.stage import Finished, Training
 from recall.state.formats import S16
+from recall.training.module import Hook
 from recall.training.progress import Lineage
-from recall.training.recipe import Hook
 from recall.training.resurface import Student, Teacher, TrainingSettings
 from recall.training.schedule import Schedule
 from recall.training.stage import Stage

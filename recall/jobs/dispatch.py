@@ -12,11 +12,11 @@ from typing import Any
 import torch
 
 from recall.errors import InputError, Interrupted, RecallError
-from recall.jobs.plan import Plan
-from recall.jobs.session import open_session
 from recall.jobs.settings import Settings
-from recall.jobs.workspace import check_out
 from recall.provenance.binding import flatten
+from recall.runs.context import open_session
+from recall.runs.folder import check_out
+from recall.runs.memory import Plan
 
 
 @dataclass(frozen=True)

@@ -5,15 +5,15 @@ from pathlib import Path
 
 from recall.data.prompts import read_prompts
 from recall.errors import InputError
-from recall.jobs.earlier import Earlier
-from recall.jobs.session import Session
-from recall.jobs.study import open_base
-from recall.jobs.workspace import open_workspace
 from recall.models.deployed import Model, uncalibrated
 from recall.models.export import MANIFEST, read_export
 from recall.provenance.binding import flatten
 from recall.provenance.documents import write_rows
 from recall.provenance.hashing import data_sha256, file_sha256
+from recall.runs.context import Session
+from recall.runs.earlier import Earlier
+from recall.runs.folder import open_workspace
+from recall.runs.inputs import open_base
 
 
 def run(session: Session) -> None:

@@ -5,12 +5,12 @@ from pathlib import Path
 
 from recall.display import say
 from recall.errors import InputError
-from recall.jobs.session import Session
-from recall.jobs.study import open_base
-from recall.jobs.workspace import open_workspace
 from recall.models.export import MANIFEST, open_export, write_export
 from recall.models.published import Published
 from recall.provenance.hashing import file_sha256
+from recall.runs.context import Session
+from recall.runs.folder import open_workspace
+from recall.runs.inputs import open_base
 
 
 def run(session: Session) -> None:

@@ -6,14 +6,14 @@ from typing import Any
 
 from recall.errors import InputError
 from recall.evaluation.comparison import CONTROL
-from recall.jobs.calibrate import CALIBRATION
-from recall.jobs.session import Session
 from recall.jobs.settings import Settings
-from recall.jobs.stage import PARENT, Finished, copy_listed
-from recall.jobs.workspace import REPORT, Workspace, finished_report
 from recall.models.export import ADAPTER, MANIFEST, open_export
 from recall.provenance.binding import Binding, describe, differences, under
 from recall.provenance.hashing import file_sha256
+from recall.runs.calibration import CALIBRATION
+from recall.runs.context import Session
+from recall.runs.folder import REPORT, Workspace, finished_report
+from recall.runs.stage import PARENT, Finished, copy_listed
 
 _FIXED = ("base", "tokenizer", "state")  # the adapter and the tables mean nothing without these
 _ON_REQUEST = ("data", "seed", "training", "trainer")

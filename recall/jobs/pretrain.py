@@ -21,15 +21,7 @@ from recall.data.vocabulary import train_tokenizer
 from recall.data.windows import pieces
 from recall.display import say
 from recall.errors import InputError
-from recall.jobs.arms import report_arms
-from recall.jobs.exam import Exam, evaluation_cases
-from recall.jobs.language import Prose, averaged, overflow_rule, score, validator
-from recall.jobs.plan import require_room
-from recall.jobs.session import Session
 from recall.jobs.settings import Settings
-from recall.jobs.stage import KEPT, Finished, Rebuild, Training, run_stage
-from recall.jobs.study import open_corpus
-from recall.jobs.workspace import open_workspace
 from recall.models.base import find_tokenizer, load_base
 from recall.models.gpt.model import Gpt
 from recall.models.language import LanguageModel, NextButOne, write_model
@@ -43,10 +35,18 @@ from recall.provenance.binding import Binding, flatten
 from recall.provenance.documents import Document
 from recall.provenance.hashing import file_sha256, require_pin
 from recall.reports.tables import figures_table
+from recall.runs.arms import report_arms
+from recall.runs.context import Session
+from recall.runs.eval_set import Exam, evaluation_cases
+from recall.runs.folder import open_workspace
+from recall.runs.inputs import open_corpus
+from recall.runs.memory import require_room
+from recall.runs.stage import KEPT, Finished, Rebuild, Training, run_stage
+from recall.runs.validation import Prose, averaged, overflow_rule, score, validator
+from recall.training.module import Hook
 from recall.training.muon import Muon
 from recall.training.optimizers import QKV
 from recall.training.pretrain import Pretraining, PretrainSettings
-from recall.training.recipe import Hook
 from recall.training.stage import Stage
 
 NAME = "pretrain"

@@ -17,15 +17,7 @@ from recall.errors import InputError
 from recall.evaluation.comparison import QUANTIZED
 from recall.evaluation.likelihood import characters
 from recall.evaluation.retention import best_epochs, counters, reason_to_stop
-from recall.jobs.arms import report_arms
-from recall.jobs.calibrate import CALIBRATION, Calibration
-from recall.jobs.language import WEIGHT_COPIES, Prose, overflow_rule, score, validation_windows
-from recall.jobs.plan import GIB, Plan
-from recall.jobs.session import Session
 from recall.jobs.settings import Settings
-from recall.jobs.stage import EXPORT, KEPT, Finished, Rebuild, Training, run_stage
-from recall.jobs.study import Study, open_corpus, require_preset
-from recall.jobs.workspace import Workspace, open_workspace
 from recall.models.base import describe, load_base, open_vocabulary
 from recall.models.export import MANIFEST, open_export, read_export, write_export
 from recall.models.language import trainable_copy, write_model
@@ -36,10 +28,18 @@ from recall.provenance.binding import Binding, flatten
 from recall.provenance.documents import Document
 from recall.provenance.hashing import file_sha256, joint_sha256, require_pin
 from recall.reports.tables import Table, figures_table
-from recall.training.language import Compute
+from recall.runs.arms import report_arms
+from recall.runs.calibration import CALIBRATION, Calibration
+from recall.runs.context import Session
+from recall.runs.folder import Workspace, open_workspace
+from recall.runs.inputs import Study, open_corpus, require_preset
+from recall.runs.memory import GIB, Plan
+from recall.runs.stage import EXPORT, KEPT, Finished, Rebuild, Training, run_stage
+from recall.runs.validation import WEIGHT_COPIES, Prose, overflow_rule, score, validation_windows
 from recall.training.replay import Finetuning
 from recall.training.schedule import Schedule
 from recall.training.stage import Stage
+from recall.training.whole_model import Compute
 
 NAME, DEPLOYED = "replay_finetune", "deployed"
 

@@ -7,14 +7,14 @@ from typing import Any
 from recall.display import say
 from recall.evaluation.comparison import CONTROL
 from recall.jobs.adapter_stage import NEXT, AdapterProtocol
-from recall.jobs.arms import report_arms
-from recall.jobs.calibrate import CALIBRATION, Calibration
-from recall.jobs.earlier import Earlier
 from recall.jobs.parent import Parent
-from recall.jobs.session import Session
-from recall.jobs.stage import PARENT, Finished, Rebuild, Training, run_stage
-from recall.jobs.workspace import Workspace, open_workspace
 from recall.provenance.binding import describe, flatten
+from recall.runs.arms import report_arms
+from recall.runs.calibration import CALIBRATION, Calibration
+from recall.runs.context import Session
+from recall.runs.earlier import Earlier
+from recall.runs.folder import Workspace, open_workspace
+from recall.runs.stage import PARENT, Finished, Rebuild, Training, run_stage
 
 
 def run(session: Session) -> None:

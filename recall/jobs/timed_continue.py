@@ -15,13 +15,7 @@ from recall.data.shards import read_windows
 from recall.display import say
 from recall.errors import InputError
 from recall.jobs import pretrain
-from recall.jobs.earlier import overlaid
-from recall.jobs.language import WEIGHT_COPIES, Prose, overflow_rule, validator
-from recall.jobs.session import Session
 from recall.jobs.settings import Settings
-from recall.jobs.stage import PARENT, Finished, Rebuild, Training, run_stage
-from recall.jobs.study import open_base, open_corpus
-from recall.jobs.workspace import finished_report, open_workspace
 from recall.models.base import load_base
 from recall.models.gpt.model import GPT_MANIFEST, read_gpt
 from recall.models.language import LanguageModel, trainable_copy, write_model
@@ -32,6 +26,12 @@ from recall.provenance.binding import Binding, flatten, group
 from recall.provenance.documents import Document
 from recall.provenance.hashing import data_sha256, require_pin
 from recall.reports.tables import figures_table
+from recall.runs.context import Session
+from recall.runs.earlier import overlaid
+from recall.runs.folder import finished_report, open_workspace
+from recall.runs.inputs import open_base, open_corpus
+from recall.runs.stage import PARENT, Finished, Rebuild, Training, run_stage
+from recall.runs.validation import WEIGHT_COPIES, Prose, overflow_rule, validator
 from recall.training.pretrain import Pretraining, PretrainSettings
 from recall.training.schedule import Schedule
 from recall.training.stage import Stage

@@ -18,9 +18,9 @@ from recall.models.tensors import check_names_and_shapes
 from recall.provenance.documents import Document, seal, unseal
 from recall.provenance.durable import write_bytes
 from recall.provenance.hashing import tensors_sha256
+from recall.training.module import Recipe
 from recall.training.notes import Notes
 from recall.training.progress import Progress
-from recall.training.recipe import Recipe
 
 _MASTER, _MOMENT, _AVERAGE = "master/", "optimizer/", "average/"
 

@@ -16,9 +16,9 @@ from recall.models.variant import Variant
 from recall.objectives.buckets import Divergence, bucket_losses, pick_labels
 from recall.objectives.head import Loss
 from recall.schema import Schema
-from recall.training.recipe import Recipe
+from recall.training.module import Recipe
+from recall.training.ranks import Team
 from recall.training.stage import Stage
-from recall.training.team import Team
 
 
 class DraftingSettings(Schema):

@@ -11,7 +11,7 @@ from lightning import Trainer
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
-from recall.training.recipe import Hook, Recipe
+from recall.training.module import Hook, Recipe
 from recall.training.stop import stop_if
 
 _EXPECTED_WARNINGS = (

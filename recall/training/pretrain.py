@@ -14,14 +14,14 @@ from recall.models.language import LanguageModel
 from recall.models.mamba2.geometry import Geometry
 from recall.models.mamba2.initialization import Start
 from recall.models.tensors import AUXILIARY
+from recall.objectives.cross_entropy import Shaping
 from recall.objectives.head import Loss
-from recall.objectives.language import Shaping
 from recall.schema import Beta, Schema, Share
-from recall.training.language import Compute, LanguageRecipe, Precision
 from recall.training.optimizers import AdamSettings, MuonSettings, language_optimizers
+from recall.training.ranks import Team
 from recall.training.schedule import Schedule
 from recall.training.stage import Stage
-from recall.training.team import Team
+from recall.training.whole_model import Compute, LanguageRecipe, Precision
 
 
 class Weights(Schema):

@@ -12,9 +12,9 @@ from recall.models.language import LanguageModel
 from recall.models.variant import Variant
 from recall.objectives.head import Loss
 from recall.schema import Beta, Schema, Share
-from recall.training.language import Compute, LanguageRecipe, Precision
+from recall.training.ranks import Team
 from recall.training.stage import Stage
-from recall.training.team import Team
+from recall.training.whole_model import Compute, LanguageRecipe, Precision
 
 
 class Subset(Schema):

@@ -18,10 +18,10 @@ from recall.objectives.head import Loss, Terms, over_head
 from recall.objectives.terms import closure, cross_entropy, distillation, openness
 from recall.schema import Beta, Schema
 from recall.state.formats import S16
-from recall.training.recipe import Recipe
+from recall.training.module import Recipe
+from recall.training.ranks import Team
 from recall.training.scaling import ScalerSettings
 from recall.training.stage import Stage
-from recall.training.team import Team
 
 
 class Objective(Schema):

@@ -17,7 +17,7 @@ from recall.models.mamba2.model import Mamba2
 from recall.provenance.binding import receipt
 from recall.state.formats import S16
 from recall.training.checkpoint import Checkpoint
-from recall.training.recipe import Recipe
+from recall.training.module import Recipe
 from recall.training.resurface import Student
 from tests.helpers import contents, flip_byte, report
 

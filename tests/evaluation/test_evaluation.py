@@ -8,8 +8,8 @@ from recall.errors import ProofError
 from recall.evaluation.comparison import Statistics, paired, results
 from recall.evaluation.evidence import Evidence
 from recall.evaluation.scoring import score_window
-from recall.jobs.arms import require_repeat
 from recall.models.variant import Variant
+from recall.runs.arms import require_repeat
 from recall.state.formats import S16
 from tests.helpers import random_ids, random_model
 

@@ -3,8 +3,8 @@
 import pytest
 from safetensors.torch import load_file, save_file
 
-from recall.jobs import study
 from recall.provenance.documents import read_rows, write_rows
+from recall.runs import inputs as study
 from recall.training.checkpoint import Checkpoint, checkpoint_path
 from tests.helpers import contents, flip_byte, report, reseal
 

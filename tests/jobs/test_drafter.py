@@ -6,7 +6,6 @@ from safetensors.torch import load_file, save_file
 
 import recall
 from recall.data.vocabulary import train_tokenizer
-from recall.jobs import session
 from recall.jobs.drafter import admission
 from recall.models import speculation
 from recall.models.generation import Sampling, generate_ids
@@ -15,6 +14,7 @@ from recall.models.mamba2.loaders import huggingface
 from recall.models.tokenizer import JsonTokenizer
 from recall.models.variant import Variant
 from recall.provenance.documents import read_rows
+from recall.runs import context as session
 from recall.state.formats import S16, StateFormat
 from recall.training import drafting
 from tests.helpers import GEOMETRY, TINY_DRAFTER, journal, prose, random_ids, random_model, record, report, reseal

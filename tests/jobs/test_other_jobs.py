@@ -6,10 +6,11 @@ import torch
 import transformers
 
 import recall
-from recall.jobs import plan, study
 from recall.models.deployed import Model
 from recall.models.variant import Variant
 from recall.provenance.documents import read_rows
+from recall.runs import inputs as study
+from recall.runs import memory as plan
 from tests.helpers import GEOMETRY, ROOT, TINY_PRETRAIN, journal, random_adapter, random_ids, relative_error
 
 

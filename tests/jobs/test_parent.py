@@ -2,10 +2,10 @@ import shutil
 
 import pytest
 
-from recall.jobs import session
 from recall.kernels import rowwise
 from recall.models.mamba2.loaders import huggingface
 from recall.provenance.documents import read_document
+from recall.runs import context as session
 from tests.helpers import contents, edit_json, flip_byte, journal, random_model, report
 
 

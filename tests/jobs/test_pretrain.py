@@ -18,7 +18,7 @@ from recall.models.language import EXACT
 from recall.models.tokenizer import open_tokenizer
 from recall.reports.sweep import SweepJob, summarize
 from recall.training.checkpoint import Checkpoint, checkpoint_path
-from recall.training.language import LanguageRecipe
+from recall.training.whole_model import LanguageRecipe
 from tests.helpers import (
     TINY_GPT,
     TINY_PRETRAIN,

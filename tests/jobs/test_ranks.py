@@ -48,7 +48,7 @@ def test_an_overflow_on_one_rank_acts_on_both(tiny_arguments, tmp_path):
     assert [row["update"] for row in journal(tmp_path / "out", "resurface") if row["overflow"]] == [2]
 
 
-@pytest.mark.parametrize("fault", [Fault(LOSS, 10, (SIGTERM,)), Fault("recall.jobs.arms.answer_cases", 3, (SIGTERM,))])
+@pytest.mark.parametrize("fault", [Fault(LOSS, 10, (SIGTERM,)), Fault("recall.runs.arms.answer_cases", 3, (SIGTERM,))])
 def test_a_signal_on_one_rank_stops_both_and_resume_is_exact(two, tiny_arguments, tmp_path, fault):
     results = run_ranks(tiny_arguments("out=out", "trainer.devices=2"), [None, fault])
     assert statuses(results) == [128 + SIGTERM] * 2, results

@@ -12,9 +12,9 @@ from filelock import FileLock
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
 from recall.callbacks import saving
-from recall.jobs import session
 from recall.models.mamba2.loaders import huggingface
 from recall.provenance import durable
+from recall.runs import context as session
 from recall.training.checkpoint import Checkpoint, saved_checkpoints
 from tests.helpers import assert_same_result, contents, flip_byte, journal, random_model, report
 from tests.kill_at_random import kill_runs
@@ -65,9 +65,9 @@ def test_a_broken_run_ends_as_an_unbroken_one(unbroken, tiny_arguments, tmp_path
     assert last_overflow > len(journal(unbroken, "resurface"))
     target, call = {
         "overflow": ("recall.callbacks.scalars.Scalars.on_attempt", last_overflow),
-        "stage edge": ("recall.jobs.stage.write_manifest", 1),
+        "stage edge": ("recall.runs.stage.write_manifest", 1),
         "save": ("pathlib.Path.replace", 10),
-        "evaluation": ("recall.jobs.arms.answer_cases", 8),
+        "evaluation": ("recall.runs.arms.answer_cases", 8),
         "calibration": ("recall.state.packing.State.decode", 3),
         "smoke run": ("recall.training.resurface.Teacher.forward", 1),
         "export": ("recall.models.export.write_manifest", 5),

@@ -4,7 +4,7 @@ import torch.nn.functional as F
 
 from recall.data.targets import Taught
 from recall.objectives.buckets import bucket_losses, pick_labels
-from recall.objectives.language import Shaping, language_loss
+from recall.objectives.cross_entropy import Shaping, language_loss
 from tests.helpers import relative_error
 
 

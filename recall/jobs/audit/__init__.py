@@ -4,17 +4,17 @@ from pathlib import Path
 
 from recall.display import say
 from recall.errors import InputError
-from recall.jobs.audit.compare import require_same
 from recall.jobs.audit.replay import replay
 from recall.jobs.audit.scores import audit_scores
 from recall.jobs.audit.stages import audit_stage
 from recall.jobs.dispatch import job_module
-from recall.jobs.earlier import overlaid
-from recall.jobs.session import Session
 from recall.jobs.settings import Settings
-from recall.jobs.stage import Finished
-from recall.jobs.workspace import REPORT, finished_report
 from recall.models.export import open_export
+from recall.provenance.compare import require_same
+from recall.runs.context import Session
+from recall.runs.earlier import overlaid
+from recall.runs.folder import REPORT, finished_report
+from recall.runs.stage import Finished
 
 
 def run(session: Session) -> None:

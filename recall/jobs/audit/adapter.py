@@ -3,14 +3,14 @@
 from recall.data.cases import case_ids
 from recall.data.pairs import OrderSettings, PairOrder
 from recall.jobs.adapter_stage import stage_schedule
-from recall.jobs.audit.claims import DEPLOYED_RECEIPTS, Claims
-from recall.jobs.audit.compare import require_part, require_same
-from recall.jobs.calibrate import CALIBRATION
 from recall.jobs.settings import Settings
-from recall.jobs.stage import RECORD, Finished
 from recall.models.export import MANIFEST, open_export
 from recall.provenance.binding import flatten, group
+from recall.provenance.compare import require_part, require_same
 from recall.provenance.hashing import file_sha256
+from recall.runs.calibration import CALIBRATION
+from recall.runs.claims import DEPLOYED_RECEIPTS, Claims
+from recall.runs.stage import RECORD, Finished
 from recall.training.progress import Lineage
 from recall.training.scaling import ScalerSettings
 from recall.training.schedule import Schedule

@@ -11,14 +11,14 @@ from recall.callbacks.progress_bar import ProgressBar
 from recall.display import say
 from recall.errors import InputError, ProofError
 from recall.jobs.dispatch import job_module
-from recall.jobs.session import Session
 from recall.jobs.settings import TEXT_KEYS, Settings
-from recall.jobs.stage import PARENT, Finished
 from recall.provenance.binding import describe, differences, flatten
 from recall.provenance.documents import Document, read_rows
+from recall.runs.context import Session
+from recall.runs.stage import PARENT, Finished
 from recall.training.checkpoint import Checkpoint, saved_checkpoints
 from recall.training.fit import fit
-from recall.training.recipe import Hook, Recipe, Row
+from recall.training.module import Hook, Recipe, Row
 
 
 class _AgainstJournal(Hook):

@@ -7,16 +7,16 @@ import torch
 from recall.data.cases import Case, cases_sha256, is_correct
 from recall.evaluation.comparison import BASELINE, results
 from recall.evaluation.evidence import CASES, EXTRA, SCORES, WINDOWS, Evidence, cache_sizes
-from recall.jobs.arms import REPEAT, require_repeat
-from recall.jobs.audit.compare import require_part, require_same
-from recall.jobs.exam import evaluation_cases
-from recall.jobs.plan import Plan
 from recall.jobs.settings import Settings
-from recall.jobs.workspace import REPORT
 from recall.models.export import open_export, read_variant
 from recall.models.mamba2.geometry import Geometry
 from recall.models.variant import Variant
+from recall.provenance.compare import require_part, require_same
 from recall.provenance.documents import Document, read_document
+from recall.runs.arms import REPEAT, require_repeat
+from recall.runs.eval_set import evaluation_cases
+from recall.runs.folder import REPORT
+from recall.runs.memory import Plan
 from recall.state.formats import S16
 
 

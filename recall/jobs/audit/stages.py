@@ -7,14 +7,14 @@ from recall.callbacks.journal import JOURNAL
 from recall.errors import ProofError
 from recall.evaluation.comparison import CONTROL
 from recall.jobs.audit.adapter import adapter_claims, audit_adapter_export
-from recall.jobs.audit.claims import Claims, bound_claims
-from recall.jobs.audit.compare import require_part, require_same
 from recall.jobs.settings import Settings
-from recall.jobs.stage import PARENT, RECORD, Finished
 from recall.models.export import ADAPTER
 from recall.provenance.binding import flatten, require_receipts
+from recall.provenance.compare import require_part, require_same
 from recall.provenance.documents import Document, read_rows
 from recall.provenance.hashing import data_sha256
+from recall.runs.claims import Claims, bound_claims
+from recall.runs.stage import PARENT, RECORD, Finished
 from recall.state.formats import S16
 from recall.training.checkpoint import Checkpoint, saved_checkpoints
 from recall.training.progress import Lineage, Progress

@@ -13,12 +13,12 @@ from recall.jobs.adapter_stage import AdapterProtocol
 from recall.jobs.benchmark import layers, peers, scans
 from recall.jobs.benchmark.race import Race, run_race, timings_table
 from recall.jobs.benchmark.update import measure_updates, update_table
-from recall.jobs.session import Session
-from recall.jobs.study import Study
-from recall.jobs.workspace import Workspace, open_workspace
 from recall.models.base import compute_dtype
 from recall.provenance.binding import flatten, receipt
 from recall.provenance.documents import Document
+from recall.runs.context import Session
+from recall.runs.folder import Workspace, open_workspace
+from recall.runs.inputs import Study
 
 
 def hardware(device: torch.device) -> Document:

@@ -13,9 +13,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from recall.errors import ProofError
-from recall.jobs.workspace import Workspace
 from recall.provenance.documents import Document
 from recall.reports.tables import Table
+from recall.runs.folder import Workspace
 
 Work = Callable[[], object]
 

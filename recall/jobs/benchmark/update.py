@@ -12,15 +12,15 @@ import torch
 from recall.display import say
 from recall.jobs.adapter_stage import AdapterProtocol
 from recall.jobs.benchmark.layers import random_model
-from recall.jobs.plan import GIB, Plan, available_bytes
-from recall.jobs.stage import stage_hooks
-from recall.jobs.workspace import Workspace
 from recall.models.base import compute_dtype
 from recall.models.export import write_export
 from recall.provenance.documents import Document
 from recall.reports.tables import Table
+from recall.runs.folder import Workspace
+from recall.runs.memory import GIB, Plan, available_bytes
+from recall.runs.stage import stage_hooks
 from recall.training.fit import fit
-from recall.training.recipe import Hook, Recipe, Row
+from recall.training.module import Hook, Recipe, Row
 from recall.training.resurface import Teacher
 
 _WARM_UP = 3

@@ -9,10 +9,7 @@ from recall.evaluation.acceptance import AFTER, BEFORE, GATED, acceptance, requi
 from recall.jobs.drafter import admission
 from recall.jobs.drafter.stages import DISTIL, RATE, START, Drafting
 from recall.jobs.drafter.teaching import FOLDER, TEACHER
-from recall.jobs.session import Session
 from recall.jobs.settings import Settings
-from recall.jobs.stage import Finished, Rebuild, Training, run_stage
-from recall.jobs.workspace import Workspace, open_workspace
 from recall.models.export import MANIFEST, open_export, read_export
 from recall.models.generation import Sampling, generate_ids
 from recall.models.speculation import speculate
@@ -20,6 +17,9 @@ from recall.models.variant import Variant
 from recall.provenance.binding import receipt
 from recall.provenance.documents import Document, read_rows, write_rows
 from recall.reports.tables import figures_table
+from recall.runs.context import Session
+from recall.runs.folder import Workspace, open_workspace
+from recall.runs.stage import Finished, Rebuild, Training, run_stage
 
 TRIALS = "speculation.jsonl"
 

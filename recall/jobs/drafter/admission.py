@@ -11,10 +11,7 @@ from recall.data.targets import PER_FILE, Targets, Taught, part_path
 from recall.data.windows import evenly_spaced
 from recall.errors import InputError, ProofError
 from recall.jobs.drafter.teaching import TEACHER
-from recall.jobs.earlier import overlaid
-from recall.jobs.session import Session
 from recall.jobs.settings import Settings
-from recall.jobs.workspace import finished_report
 from recall.models.base import Base
 from recall.models.generation import Sampling, decode
 from recall.models.lora import Lora
@@ -22,6 +19,9 @@ from recall.models.tensors import read_safetensors
 from recall.models.variant import Variant
 from recall.provenance.binding import Binding, describe, differences, flatten, require_receipts, under
 from recall.provenance.documents import Document
+from recall.runs.context import Session
+from recall.runs.earlier import overlaid
+from recall.runs.folder import finished_report
 from recall.training.drafting import drafted
 
 CHECKS = ("parity", "data", "pilot")

@@ -16,16 +16,16 @@ from recall.data.stream import derive_seed
 from recall.data.targets import PER_FILE, TARGETS, Lesson, Taught, open_targets, part_path, write_part, write_targets
 from recall.data.windows import evenly_spaced, training_windows
 from recall.errors import InputError
-from recall.jobs.calibrate import MAX_PROMPT_TOKENS
 from recall.jobs.settings import Settings
-from recall.jobs.stage import copy_listed
-from recall.jobs.study import Study
-from recall.jobs.workspace import Workspace
 from recall.models.base import Base
 from recall.models.generation import Sampling, decode
 from recall.models.variant import Variant
 from recall.provenance.binding import Binding, flatten
 from recall.provenance.hashing import data_sha256
+from recall.runs.calibration import MAX_PROMPT_TOKENS
+from recall.runs.folder import Workspace
+from recall.runs.inputs import Study
+from recall.runs.stage import copy_listed
 from recall.state.formats import S16
 from recall.training.stop import stop_if
 

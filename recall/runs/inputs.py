@@ -10,9 +10,9 @@ from recall.data.tokens import Tokens
 from recall.data.windows import tokenize, training_windows
 from recall.display import say
 from recall.errors import InputError
-from recall.jobs.exam import Exam
-from recall.jobs.plan import Plan
-from recall.jobs.session import Session
+from recall.runs.eval_set import Exam
+from recall.runs.memory import Plan
+from recall.runs.context import Session
 from recall.jobs.settings import ModelSettings, Settings
 from recall.models.base import Base, load_base
 from recall.models.mamba2.geometry import Geometry

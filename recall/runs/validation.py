@@ -22,9 +22,9 @@ from recall.jobs.settings import Settings
 from recall.models.language import LanguageModel
 from recall.models.tokenizer import Tokenizer
 from recall.provenance.binding import Binding
-from recall.training.language import LanguageRecipe
+from recall.training.whole_model import LanguageRecipe
 from recall.training.pretrain import ValidationSettings
-from recall.training.recipe import Hook
+from recall.training.module import Hook
 
 WEIGHT_COPIES = 5  # as loaded, the masters, their gradients and two moments
 _SPANS = 8  # of the validation text, evenly spaced

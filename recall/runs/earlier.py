@@ -6,9 +6,9 @@ from typing import Any
 
 from recall.errors import InputError
 from recall.evaluation.comparison import CONTROL, QUANTIZED
-from recall.jobs.session import Session
+from recall.runs.context import Session
 from recall.jobs.settings import Settings
-from recall.jobs.workspace import finished_report
+from recall.runs.folder import finished_report
 from recall.models.export import ADAPTER, LORA, MANIFEST, base_origin, open_export, trained_dtype
 from recall.provenance.documents import Document
 from recall.state.formats import StateFormat

@@ -16,7 +16,8 @@ from recall.kernels.scan import device_backend, find_backend
 from recall.models.base import compute_dtype
 from recall.provenance.binding import Binding, flatten, under
 from recall.provenance.hashing import code_sha256
-from recall.training.team import Team, join
+from recall.training.ranks import Team
+from recall.training.ranks import join
 
 
 @dataclass(frozen=True)

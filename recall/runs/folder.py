@@ -14,7 +14,7 @@ from filelock import FileLock, Timeout
 
 from recall.display import progress, say, show_table
 from recall.errors import InputError, Interrupted, StorageError
-from recall.jobs.session import Session
+from recall.runs.context import Session
 from recall.jobs.settings import Settings
 from recall.provenance.binding import Binding, describe, differences
 from recall.provenance.documents import Document, read_document, read_manifest, write_manifest

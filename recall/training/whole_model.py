@@ -11,12 +11,12 @@ from recall.data.examples import Rows
 from recall.data.stream import Stream
 from recall.models.language import EXACT, LanguageModel, hidden_states
 from recall.models.variant import Variant
+from recall.objectives.cross_entropy import Shaping, language_loss
 from recall.objectives.head import Loss
-from recall.objectives.language import Shaping, language_loss
 from recall.schema import Schema
-from recall.training.recipe import Recipe
+from recall.training.module import Recipe
+from recall.training.ranks import Team
 from recall.training.stage import Stage
-from recall.training.team import Team
 
 Batch = TypeVar("Batch")
 Precision = Literal["fp32", "bf16", "fp16"]

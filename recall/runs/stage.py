@@ -19,7 +19,7 @@ from recall.callbacks.scaler_transition import ScalerTransition
 from recall.callbacks.stopping import Stopping
 from recall.display import say
 from recall.errors import ProofError
-from recall.jobs.workspace import Workspace
+from recall.runs.folder import Workspace
 from recall.provenance.binding import describe, differences
 from recall.provenance.documents import Document, read_bytes, read_manifest, read_rows, write_manifest
 from recall.provenance.durable import write_bytes, writing
@@ -27,7 +27,8 @@ from recall.training.checkpoint import Checkpoint, checkpoint_path, saved_checkp
 from recall.training.fit import fit
 from recall.training.notes import Notes
 from recall.training.progress import Lineage
-from recall.training.recipe import Hook, Recipe
+from recall.training.module import Hook
+from recall.training.module import Recipe
 from recall.training.stage import Stage
 
 RECORD, EXPORT, KEPT = "stage.json", "export", "kept"

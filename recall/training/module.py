@@ -22,10 +22,10 @@ from recall.objectives.head import Loss
 from recall.provenance.binding import receipt
 from recall.training.notes import Notes
 from recall.training.progress import Progress
+from recall.training.ranks import Team
 from recall.training.scaling import ScalerState
 from recall.training.schedule import Schedule
 from recall.training.stage import Stage
-from recall.training.team import Team
 
 Batch = TypeVar("Batch")
 Row = dict[str, Any]

@@ -14,8 +14,8 @@ from recall.evaluation.comparison import BASELINE, results
 from recall.evaluation.drift import measure_drift
 from recall.evaluation.evidence import SCORES, Evidence, cache_sizes
 from recall.evaluation.scoring import answer_cases, case_batches, score_window
-from recall.jobs.exam import Exam
-from recall.jobs.workspace import Workspace
+from recall.runs.eval_set import Exam
+from recall.runs.folder import Workspace
 from recall.models.base import Base
 from recall.models.export import read_export
 from recall.models.variant import Variant

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from recall.data.orders import parse_order
-from recall.jobs.stage import Finished
+from recall.runs.stage import Finished
 from recall.models.export import MANIFEST
 from recall.provenance.binding import group
 from recall.training.progress import Lineage, Progress
