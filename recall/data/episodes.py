@@ -10,9 +10,9 @@ from dataclasses import dataclass
 
 from pydantic import Field, NonNegativeInt
 
-from recall.data.cases import FORMS, SIX_DIGITS
 from recall.models.tokenizer import Tokenizer
 from recall.schema import Schema
+from recall.tasks.benchmark import FORMS, SIX_DIGITS
 
 UNKNOWN = "?"
 _MARKS = ":=->~|/*,;#+.?"

@@ -5,16 +5,13 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-import torch
 from pydantic import Field, NonNegativeInt, PositiveInt
 from torch import Tensor
 
-from recall.data.cases import Case, fresh_id
 from recall.data.examples import Example
 from recall.data.stream import permutation
-from recall.errors import InputError
-from recall.models.tokenizer import Tokenizer
 from recall.schema import Schema
+from recall.tasks.benchmark import fresh_id
 
 _permutation = lru_cache(maxsize=8)(permutation)
 
@@ -74,16 +71,6 @@ class PairOrder:
             "prose_start": list(starts),
         }
         return {name: values[0] if self.pairs == 1 else values for name, values in columns.items()}
-
-
-def encode_cases(cases: list[Case], tokenizer: Tokenizer) -> list[Example]:
-    examples = []
-    for case in cases:
-        prompt, whole = tokenizer.encode_all([case.prompt, f"{case.prompt} {case.answer}"])
-        if whole[: len(prompt)] != prompt or len(whole) == len(prompt):
-            raise InputError(f"this tokenizer merges the end of the prompt with the answer in {case.id}")
-        examples.append(Example(torch.tensor(whole), len(prompt)))
-    return examples
 
 
 Pair = tuple[Example, Tensor]

@@ -1,7 +1,7 @@
 """A task's prompt and answer pairs, and the stream that joins them with language."""
 
 import random
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -9,26 +9,19 @@ from typing import Any, NamedTuple
 
 from pydantic import Field, NonNegativeInt
 
-from recall.data.cases import Case
 from recall.data.examples import Example, Examples
 from recall.data.orders import Epochs
 from recall.data.records import read_records
 from recall.data.stream import derive_seed
 from recall.data.tokens import Tokens
 from recall.errors import InputError
-from recall.models.tokenizer import Tokenizer
 from recall.provenance.hashing import data_sha256
 from recall.schema import Schema
+from recall.tasks.encoding import Pair
 
 MAX_VALIDATION = 100_000
 _HELD_OUT, _MOST_HELD_OUT = 10, 2000
 _SHORTEST_CROP = 8
-
-
-class Pair(NamedTuple):
-    prompt: str  # behind its context
-    answer: str
-    place: str
 
 
 def read_pairs(path: Path) -> Iterator[Pair]:
@@ -37,10 +30,6 @@ def read_pairs(path: Path) -> Iterator[Pair]:
         if not (prompt.strip() and answer):
             raise InputError(f"{place}: the {'answer' if prompt.strip() else 'prompt'} is empty")
         yield Pair("\n\n".join(filter(None, (row.get("context", "").strip(), prompt))), answer, place)
-
-
-def case_pairs(cases: Iterable[Case]) -> list[Pair]:
-    return [Pair(case.prompt, case.answer, case.id) for case in cases if not case.removed]
 
 
 def split_pairs(train: Path, validation: Path | None) -> tuple[Iterator[Pair], list[Pair]]:
@@ -55,21 +44,6 @@ def split_pairs(train: Path, validation: Path | None) -> tuple[Iterator[Pair], l
             raise InputError(f"{validation} must hold from 1 to {MAX_VALIDATION:,} pairs")
     marks = {data_sha256(pair.prompt) for pair in held}
     return (pair for pair in read_pairs(train) if data_sha256(pair.prompt) not in marks), held
-
-
-def encode_pairs(pairs: Iterable[Pair], tokenizer: Tokenizer, ending: list[int], longest: int) -> Examples:
-    """A space joins a prompt to its answer, unless it ends a line. `ending` follows each answer."""
-
-    def encode(pair: Pair) -> tuple[list[int], list[int]]:
-        answer = pair.answer if pair.prompt[-1].isspace() else f" {pair.answer}"
-        prompt, whole = tokenizer.encode_all([pair.prompt, pair.prompt + answer])
-        # Generation starts from the prompt's own tokens, so no token may span the join.
-        ids = (whole[len(prompt) :] if whole[: len(prompt)] == prompt else tokenizer.encode(answer)) + ending
-        if not (prompt and ids) or len(prompt + ids) > longest:
-            raise InputError(f"{pair.place}: the pair has {len(prompt + ids):,} tokens; max_tokens is {longest:,}")
-        return prompt, ids
-
-    return Examples(map(encode, pairs))
 
 
 class ReplaySettings(Schema):

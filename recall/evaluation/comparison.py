@@ -5,11 +5,11 @@ from itertools import combinations
 import numpy as np
 from pydantic import Field, NonNegativeFloat, NonNegativeInt
 
-from recall.data.cases import is_correct
 from recall.errors import ProofError
 from recall.evaluation.evidence import Evidence
 from recall.provenance.documents import Document
 from recall.schema import Schema
+from recall.tasks.benchmark import is_correct
 
 BASELINE, QUANTIZED, CONTROL = "s16", "quantized", "control"
 _DRAWS_AT_ONCE = 1000

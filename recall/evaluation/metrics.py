@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 
-from recall.data.cases import is_correct
+from recall.tasks.benchmark import is_correct
 
 
 class Perplexity(Metric):

@@ -7,12 +7,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from recall.data.cases import Case, is_correct
 from recall.models.base import Base
 from recall.models.generation import Sampling, generate, length_sorted_batches, prefill
 from recall.models.mamba2.model import Mamba2
 from recall.models.variant import Variant
 from recall.provenance.documents import Document
+from recall.tasks.benchmark import is_correct
+from recall.tasks.interface import Case
 
 
 def case_batches(cases: list[Case], base: Base, size: int) -> list[list[tuple[Case, list[int]]]]:

@@ -10,9 +10,8 @@ from recall.callbacks.deploy_parity import DeployParity
 from recall.callbacks.finite_masters import FiniteMasters
 from recall.callbacks.frozen_base import FrozenBase
 from recall.callbacks.provenance import Provenance
-from recall.data.cases import FreshCases, make_cases
 from recall.data.examples import Example
-from recall.data.pairs import PairOrder, PairStream, encode_cases
+from recall.data.pairs import PairOrder, PairStream
 from recall.evaluation.comparison import CONTROL
 from recall.jobs.settings import Settings
 from recall.models.export import ADAPTER, MANIFEST, open_export, read_export, write_export
@@ -23,6 +22,8 @@ from recall.runs.inputs import Study, windows_binding
 from recall.runs.memory import Plan
 from recall.runs.stage import Finished, Training
 from recall.state.formats import S16
+from recall.tasks.benchmark import FreshCases, make_cases
+from recall.tasks.encoding import encode_cases
 from recall.training.module import Hook
 from recall.training.progress import Lineage
 from recall.training.resurface import Student, Teacher, TrainingSettings

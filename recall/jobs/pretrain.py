@@ -16,7 +16,6 @@ from recall.data.episodes import word_fragments
 from recall.data.mixture import MixtureStream
 from recall.data.orders import Curriculum
 from recall.data.shards import read_shards
-from recall.data.tasks import case_pairs, encode_pairs
 from recall.data.vocabulary import train_tokenizer
 from recall.data.windows import pieces
 from recall.display import say
@@ -43,6 +42,7 @@ from recall.runs.inputs import open_corpus
 from recall.runs.memory import require_room
 from recall.runs.stage import KEPT, Finished, Rebuild, Training, run_stage
 from recall.runs.validation import Prose, averaged, overflow_rule, score, validator
+from recall.tasks.encoding import case_pairs, encode_pairs
 from recall.training.module import Hook
 from recall.training.muon import Muon
 from recall.training.optimizers import QKV

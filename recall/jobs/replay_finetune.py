@@ -7,10 +7,9 @@ from pathlib import Path
 from recall.callbacks.measuring import Measuring
 from recall.callbacks.patience import Patience, epoch_folder
 from recall.callbacks.progress_file import ProgressFile
-from recall.data.cases import make_cases
 from recall.data.examples import Example, Examples
 from recall.data.orders import Epochs
-from recall.data.tasks import ReplayStream, case_pairs, encode_pairs, split_pairs
+from recall.data.tasks import ReplayStream, split_pairs
 from recall.data.windows import evenly_spaced
 from recall.display import say, show_table
 from recall.errors import InputError
@@ -36,6 +35,8 @@ from recall.runs.inputs import Study, open_corpus, require_preset
 from recall.runs.memory import GIB, Plan
 from recall.runs.stage import EXPORT, KEPT, Finished, Rebuild, Training, run_stage
 from recall.runs.validation import WEIGHT_COPIES, Prose, overflow_rule, score, validation_windows
+from recall.tasks.benchmark import make_cases
+from recall.tasks.encoding import case_pairs, encode_pairs
 from recall.training.replay import Finetuning
 from recall.training.schedule import Schedule
 from recall.training.stage import Stage

@@ -5,13 +5,13 @@ from typing import Annotated, Literal
 import torch
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from recall.data.cases import Split
 from recall.data.corpus import Dataset
 from recall.evaluation.comparison import Statistics
 from recall.jobs.recipe_settings import DrafterSettings, TimedSettings
 from recall.models.mamba2.geometry import Geometry
 from recall.schema import Schema
 from recall.state.presets import StatePreset
+from recall.tasks.benchmark import Split
 from recall.training.pretrain import PretrainSettings
 from recall.training.replay import FinetuneSettings
 from recall.training.resurface import TrainingSettings

@@ -17,10 +17,10 @@ from recall.models.generation import Sampling, generate, length_sorted_batches, 
 from recall.models.source import Source
 from recall.models.speculation import require_same_tokenizer, speculate
 from recall.models.variant import Variant
-from recall.state.calibration import identity_tables
 from recall.state.formats import StateFormat, Tiers
 from recall.state.packing import PromptEnd
 from recall.state.presets import resolve
+from recall.state.tables import identity_tables
 
 MAX_PROMPT_CHARACTERS = 16 * 2**20
 _SURROGATE = re.compile("[\ud800-\udfff]")  # from broken JSON escapes, or arguments that are not UTF-8

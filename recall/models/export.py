@@ -22,9 +22,9 @@ from recall.models.variant import Variant
 from recall.provenance.binding import Binding
 from recall.provenance.documents import Document, read_manifest, write_manifest
 from recall.provenance.durable import write_bytes
-from recall.state.allotment import checked_layers
-from recall.state.calibration import checked_tables, table_name
 from recall.state.formats import StateFormat
+from recall.state.layers import checked_layers
+from recall.state.tables import checked_tables, table_name
 
 Module = TypeVar("Module")
 

@@ -9,8 +9,8 @@ from recall.models.base import Base
 from recall.models.variant import Variant
 from recall.models.weight_files import only_tensors, read_torch_file
 from recall.provenance.hashing import file_sha256
-from recall.state.calibration import checked_tables
 from recall.state.formats import StateFormat
+from recall.state.tables import checked_tables
 
 ADAPTER_FORMAT = "MAMBA2_POST_D_RESURFACE_FP16_V1"
 CALIBRATION_FORMAT = "MAMBA2_QUANT_FIRST_CALIBRATION_V1"

@@ -35,14 +35,3 @@ def closure(gate_logits: list[Tensor], budget: float, excess_weight: float) -> T
 
 def openness(gate_logits: list[Tensor]) -> Tensor:
     return torch.stack(gate_logits).detach().sigmoid().mean()
-
-
-def signed_margins(targets: Tensor, signs: Tensor) -> Terms:
-    """`margin`: each target's log-odds against all other tokens. Random signs keep their gradients apart."""
-
-    def terms(logits: Tensor, rows: slice) -> dict[str, Tensor]:
-        wanted = targets[rows, None]
-        others = logits.scatter(1, wanted, -torch.inf).logsumexp(1)
-        return {"margin": ((logits.gather(1, wanted)[:, 0] - others) * signs[rows]).sum()}
-
-    return terms

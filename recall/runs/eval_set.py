@@ -5,9 +5,13 @@ from pathlib import Path
 
 from torch import Tensor
 
-from recall.data.cases import Case, cases_sha256, make_cases
+from recall.tasks.interface import Case
+from recall.tasks.interface import cases_sha256
+from recall.tasks.benchmark import make_cases
 from recall.data.corpus import Corpus
-from recall.data.suites import distance_cases, own_cases, unseen_form_cases
+from recall.tasks.suites import distance_cases
+from recall.tasks.own_cases import own_cases
+from recall.tasks.suites import unseen_form_cases
 from recall.data.tokens import Tokens
 from recall.data.windows import evaluation_windows, tokenize
 from recall.errors import InputError

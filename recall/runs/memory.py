@@ -16,7 +16,7 @@ from recall.models.mamba2.geometry import Geometry
 from recall.models.mamba2.model import Mamba2
 from recall.models.source import Source
 from recall.models.variant import Variant
-from recall.state.calibration import identity_tables
+from recall.state.tables import identity_tables
 from recall.state.formats import FP32, S16
 from recall.state.presets import StatePreset, presets
 

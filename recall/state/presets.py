@@ -8,8 +8,8 @@ from pydantic import NonNegativeInt
 
 from recall.errors import InputError
 from recall.schema import Schema
-from recall.state.allotment import checked_layers
 from recall.state.formats import Rounding, StateFormat, Tiers
+from recall.state.layers import checked_layers
 
 
 class Shares(Schema):

@@ -7,9 +7,10 @@ import pytest
 import yaml
 
 from recall import RecallError
-from recall.data.cases import FORMS, Split, case_ids, is_correct, make_cases
 from recall.data.episodes import UNKNOWN, Style, make_episode, word_fragments
-from recall.data.pairs import OrderSettings, PairOrder, encode_cases
+from recall.data.pairs import OrderSettings, PairOrder
+from recall.tasks.benchmark import FORMS, Split, case_ids, is_correct, make_cases
+from recall.tasks.encoding import encode_cases
 from tests.helpers import ROOT
 
 

@@ -5,8 +5,9 @@ import torch
 import yaml
 
 from recall import RecallError
-from recall.data.cases import FORMS, FreshCases, Split, is_correct, make_cases
-from recall.data.suites import UNSEEN_FORMS, distance_cases, own_cases, unseen_form_cases
+from recall.tasks.benchmark import FORMS, FreshCases, Split, is_correct, make_cases
+from recall.tasks.own_cases import own_cases
+from recall.tasks.suites import UNSEEN_FORMS, distance_cases, unseen_form_cases
 from tests.helpers import ROOT, prose
 
 SPLITS = {

@@ -6,8 +6,9 @@ import torch
 from recall import RecallError
 from recall.data.examples import Examples
 from recall.data.orders import Epochs
-from recall.data.tasks import Pair, ReplaySettings, ReplayStream, encode_pairs, read_pairs, split_pairs
+from recall.data.tasks import ReplaySettings, ReplayStream, read_pairs, split_pairs
 from recall.data.tokens import Tokens
+from recall.tasks.encoding import Pair, encode_pairs
 
 
 @pytest.mark.parametrize(

@@ -12,8 +12,8 @@ from recall.models.export import write_export
 from recall.models.generation import Sampling
 from recall.models.mamba2.loaders import huggingface
 from recall.models.variant import Variant
-from recall.state.calibration import identity_tables
 from recall.state.formats import S16
+from recall.state.tables import identity_tables
 from tests.helpers import GEOMETRY, edit_json, flip_byte, prose, random_adapter, random_ids, random_model
 
 PROMPTS = ["a", prose(1, 1), "ban dor ki", "é <|endoftext|> 漢", prose(2, 9)]

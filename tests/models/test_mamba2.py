@@ -7,9 +7,9 @@ from recall.models.mamba2.geometry import Geometry
 from recall.models.mamba2.loaders import huggingface
 from recall.models.mamba2.model import Mamba2
 from recall.models.variant import Variant
-from recall.state.calibration import identity_tables
 from recall.state.formats import FP32, S16
 from recall.state.presets import resolve
+from recall.state.tables import identity_tables
 from tests.helpers import GEOMETRY, random_adapter, random_ids, random_model, relative_error
 
 ODD = {"d_model": 30, "heads": 6, "head_dim": 10, "state_size": 12, "groups": 3, "conv_width": 3, "bias": True}

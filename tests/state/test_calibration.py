@@ -5,14 +5,15 @@ import pytest
 import torch
 
 from recall import RecallError, StateFormat
+from recall.calibration.allotment import allot, candidates
+from recall.calibration.bases import balanced_basis
+from recall.calibration.sensitivity import Reading, damages, gramians, readout_energies
 from recall.evaluation.drift import measure_drift, summarize_drift
-from recall.evaluation.sensitivity import Reading, damages, gramians, readout_energies
 from recall.kernels.scan import scan
 from recall.models.mamba2.model import Trace
 from recall.models.variant import Variant
-from recall.state.allotment import allot, candidates
-from recall.state.calibration import balanced_basis, checked_tables
 from recall.state.formats import FP32
+from recall.state.tables import checked_tables
 from tests.helpers import random_ids, random_model, relative_error
 from tests.kernels.cases import inputs
 

@@ -5,10 +5,11 @@ import pytest
 import torch
 
 from recall import RecallError, StateFormat
-from recall.state.calibration import checked_tables, identity_tables, magnitude_tables
+from recall.calibration.bases import magnitude_tables
 from recall.state.formats import FP32, S16
 from recall.state.packing import encode, round_half_away
 from recall.state.presets import resolve
+from recall.state.tables import checked_tables, identity_tables
 
 
 def by_the_spec(row, format):

@@ -1,6 +1,5 @@
 """What an audit asks of an adapter's stage besides: the published order and rates, and its calibration."""
 
-from recall.data.cases import case_ids
 from recall.data.pairs import OrderSettings, PairOrder
 from recall.jobs.adapter_stage import stage_schedule
 from recall.jobs.settings import Settings
@@ -11,6 +10,7 @@ from recall.provenance.hashing import file_sha256
 from recall.runs.calibration import CALIBRATION
 from recall.runs.claims import DEPLOYED_RECEIPTS, Claims
 from recall.runs.stage import RECORD, Finished
+from recall.tasks.benchmark import case_ids
 from recall.training.progress import Lineage
 from recall.training.scaling import ScalerSettings
 from recall.training.schedule import Schedule

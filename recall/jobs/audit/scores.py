@@ -4,7 +4,6 @@ from pathlib import Path
 
 import torch
 
-from recall.data.cases import Case, cases_sha256, is_correct
 from recall.evaluation.comparison import BASELINE, results
 from recall.evaluation.evidence import CASES, EXTRA, SCORES, WINDOWS, Evidence, cache_sizes
 from recall.jobs.settings import Settings
@@ -18,6 +17,8 @@ from recall.runs.eval_set import evaluation_cases
 from recall.runs.folder import REPORT
 from recall.runs.memory import Plan
 from recall.state.formats import S16
+from recall.tasks.benchmark import is_correct
+from recall.tasks.interface import Case, cases_sha256
 
 
 def _audit_rows(path: Path, rows: list[Document], cases: list[Case]) -> None:

@@ -20,8 +20,8 @@ from recall.models.mamba2.model import Mamba2, Mixer
 from recall.models.variant import Variant
 from recall.objectives.head import over_head
 from recall.objectives.terms import cross_entropy
-from recall.state.calibration import identity_tables
 from recall.state.formats import FP32, S16, StateFormat
+from recall.state.tables import identity_tables
 
 SHAPES = {
     "mamba2_130m": Geometry(1, d_model=768, heads=24, head_dim=64, state_size=128, groups=1, vocabulary=256),

@@ -9,7 +9,6 @@ from pathlib import Path
 
 import torch
 
-from recall.data.cases import FreshCases
 from recall.data.examples import Example, Examples, Rows
 from recall.data.prompts import each_prompt
 from recall.data.stream import derive_seed
@@ -27,6 +26,7 @@ from recall.runs.folder import Workspace
 from recall.runs.inputs import Study
 from recall.runs.stage import copy_listed
 from recall.state.formats import S16
+from recall.tasks.benchmark import FreshCases
 from recall.training.stop import stop_if
 
 FOLDER = "targets"

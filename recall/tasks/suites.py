@@ -1,14 +1,13 @@
 """Cases beside the benchmark, which neither training nor calibration reads. A case's one group names its suite."""
 
 from dataclasses import replace
-from pathlib import Path
 
-from recall.data.cases import Case, Split, make_cases
-from recall.data.records import read_records
 from recall.data.tokens import Tokens
 from recall.data.windows import evenly_spaced
 from recall.errors import InputError
 from recall.models.tokenizer import Tokenizer
+from recall.tasks.benchmark import Split, make_cases
+from recall.tasks.interface import Case
 
 UNSEEN_FORMS = {
     "json": ('  "{k}": {v},', '{{\n{records}\n}}\n\nOne entry again:\n  "{key}":'),
@@ -17,7 +16,6 @@ UNSEEN_FORMS = {
     "sentence": ("Locker {k} opens with code {v}.", "{records}\n\nWhich code opens locker {key}? It is"),
     "value first": ("{v} is stored under {k}", "{records}\n\nStored under {key} is"),
 }
-MAX_OWN_CASES = 100_000
 
 
 def unseen_form_cases(name: str, split: Split, samples: int) -> list[Case]:
@@ -41,23 +39,3 @@ def distance_cases(
             prompt = "\n\n".join(filter(None, (records, between, question)))
             cases.append(Case(f"{case.id}-d{distance}", prompt, case.answer, groups={"distance": distance}))
     return cases
-
-
-def own_cases(path: Path, tokenizer: Tokenizer, max_new_tokens: int) -> list[Case]:
-    """A `prompt` and an `answer` in each row. An `id` and a `group` are used if they are there."""
-    cases: dict[str, Case] = {}
-    for line, row in read_records(path, ["prompt", "answer"], optional=["id", "group"]):
-        place, prompt, answer = f"{path}, line {line}", row["prompt"].rstrip(" "), row["answer"].strip()
-        label = f"own-{row.get('id', '').strip() or len(cases) + 1}"
-        if not (prompt.strip() and answer):
-            raise InputError(f"{place}: the {'answer' if prompt.strip() else 'prompt'} is empty")
-        if label in cases:
-            raise InputError(f"{place}: the id {label.removeprefix('own-')} is used twice")
-        if (length := len(tokenizer.encode(f" {answer}"))) > max_new_tokens:
-            raise InputError(f"{place}: the answer has {length} tokens; raise evaluation.max_new_tokens to that")
-        if len(cases) == MAX_OWN_CASES:
-            raise InputError(f"{path} has more than the limit of {MAX_OWN_CASES:,} cases")
-        cases[label] = Case(label, prompt, answer, groups={"own": row.get("group", "").strip() or "all"})
-    if not cases:
-        raise InputError(f"{path} holds no cases")
-    return list(cases.values())

@@ -2,15 +2,14 @@
 
 import random
 import re
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from recall.data.stream import derive_seed
 from recall.data.windows import evenly_spaced
-from recall.provenance.hashing import data_sha256
 from recall.schema import Schema
+from recall.tasks.interface import Case
 
 Form = tuple[str, str]  # a record, and the prompt
 
@@ -46,19 +45,6 @@ class Split(Schema):
         if max(self.records) > min(self.keys[1] - self.keys[0], sum(b - a for a, b in self.values)):
             raise ValueError(f"the bands hold fewer than {max(self.records)} keys or values")
         return self
-
-
-@dataclass(frozen=True)
-class Case:
-    id: str
-    prompt: str
-    answer: str
-    removed: bool = False  # a control: the queried record is not in the prompt
-    groups: dict[str, int | str] = field(default_factory=dict, hash=False)  # what recall is broken down by
-
-
-def cases_sha256(cases: Iterable[Case]) -> str:
-    return data_sha256([{key: x for key, x in vars(case).items() if key != "groups"} for case in cases])
 
 
 def _prompt(form: Form, pairs: list[tuple[int, int]], key: int) -> str:

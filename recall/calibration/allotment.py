@@ -2,16 +2,11 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
 
-from recall.errors import InputError
 from recall.state.formats import StateFormat, Tiers
+from recall.state.layers import row_bytes
 
 _SIXTEENTHS = (0, 1, 2, 4, 6, 8, 10, 12, 14, 16)  # of a row: the sizes that a tier is tried at
-
-
-def _bytes(sizes: Tiers) -> int:
-    return StateFormat(*sizes).row_bytes
 
 
 def candidates(format: StateFormat) -> list[Tiers]:
@@ -26,7 +21,7 @@ def allot(errors: Sequence[Mapping[Tiers, float]], format: StateFormat) -> tuple
     budget = len(errors) * format.row_bytes
     best: dict[int, tuple[float, tuple[Tiers, ...]]] = {0: (0.0, ())}  # by bytes spent
     for layer in errors:
-        options, grown = [(sizes, _bytes(sizes), error) for sizes, error in layer.items()], best
+        options, grown = [(sizes, row_bytes(sizes), error) for sizes, error in layer.items()], best
         best = {}
         for spent, (total, chosen) in grown.items():
             for sizes, cost, error in options:
@@ -44,22 +39,5 @@ def _one_byte_more(sizes: Tiers) -> Iterator[Tiers]:
     int8, int4, dropped = sizes
     for more8, more4 in ((1, 0), (0, 2), (0, 1), (2, -2), (1, -1)):
         moved = (int8 + more8, int4 + more4, dropped - more8 - more4)
-        if min(moved) >= 0 and _bytes(moved) == _bytes(sizes) + 1:
+        if min(moved) >= 0 and row_bytes(moved) == row_bytes(sizes) + 1:
             yield moved
-
-
-def checked_layers(layers: Any, format: StateFormat, count: int, source: str) -> tuple[Tiers, ...] | None:
-    if layers is None:
-        return None
-    if not format.tiered:
-        raise InputError(f"{source} shares out the bytes of a tiered state, and this one is dense")
-    if len(layers) != count:
-        raise InputError(f"{source} gives tier sizes for {len(layers)} layers, and the model has {count}")
-    checked = tuple(StateFormat(*sizes).sizes for sizes in layers)
-    for sizes in checked:
-        StateFormat(*sizes).live(sum(format.sizes))
-    if (spent := sum(map(_bytes, checked))) > count * format.row_bytes:
-        raise InputError(
-            f"{source} spends {spent} bytes on a row of all layers, past the {count * format.row_bytes} of {format}"
-        )
-    return checked

@@ -11,12 +11,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from recall.calibration.allotment import candidates
 from recall.kernels.scan import scan
 from recall.models.mamba2.model import Mamba2, Trace
 from recall.models.variant import Variant
-from recall.objectives.head import over_head
-from recall.objectives.terms import signed_margins
-from recall.state.allotment import candidates
+from recall.objectives.head import Terms, over_head
 from recall.state.formats import FP32, S16, Tiers
 
 
@@ -115,3 +114,14 @@ def damages(found: Iterable[Reading], variant: Variant) -> list[dict[Tiers, floa
         return torch.stack([((y - trace.y) * dy).sum(-1).double().square().sum() for y in outputs])
 
     return [dict(zip(options, row, strict=True)) for row in _by_layer((x.layer, each(*x)) for x in found).tolist()]
+
+
+def signed_margins(targets: Tensor, signs: Tensor) -> Terms:
+    """`margin`: each target's log-odds against all other tokens. Random signs keep their gradients apart."""
+
+    def terms(logits: Tensor, rows: slice) -> dict[str, Tensor]:
+        wanted = targets[rows, None]
+        others = logits.scatter(1, wanted, -torch.inf).logsumexp(1)
+        return {"margin": ((logits.gather(1, wanted)[:, 0] - others) * signs[rows]).sum()}
+
+    return terms

@@ -1,0 +1,1 @@
+"""Choosing what fills the tiers: measuring sensitivity, ranking coordinates, bases, and allotting bytes."""

@@ -1,0 +1,27 @@
+"""Tier sizes that differ from layer to layer, and the check that they keep to their format's bytes."""
+
+from typing import Any
+
+from recall.errors import InputError
+from recall.state.formats import StateFormat, Tiers
+
+
+def row_bytes(sizes: Tiers) -> int:
+    return StateFormat(*sizes).row_bytes
+
+
+def checked_layers(layers: Any, format: StateFormat, count: int, source: str) -> tuple[Tiers, ...] | None:
+    if layers is None:
+        return None
+    if not format.tiered:
+        raise InputError(f"{source} shares out the bytes of a tiered state, and this one is dense")
+    if len(layers) != count:
+        raise InputError(f"{source} gives tier sizes for {len(layers)} layers, and the model has {count}")
+    checked = tuple(StateFormat(*sizes).sizes for sizes in layers)
+    for sizes in checked:
+        StateFormat(*sizes).live(sum(format.sizes))
+    if (spent := sum(map(row_bytes, checked))) > count * format.row_bytes:
+        raise InputError(
+            f"{source} spends {spent} bytes on a row of all layers, past the {count * format.row_bytes} of {format}"
+        )
+    return checked
