@@ -9,12 +9,12 @@ from recall.data.corpus import Dataset
 from recall.evaluation.comparison import Statistics
 from recall.jobs.recipe_settings import DrafterSettings, TimedSettings
 from recall.models.mamba2.geometry import Geometry
+from recall.recipes.resurface.settings import Stages, TrainingSettings
 from recall.schema import Schema
 from recall.state.presets import StatePreset
 from recall.tasks.benchmark import Split
 from recall.training.pretrain import PretrainSettings
 from recall.training.replay import FinetuneSettings
-from recall.training.resurface import TrainingSettings
 
 # Paths and prompts, which the command line takes as typed.
 TEXT_KEYS = (
@@ -25,7 +25,6 @@ TEXT_KEYS = (
     *(f"replay_finetune.{name}" for name in ("pairs", "validation", "pairs_sha256")),
     *(f"drafter.{name}" for name in ("model", "prompts", "targets", "start", "plan", "receipts")),
 )
-Factors = tuple[NonNegativeFloat, NonNegativeFloat]  # of the rates, at a stage's first and last update
 
 
 class Tuned(Schema):
@@ -102,21 +101,6 @@ class EvaluationSettings(Schema):
     suite_samples: PositiveInt
     own_cases: str | None
     statistics: Statistics
-
-
-class FirstStage(Schema):
-    updates: PositiveInt
-    factors: Factors
-
-
-class NextStage(FirstStage):
-    later_factors: Factors | None
-
-
-class Stages(Schema):
-    resurface: FirstStage
-    resurface_more: NextStage
-    resurface_best: FirstStage
 
 
 class ParentSettings(Schema):

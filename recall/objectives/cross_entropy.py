@@ -6,7 +6,7 @@ from pydantic import NonNegativeFloat
 from torch import Tensor
 
 from recall.kernels.rowwise import biased
-from recall.objectives.head import Loss, over_head
+from recall.objectives.head import Loss, Terms, over_head
 from recall.schema import Schema, Share
 
 
@@ -61,3 +61,7 @@ def language_loss(
 
     weights = {name if shaped is None else f"{name}_shaped": weight} | ({f"{name}_z": weight * z} if z else {})
     return over_head(hidden, head, terms, weights, chunk, scale, bias)
+
+
+def cross_entropy(name: str, targets: Tensor) -> Terms:
+    return lambda logits, rows: {name: F.cross_entropy(logits, targets[rows], reduction="sum")}

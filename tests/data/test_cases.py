@@ -8,7 +8,8 @@ import yaml
 
 from recall import RecallError
 from recall.data.episodes import UNKNOWN, Style, make_episode, word_fragments
-from recall.data.pairs import OrderSettings, PairOrder
+from recall.recipes.resurface.pairs import PairOrder
+from recall.recipes.resurface.settings import OrderSettings
 from recall.tasks.benchmark import FORMS, Split, case_ids, is_correct, make_cases
 from recall.tasks.encoding import encode_cases
 from tests.helpers import ROOT

@@ -83,7 +83,7 @@ def test_it_deploys_as_it_was_scored(best):
 
 
 def test_a_break_in_the_control_resumes_exactly(best, options, tiny_arguments, tiny, tmp_path):
-    fault = Fault("recall.training.resurface.Student._answer_loss", 9, (SIGTERM,))
+    fault = Fault("recall.recipes.resurface.module.Student._answer_loss", 9, (SIGTERM,))
     assert Process(tiny_arguments(*options, "out=out"), fault).wait()[0] == 128 + SIGTERM
     assert "control/resurface_best: resuming after update 2" in tiny(*options, "out=out", "resume=true").ok().out
     assert_same_result(tmp_path / "out", best)

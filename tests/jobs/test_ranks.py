@@ -9,7 +9,7 @@ from recall.training.checkpoint import Checkpoint, checkpoint_path
 from tests.helpers import assert_same_result, journal, relative_error
 from tests.processes import Fault, Process, run_ranks
 
-LOSS = "recall.training.resurface.Student._answer_loss"
+LOSS = "recall.recipes.resurface.module.Student._answer_loss"
 
 
 @pytest.fixture(scope="module")

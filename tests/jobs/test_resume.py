@@ -69,7 +69,7 @@ def test_a_broken_run_ends_as_an_unbroken_one(unbroken, tiny_arguments, tmp_path
         "save": ("pathlib.Path.replace", 10),
         "evaluation": ("recall.runs.arms.answer_cases", 8),
         "calibration": ("recall.state.packing.State.decode", 3),
-        "smoke run": ("recall.training.resurface.Teacher.forward", 1),
+        "smoke run": ("recall.recipes.resurface.module.Teacher.forward", 1),
         "export": ("recall.models.export.write_manifest", 5),
     }[place]
     status, log = Process(tiny_arguments("out=my run", *OVERFLOWING), Fault(target, call, (number,))).wait()

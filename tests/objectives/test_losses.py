@@ -4,8 +4,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from recall.objectives.cross_entropy import cross_entropy
 from recall.objectives.head import over_head
-from recall.objectives.terms import closure, cross_entropy, distillation
+from recall.recipes.resurface.losses import closure, distillation
 from tests.helpers import relative_error
 
 

@@ -11,9 +11,9 @@ from recall.data.windows import tokenize, training_windows
 from recall.models.adapter import Adapter
 from recall.models.export import read_export
 from recall.models.variant import Variant
+from recall.recipes.resurface import module as resurface
 from recall.state.formats import S16
 from recall.tasks.benchmark import Split, make_cases
-from recall.training import resurface
 from recall.training.checkpoint import Checkpoint, checkpoint_path
 from tests.helpers import journal, relative_error, report
 

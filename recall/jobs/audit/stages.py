@@ -6,13 +6,13 @@ from recall.callbacks.final_state import require_cast_equals_export
 from recall.callbacks.journal import JOURNAL
 from recall.errors import ProofError
 from recall.evaluation.comparison import CONTROL
-from recall.jobs.audit.adapter import adapter_claims, audit_adapter_export
 from recall.jobs.settings import Settings
 from recall.models.export import ADAPTER
 from recall.provenance.binding import flatten, require_receipts
 from recall.provenance.compare import require_part, require_same
 from recall.provenance.documents import Document, read_rows
 from recall.provenance.hashing import data_sha256
+from recall.recipes.resurface.audit import adapter_claims, audit_adapter_export
 from recall.runs.claims import Claims, bound_claims
 from recall.runs.stage import PARENT, RECORD, Finished
 from recall.state.formats import S16

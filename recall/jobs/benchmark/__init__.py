@@ -9,13 +9,13 @@ import psutil
 import torch
 
 from recall.display import say
-from recall.jobs.adapter_stage import AdapterProtocol
 from recall.jobs.benchmark import layers, peers, scans
 from recall.jobs.benchmark.race import Race, run_race, timings_table
 from recall.jobs.benchmark.update import measure_updates, update_table
 from recall.models.base import compute_dtype
 from recall.provenance.binding import flatten, receipt
 from recall.provenance.documents import Document
+from recall.recipes.resurface.stages import AdapterProtocol
 from recall.runs.context import Session
 from recall.runs.folder import Workspace, open_workspace
 from recall.runs.inputs import Study

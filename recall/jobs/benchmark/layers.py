@@ -18,8 +18,8 @@ from recall.models.mamba2.geometry import Geometry
 from recall.models.mamba2.initialization import fresh_model
 from recall.models.mamba2.model import Mamba2, Mixer
 from recall.models.variant import Variant
+from recall.objectives.cross_entropy import cross_entropy
 from recall.objectives.head import over_head
-from recall.objectives.terms import cross_entropy
 from recall.state.formats import FP32, S16, StateFormat
 from recall.state.tables import identity_tables
 

@@ -10,18 +10,18 @@ from typing import Any
 import torch
 
 from recall.display import say
-from recall.jobs.adapter_stage import AdapterProtocol
 from recall.jobs.benchmark.layers import random_model
 from recall.models.base import compute_dtype
 from recall.models.export import write_export
 from recall.provenance.documents import Document
+from recall.recipes.resurface.module import Teacher
+from recall.recipes.resurface.stages import AdapterProtocol
 from recall.reports.tables import Table
 from recall.runs.folder import Workspace
 from recall.runs.memory import GIB, Plan, available_bytes
 from recall.runs.stage import stage_hooks
 from recall.training.fit import fit
 from recall.training.module import Hook, Recipe, Row
-from recall.training.resurface import Teacher
 
 _WARM_UP = 3
 

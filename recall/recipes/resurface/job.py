@@ -6,9 +6,9 @@ from typing import Any
 
 from recall.display import say
 from recall.evaluation.comparison import CONTROL
-from recall.jobs.adapter_stage import NEXT, AdapterProtocol
-from recall.jobs.parent import Parent
 from recall.provenance.binding import describe, flatten
+from recall.recipes.resurface.parent import Parent
+from recall.recipes.resurface.stages import NEXT, AdapterProtocol
 from recall.runs.arms import report_arms
 from recall.runs.calibration import CALIBRATION, Calibration
 from recall.runs.context import Session

@@ -5,54 +5,22 @@ from dataclasses import replace
 
 import torch
 from lightning import LightningModule
-from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor
 
 from recall.data.examples import Example
-from recall.data.pairs import OrderSettings, Pair, PairStream
 from recall.models.adapter import Adapter
 from recall.models.base import Base
 from recall.models.mamba2.model import Output
 from recall.models.variant import Variant
+from recall.objectives.cross_entropy import cross_entropy
 from recall.objectives.head import Loss, Terms, over_head
-from recall.objectives.terms import closure, cross_entropy, distillation, openness
-from recall.schema import Beta, Schema
+from recall.recipes.resurface.losses import closure, distillation, openness
+from recall.recipes.resurface.pairs import Pair, PairStream
+from recall.recipes.resurface.settings import TrainingSettings
 from recall.state.formats import S16
 from recall.training.module import Recipe
 from recall.training.ranks import Team
-from recall.training.scaling import ScalerSettings
 from recall.training.stage import Stage
-
-
-class Objective(Schema):
-    answer_ce: NonNegativeFloat
-    prose_ce: NonNegativeFloat
-    kl: NonNegativeFloat
-    closure: NonNegativeFloat
-    gate_budget: NonNegativeFloat
-    gate_excess: NonNegativeFloat
-
-
-class AdamSettings(Schema):
-    rate: PositiveFloat
-    router_rate: PositiveFloat
-    betas: tuple[Beta, Beta]
-    eps: PositiveFloat
-    weight_decay: NonNegativeFloat
-    clip: PositiveFloat
-
-
-class TrainingSettings(Schema):
-    objective: Objective
-    optimizer: AdamSettings
-    rate_multiplier: PositiveFloat | None
-    scaler: ScalerSettings
-    order: OrderSettings
-    router_bias: float
-    logit_chunk: PositiveInt
-    recompute: bool | None
-    teacher_cache_mib: NonNegativeInt
-    probe_tokens: PositiveInt
 
 
 class Teacher(LightningModule):

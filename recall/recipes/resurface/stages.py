@@ -11,12 +11,14 @@ from recall.callbacks.finite_masters import FiniteMasters
 from recall.callbacks.frozen_base import FrozenBase
 from recall.callbacks.provenance import Provenance
 from recall.data.examples import Example
-from recall.data.pairs import PairOrder, PairStream
 from recall.evaluation.comparison import CONTROL
 from recall.jobs.settings import Settings
 from recall.models.export import ADAPTER, MANIFEST, open_export, read_export, write_export
 from recall.provenance.binding import Binding, flatten, under
 from recall.provenance.hashing import data_sha256, file_sha256, tensors_sha256
+from recall.recipes.resurface.module import Student, Teacher
+from recall.recipes.resurface.pairs import PairOrder, PairStream
+from recall.recipes.resurface.settings import TrainingSettings
 from recall.runs.context import Session
 from recall.runs.inputs import Study, windows_binding
 from recall.runs.memory import Plan
@@ -26,7 +28,6 @@ from recall.tasks.benchmark import FreshCases, make_cases
 from recall.tasks.encoding import encode_cases
 from recall.training.module import Hook
 from recall.training.progress import Lineage
-from recall.training.resurface import Student, Teacher, TrainingSettings
 from recall.training.schedule import Schedule
 from recall.training.stage import Stage
 

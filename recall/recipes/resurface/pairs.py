@@ -5,23 +5,14 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from pydantic import Field, NonNegativeInt, PositiveInt
 from torch import Tensor
 
 from recall.data.examples import Example
 from recall.data.stream import permutation
-from recall.schema import Schema
+from recall.recipes.resurface.settings import OrderSettings
 from recall.tasks.benchmark import fresh_id
 
 _permutation = lru_cache(maxsize=8)(permutation)
-
-
-class OrderSettings(Schema):
-    case_seed: NonNegativeInt  # of the first pass over the cases; each further pass takes the next
-    prose_seed: NonNegativeInt
-    segment: int = Field(ge=2)
-    pairs: PositiveInt  # for each rank and update
-    fresh: bool | None = None  # a new case for every pair, in place of passes over the split
 
 
 class Entry(NamedTuple):

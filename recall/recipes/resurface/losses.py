@@ -1,4 +1,4 @@
-"""Loss terms. Those over logits return sums; `over_head` makes them means."""
+"""The adapter's loss terms on prose: distillation from the teacher, and the closure of its routers."""
 
 import torch
 import torch.nn.functional as F
@@ -6,10 +6,6 @@ from torch import Tensor
 
 from recall.kernels.rowwise import biased
 from recall.objectives.head import Terms
-
-
-def cross_entropy(name: str, targets: Tensor) -> Terms:
-    return lambda logits, rows: {name: F.cross_entropy(logits, targets[rows], reduction="sum")}
 
 
 def distillation(targets: Tensor, teacher_hidden: Tensor, head: Tensor, bias: Tensor | None = None) -> Terms:

@@ -1,12 +1,13 @@
 """What an audit asks of an adapter's stage besides: the published order and rates, and its calibration."""
 
-from recall.data.pairs import OrderSettings, PairOrder
-from recall.jobs.adapter_stage import stage_schedule
 from recall.jobs.settings import Settings
 from recall.models.export import MANIFEST, open_export
 from recall.provenance.binding import flatten, group
 from recall.provenance.compare import require_part, require_same
 from recall.provenance.hashing import file_sha256
+from recall.recipes.resurface.pairs import PairOrder
+from recall.recipes.resurface.settings import OrderSettings
+from recall.recipes.resurface.stages import stage_schedule
 from recall.runs.calibration import CALIBRATION
 from recall.runs.claims import DEPLOYED_RECEIPTS, Claims
 from recall.runs.stage import RECORD, Finished

@@ -1,0 +1,1 @@
+"""Distilling a speculative drafter from stored teacher targets."""

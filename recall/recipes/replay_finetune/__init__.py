@@ -1,0 +1,1 @@
+"""Teaching a task to all weights without forgetting the language."""

@@ -1,0 +1,1 @@
+"""Training a parent on until a deadline."""
