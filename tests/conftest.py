@@ -11,12 +11,12 @@ import torch
 
 from recall import cli
 from recall.callbacks.journal import Journal
-from recall.data.vocabulary import train_tokenizer
-from recall.jobs import timed_continue
 from recall.models.base import load_base
 from recall.models.mamba2.loaders import huggingface
 from recall.models.source import Source
 from recall.models.tokenizer import JsonTokenizer
+from recall.recipes.pretrain.vocabulary import train_tokenizer
+from recall.recipes.timed_continue import job as timed_continue
 from tests.helpers import GEOMETRY, TINY, TINY_PRETRAIN, prose, random_model
 from tests.processes import Process
 

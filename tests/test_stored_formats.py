@@ -8,12 +8,12 @@ import torch
 import recall
 from recall.data.corpus import read_corpus
 from recall.data.examples import Examples
-from recall.data.targets import Targets
 from recall.data.windows import tokenize
 from recall.evaluation.likelihood import Score, batches, score_rows
 from recall.models.gpt.model import read_gpt
 from recall.models.language import EXACT
 from recall.provenance.documents import VERSIONS, read_rows
+from recall.recipes.drafter.targets import Targets
 from recall.runs.validation import validation_windows
 from recall.training.checkpoint import Checkpoint, saved_checkpoints
 from tests.helpers import ROOT, report

@@ -7,14 +7,15 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 
 from recall.data.corpus import Dataset
 from recall.evaluation.comparison import Statistics
-from recall.jobs.recipe_settings import DrafterSettings, TimedSettings
 from recall.models.mamba2.geometry import Geometry
+from recall.recipes.drafter.settings import DrafterSettings
+from recall.recipes.pretrain.settings import PretrainSettings
+from recall.recipes.replay_finetune.settings import FinetuneSettings
 from recall.recipes.resurface.settings import Stages, TrainingSettings
+from recall.recipes.timed_continue.settings import TimedSettings
 from recall.schema import Schema
 from recall.state.presets import StatePreset
 from recall.tasks.benchmark import Split
-from recall.training.pretrain import PretrainSettings
-from recall.training.replay import FinetuneSettings
 
 # Paths and prompts, which the command line takes as typed.
 TEXT_KEYS = (

@@ -1,1 +1,1 @@
-"""The jobs that train. A folder holds its job, LightningModule, settings, and the data and losses that it alone needs."""
+"""The jobs that train. Each folder holds a job, its LightningModule and settings, and what it alone needs."""

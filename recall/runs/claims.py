@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from recall.data.orders import parse_order
+from recall.data.orders import Order
 from recall.runs.stage import Finished
 from recall.models.export import MANIFEST
 from recall.provenance.binding import group
@@ -26,7 +26,7 @@ class Claims:
     receipts: tuple[str, ...]  # beside those of every stage
 
 
-def bound_claims(stage: Finished) -> Claims:
+def bound_claims(stage: Finished, order: Callable[..., Order]) -> Claims:
     """Of any stage that `Stage.bound` made."""
     binding = stage.record["binding"]
     scaler = group(binding, "rule.scaler")
@@ -35,7 +35,7 @@ def bound_claims(stage: Finished) -> Claims:
         stage.record["rates"],
         ScalerSettings(**scaler) if scaler else None,
         bool(binding["rule.skips"]),
-        parse_order(group(binding, "order")).describe,
+        order(**group(binding, "order")).describe,
         Lineage(**stage.record["lineage"]).totals_after,
         DEPLOYED_RECEIPTS if stage.export / MANIFEST in stage.files else (),
     )

@@ -1,8 +1,7 @@
 """What the jobs that train a whole language model share: tokens to train on, and validation as it goes."""
 
+
 import math
-from collections.abc import Callable
-from copy import deepcopy
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -22,9 +21,8 @@ from recall.jobs.settings import Settings
 from recall.models.language import LanguageModel
 from recall.models.tokenizer import Tokenizer
 from recall.provenance.binding import Binding
-from recall.training.whole_model import LanguageRecipe
-from recall.training.pretrain import ValidationSettings
 from recall.training.module import Hook
+from recall.training.whole_model import LanguageRecipe
 
 WEIGHT_COPIES = 5  # as loaded, the masters, their gradients and two moments
 _SPANS = 8  # of the validation text, evenly spaced
@@ -68,26 +66,8 @@ def score(recipe: LanguageRecipe[Any], examples: list[Example], model: LanguageM
     return Score.of(recipe.team.deal(work, list(batches(examples))))
 
 
-def averaged(recipe: LanguageRecipe[Any]) -> LanguageModel:
-    model = deepcopy(recipe.model)
-    model.load_state_dict(recipe.averages)
-    return model
 
 
-def validator(tokens: Tokens | None, s: ValidationSettings) -> Callable[[LanguageRecipe[Any]], dict[str, float]]:
-    """Measures before the first update, after the last, and every so often."""
-    strides = {"validation_loss": s.window} | ({"sliding_loss": s.stride} if s.stride else {})
-    windows = {
-        name: validation_windows(tokens, s.tokens, s.window, x) for name, x in strides.items() if tokens is not None
-    }
 
-    def measure(recipe: LanguageRecipe[Any]) -> dict[str, float]:
-        done = recipe.progress.updates
-        if done not in (0, recipe.stop_at) and (s.every is None or done % s.every):
-            return {}
-        models = {"": recipe.model} | ({"ema_": averaged(recipe)} if recipe.averages else {})
-        return {
-            kind + name: score(recipe, x, model).loss for kind, model in models.items() for name, x in windows.items()
-        }
 
-    return measure
+

@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from recall import RecallError
-from recall.data.episodes import UNKNOWN, Style, make_episode, word_fragments
+from recall.recipes.pretrain.episodes import UNKNOWN, Style, make_episode, word_fragments
 from recall.recipes.resurface.pairs import PairOrder
 from recall.recipes.resurface.settings import OrderSettings
 from recall.tasks.benchmark import FORMS, Split, case_ids, is_correct, make_cases

@@ -12,9 +12,9 @@ from recall.data import corpus as corpus_module
 from recall.data import text_files, windows
 from recall.data.corpus import Dataset, read_corpus
 from recall.data.text import Text, sliced, split_lines, stripped
-from recall.data.vocabulary import train_tokenizer
 from recall.models.tokenizer import JsonTokenizer
 from recall.provenance.hashing import data_sha256, text_sha256
+from recall.recipes.pretrain.vocabulary import train_tokenizer
 from tests.helpers import prose
 
 

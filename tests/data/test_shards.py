@@ -7,8 +7,9 @@ import pytest
 from recall import RecallError
 from recall.data import shards
 from recall.data.examples import Examples
-from recall.data.orders import Epochs, Passes, parse_order
-from recall.data.targets import read_plan
+from recall.data.orders import Epochs, parse_order
+from recall.recipes.drafter.targets import read_plan
+from recall.recipes.timed_continue.windows import Passes
 from tests.helpers import write_shard
 
 

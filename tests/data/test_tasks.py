@@ -6,8 +6,8 @@ import torch
 from recall import RecallError
 from recall.data.examples import Examples
 from recall.data.orders import Epochs
-from recall.data.tasks import ReplaySettings, ReplayStream, read_pairs, split_pairs
 from recall.data.tokens import Tokens
+from recall.recipes.replay_finetune.pairs import ReplaySettings, ReplayStream, read_pairs, split_pairs
 from recall.tasks.encoding import Pair, encode_pairs
 
 

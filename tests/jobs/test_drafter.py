@@ -5,8 +5,6 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import recall
-from recall.data.vocabulary import train_tokenizer
-from recall.jobs.drafter import admission
 from recall.models import speculation
 from recall.models.generation import Sampling, generate_ids
 from recall.models.lora import Confidence
@@ -14,9 +12,11 @@ from recall.models.mamba2.loaders import huggingface
 from recall.models.tokenizer import JsonTokenizer
 from recall.models.variant import Variant
 from recall.provenance.documents import read_rows
+from recall.recipes.drafter import admission
+from recall.recipes.drafter import module as drafting
+from recall.recipes.pretrain.vocabulary import train_tokenizer
 from recall.runs import context as session
 from recall.state.formats import S16, StateFormat
-from recall.training import drafting
 from tests.helpers import GEOMETRY, TINY_DRAFTER, journal, prose, random_ids, random_model, record, report, reseal
 
 

@@ -8,8 +8,8 @@ import torch.nn.functional as F
 import recall
 from recall.data.corpus import read_corpus
 from recall.data.windows import tokenize
-from recall.evaluation.retention import Plateau, Retention, best_epochs, counters
 from recall.models import base as bases
+from recall.recipes.replay_finetune.retention import Plateau, Retention, best_epochs, counters
 from recall.runs import inputs as study
 from recall.runs.validation import validation_windows
 from tests.helpers import TINY_REPLAY, journal, record, relative_error, report, weights

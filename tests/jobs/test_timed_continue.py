@@ -5,8 +5,8 @@ import pytest
 
 import recall
 from recall.provenance.documents import read_rows, write_rows
+from recall.recipes.pretrain.module import Pretraining
 from recall.training.checkpoint import Checkpoint, checkpoint_path
-from recall.training.pretrain import Pretraining
 from tests.helpers import TINY_PRETRAIN, TINY_TIMED, flip_byte, journal, record, report, reseal
 
 NAME = "timed_continue"

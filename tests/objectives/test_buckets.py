@@ -2,9 +2,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from recall.data.targets import Taught
-from recall.objectives.buckets import bucket_losses, pick_labels
 from recall.objectives.cross_entropy import Shaping, language_loss
+from recall.recipes.drafter.losses import bucket_losses, pick_labels
+from recall.recipes.drafter.targets import Taught
 from tests.helpers import relative_error
 
 

@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 
-from recall.training.muon import Muon, orthogonalize
+from recall.recipes.pretrain.muon import Muon, orthogonalize
 from recall.training.scaling import ScalerState, transition
 from recall.training.schedule import Schedule
 from tests.helpers import relative_error

@@ -6,15 +6,11 @@ from pathlib import Path
 
 import torch
 
-from recall.callbacks.deadline import Deadline
 from recall.callbacks.measuring import Measuring
 from recall.callbacks.progress_file import ProgressFile
-from recall.data.mixture import WindowStream
-from recall.data.orders import Passes
 from recall.data.shards import read_windows
 from recall.display import say
 from recall.errors import InputError
-from recall.jobs import pretrain
 from recall.jobs.settings import Settings
 from recall.models.base import load_base
 from recall.models.gpt.model import GPT_MANIFEST, read_gpt
@@ -25,14 +21,19 @@ from recall.models.weight_files import WEIGHTS
 from recall.provenance.binding import Binding, flatten, group
 from recall.provenance.documents import Document
 from recall.provenance.hashing import data_sha256, require_pin
+from recall.recipes.pretrain import job as pretrain
+from recall.recipes.pretrain.module import Pretraining
+from recall.recipes.pretrain.settings import PretrainSettings
+from recall.recipes.pretrain.validation import validator
+from recall.recipes.timed_continue.deadline import Deadline
+from recall.recipes.timed_continue.windows import Passes, WindowStream
 from recall.reports.tables import figures_table
 from recall.runs.context import Session
 from recall.runs.earlier import overlaid
 from recall.runs.folder import finished_report, open_workspace
 from recall.runs.inputs import open_base, open_corpus
 from recall.runs.stage import PARENT, Finished, Rebuild, Training, run_stage
-from recall.runs.validation import WEIGHT_COPIES, Prose, overflow_rule, validator
-from recall.training.pretrain import Pretraining, PretrainSettings
+from recall.runs.validation import WEIGHT_COPIES, Prose, overflow_rule
 from recall.training.schedule import Schedule
 from recall.training.stage import Stage
 

@@ -3,53 +3,16 @@
 from collections.abc import Iterator
 
 import torch
-from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from recall.data.examples import Rows
-from recall.data.tasks import Portion, ReplaySettings, ReplayStream
-from recall.evaluation.retention import Plateau, Retention
 from recall.models.language import LanguageModel
 from recall.models.variant import Variant
 from recall.objectives.head import Loss
-from recall.schema import Beta, Schema, Share
+from recall.recipes.replay_finetune.pairs import Portion, ReplayStream
+from recall.recipes.replay_finetune.settings import FinetuneSettings
 from recall.training.ranks import Team
 from recall.training.stage import Stage
-from recall.training.whole_model import Compute, LanguageRecipe, Precision
-
-
-class Subset(Schema):
-    every: PositiveInt | None  # updates
-    pairs: PositiveInt
-
-
-class FinetuneSettings(Schema):
-    pairs: str | None
-    validation: str | None
-    pairs_sha256: str | None
-    cases: PositiveInt
-    max_tokens: PositiveInt
-    epochs: PositiveInt
-    batch: PositiveInt
-    microbatch: PositiveInt
-    pool: PositiveInt
-    language: ReplaySettings
-    language_tokens: PositiveInt
-    rate: PositiveFloat
-    betas: tuple[Beta, Beta]
-    weight_decay: NonNegativeFloat
-    warmup: NonNegativeInt
-    floor: Share
-    clip: PositiveFloat
-    precision: Precision
-    subset: Subset
-    plateau: Plateau
-    retention: Retention
-
-    @model_validator(mode="after")
-    def _nothing_is_ignored(self) -> "FinetuneSettings":
-        if self.pairs is None and (self.validation is not None or self.pairs_sha256 is not None):
-            raise ValueError("validation and pairs_sha256 need pairs")
-        return self
+from recall.training.whole_model import Compute, LanguageRecipe
 
 
 class Finetuning(LanguageRecipe[dict[str, Portion]]):

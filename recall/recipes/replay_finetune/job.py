@@ -5,17 +5,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from recall.callbacks.measuring import Measuring
-from recall.callbacks.patience import Patience, epoch_folder
 from recall.callbacks.progress_file import ProgressFile
 from recall.data.examples import Example, Examples
 from recall.data.orders import Epochs
-from recall.data.tasks import ReplayStream, split_pairs
 from recall.data.windows import evenly_spaced
 from recall.display import say, show_table
 from recall.errors import InputError
 from recall.evaluation.comparison import QUANTIZED
 from recall.evaluation.likelihood import characters
-from recall.evaluation.retention import best_epochs, counters, reason_to_stop
 from recall.jobs.settings import Settings
 from recall.models.base import describe, load_base, open_vocabulary
 from recall.models.export import MANIFEST, open_export, read_export, write_export
@@ -26,6 +23,10 @@ from recall.models.weight_files import WEIGHTS
 from recall.provenance.binding import Binding, flatten
 from recall.provenance.documents import Document
 from recall.provenance.hashing import file_sha256, joint_sha256, require_pin
+from recall.recipes.replay_finetune.module import Finetuning
+from recall.recipes.replay_finetune.pairs import ReplayStream, split_pairs
+from recall.recipes.replay_finetune.patience import Patience, epoch_folder
+from recall.recipes.replay_finetune.retention import best_epochs, counters, reason_to_stop
 from recall.reports.tables import Table, figures_table
 from recall.runs.arms import report_arms
 from recall.runs.calibration import CALIBRATION, Calibration
@@ -37,7 +38,6 @@ from recall.runs.stage import EXPORT, KEPT, Finished, Rebuild, Training, run_sta
 from recall.runs.validation import WEIGHT_COPIES, Prose, overflow_rule, score, validation_windows
 from recall.tasks.benchmark import make_cases
 from recall.tasks.encoding import case_pairs, encode_pairs
-from recall.training.replay import Finetuning
 from recall.training.schedule import Schedule
 from recall.training.stage import Stage
 from recall.training.whole_model import Compute

@@ -7,10 +7,8 @@ from pathlib import Path
 import torch
 
 from recall.data.examples import Example, Rows
-from recall.data.targets import PER_FILE, Targets, Taught, part_path
 from recall.data.windows import evenly_spaced
 from recall.errors import InputError, ProofError
-from recall.jobs.drafter.teaching import TEACHER
 from recall.jobs.settings import Settings
 from recall.models.base import Base
 from recall.models.generation import Sampling, decode
@@ -19,10 +17,12 @@ from recall.models.tensors import read_safetensors
 from recall.models.variant import Variant
 from recall.provenance.binding import Binding, describe, differences, flatten, require_receipts, under
 from recall.provenance.documents import Document
+from recall.recipes.drafter.module import drafted
+from recall.recipes.drafter.targets import PER_FILE, Targets, Taught, part_path
+from recall.recipes.drafter.teaching import TEACHER
 from recall.runs.context import Session
 from recall.runs.earlier import overlaid
 from recall.runs.folder import finished_report
-from recall.training.drafting import drafted
 
 CHECKS = ("parity", "data", "pilot")
 _PARITY_BLOCKS, _SAMPLED_PROMPTS = 50, 8

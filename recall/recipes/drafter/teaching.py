@@ -12,7 +12,6 @@ import torch
 from recall.data.examples import Example, Examples, Rows
 from recall.data.prompts import each_prompt
 from recall.data.stream import derive_seed
-from recall.data.targets import PER_FILE, TARGETS, Lesson, Taught, open_targets, part_path, write_part, write_targets
 from recall.data.windows import evenly_spaced, training_windows
 from recall.errors import InputError
 from recall.jobs.settings import Settings
@@ -21,6 +20,16 @@ from recall.models.generation import Sampling, decode
 from recall.models.variant import Variant
 from recall.provenance.binding import Binding, flatten
 from recall.provenance.hashing import data_sha256
+from recall.recipes.drafter.targets import (
+    PER_FILE,
+    TARGETS,
+    Lesson,
+    Taught,
+    open_targets,
+    part_path,
+    write_part,
+    write_targets,
+)
 from recall.runs.calibration import MAX_PROMPT_TOKENS
 from recall.runs.folder import Workspace
 from recall.runs.inputs import Study

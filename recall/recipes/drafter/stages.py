@@ -15,10 +15,8 @@ from recall.callbacks.finite_masters import FiniteMasters
 from recall.callbacks.frozen_base import FrozenBase
 from recall.callbacks.measuring import Measuring
 from recall.callbacks.provenance import Provenance
-from recall.data.orders import Epochs, Planned
-from recall.data.targets import TARGETS, Targets, TargetStream, open_targets, read_plan
+from recall.data.orders import Epochs
 from recall.errors import InputError
-from recall.jobs.drafter.teaching import FOLDER, Teaching
 from recall.jobs.settings import ModelSettings
 from recall.models.export import CONFIDENCE, LORA, MANIFEST, read_export, write_export
 from recall.models.lora import Confidence, Lora
@@ -26,13 +24,15 @@ from recall.models.speculation import require_same_tokenizer
 from recall.models.variant import Variant
 from recall.provenance.binding import Binding, flatten
 from recall.provenance.hashing import file_sha256, tensors_sha256
+from recall.recipes.drafter.module import Distilling, Rating
+from recall.recipes.drafter.targets import TARGETS, Planned, Targets, TargetStream, open_targets, read_plan
+from recall.recipes.drafter.teaching import FOLDER, Teaching
 from recall.runs.calibration import CALIBRATION, Calibration
 from recall.runs.context import Session
 from recall.runs.inputs import Study, open_base
 from recall.runs.memory import Plan
 from recall.runs.stage import Finished, Training
 from recall.runs.validation import overflow_rule
-from recall.training.drafting import Distilling, Rating
 from recall.training.module import Hook
 from recall.training.progress import Lineage
 from recall.training.schedule import Schedule

@@ -7,8 +7,8 @@ from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveIn
 from torch import nn
 from torch.optim import Optimizer
 
+from recall.recipes.pretrain.muon import Muon
 from recall.schema import Beta, Schema
-from recall.training.muon import Muon
 
 QKV = "qkv"
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from safetensors import safe_open
@@ -12,12 +12,13 @@ from safetensors.torch import save
 from torch import Tensor
 
 from recall.data.examples import Example, Examples, Rows
-from recall.data.orders import Epochs, Planned
+from recall.data.orders import Epochs
 from recall.data.text_files import read_lines
 from recall.errors import InputError
 from recall.provenance.binding import Binding, describe, differences
 from recall.provenance.documents import Document, read_manifest, write_manifest
 from recall.provenance.durable import write_bytes
+from recall.schema import Schema
 
 TARGETS = "targets.json"
 TOP, PER_FILE = 20, 256  # tokens kept for each position; prompts in a file
@@ -87,6 +88,23 @@ class Targets:
         prompts = [self.prompts[number].tokens for number in numbers]
         whole = [Example(torch.cat([x, drawn]), len(x)) for x, drawn in zip(prompts, taught.sampled, strict=True)]
         return Rows.of(whole), taught
+
+
+class Planned(Schema):
+    """The user's own batches, the same in every epoch."""
+
+    kind: Literal["planned"] = "planned"
+    batches: list[list[int]]
+
+    @property
+    def per_epoch(self) -> int:
+        return len(self.batches)
+
+    def examples(self, index: int) -> list[int]:
+        return self.batches[index % self.per_epoch]
+
+    def describe(self, index: int) -> dict[str, Any]:
+        return {"epoch": index // self.per_epoch + 1, "examples": self.examples(index)}
 
 
 class Lesson(NamedTuple):

@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from recall.data.targets import ABSENT, Taught
 from recall.kernels.rowwise import biased
+from recall.recipes.drafter.targets import ABSENT, Taught
 
 Divergence = Literal["kl", "tv", "ace"]
 _NOTHING = -1e30  # a logit that adds nothing to a sum, and unlike -inf leaves every gradient finite

@@ -2,17 +2,16 @@
 
 import random
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from pydantic import Field, NonNegativeInt, PositiveInt
 
-from recall.data.episodes import Episode, Style, make_episode
 from recall.data.examples import Example, Rows
-from recall.data.orders import Curriculum, Passes
 from recall.data.stream import derive_seed
 from recall.data.tokens import Tokens
 from recall.models.tokenizer import JsonTokenizer
+from recall.recipes.pretrain.episodes import Episode, Style, make_episode
 from recall.schema import Schema
 
 PROSE, ANSWER = "prose_ce", "answer_ce"
@@ -29,7 +28,30 @@ class MixtureSettings(Schema):
     style: Style
 
 
-def _prose(tokens: Tokens, starts: list[int], length: int) -> Rows:
+class Curriculum(Schema):
+    """Lookup episodes that grow over the first `ramp` share of the updates."""
+
+    kind: Literal["curriculum"] = "curriculum"
+    seed: int
+    updates: int
+    first_records: int
+    last_records: int
+    ramp: float
+
+    def grown(self, index: int) -> float:
+        """Slow at first: matching keys has to be learnt on easy episodes."""
+        return min(index / (self.ramp * self.updates), 1) ** 2
+
+    def records(self, index: int) -> int:
+        """Between a third of the present limit and all of it; the same on every rank."""
+        most = round(self.first_records + (self.last_records - self.first_records) * self.grown(index))
+        return random.Random(derive_seed(self.seed, "records", index)).randint((most + 2) // 3, most)
+
+    def describe(self, index: int) -> dict[str, Any]:
+        return {"records": self.records(index)}
+
+
+def prose_rows(tokens: Tokens, starts: list[int], length: int) -> Rows:
     return Rows.of([Example(tokens[start : start + length], 1) for start in starts])
 
 
@@ -53,7 +75,7 @@ class MixtureStream:
     def _microbatch(self, index: int, place: int) -> Microbatch:
         s, rng = self.settings, random.Random(derive_seed(self.order.seed, index, place))
         starts = [rng.randrange(len(self.prose) - s.prose_tokens) for _ in range(s.prose_rows)]
-        batch = {PROSE: _prose(self.prose, starts, s.prose_tokens + 1)}
+        batch = {PROSE: prose_rows(self.prose, starts, s.prose_tokens + 1)}
         if s.episode_tokens:
             style = s.style.model_copy(update={"absent": s.style.absent * self.order.grown(index)})
             batch[ANSWER] = self._episodes(rng, self.order.records(index), style)
@@ -74,22 +96,3 @@ class MixtureStream:
         encoding = self.tokenizer.backend.encode(episode.text, add_special_tokens=False)
         scored = {place for span in episode.answers for place in range(*span)}
         return Rows(torch.tensor(encoding.ids), torch.tensor([start in scored for start, _ in encoding.offsets]))
-
-
-@dataclass(frozen=True)
-class WindowStream:
-    """Disjoint windows of `length` tokens, `microbatch` at a time."""
-
-    order: Passes
-    ranks: int
-    microbatch: int
-    prose: Tokens
-    length: int
-
-    def describe(self, index: int) -> dict[str, Any]:
-        return self.order.describe(index)
-
-    def batch(self, index: int, rank: int) -> list[Microbatch]:
-        starts = [window * self.length for window in self.order.windows(index)[rank :: self.ranks]]
-        parts = (starts[first : first + self.microbatch] for first in range(0, len(starts), self.microbatch))
-        return [{PROSE: _prose(self.prose, part, self.length)} for part in parts]

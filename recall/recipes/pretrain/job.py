@@ -12,18 +12,14 @@ from torch import nn
 
 from recall.callbacks.averaging import Averaging
 from recall.callbacks.measuring import Measuring
-from recall.data.episodes import word_fragments
-from recall.data.mixture import MixtureStream
-from recall.data.orders import Curriculum
 from recall.data.shards import read_shards
-from recall.data.vocabulary import train_tokenizer
 from recall.data.windows import pieces
 from recall.display import say
 from recall.errors import InputError
 from recall.jobs.settings import Settings
 from recall.models.base import find_tokenizer, load_base
 from recall.models.gpt.model import Gpt
-from recall.models.language import LanguageModel, NextButOne, write_model
+from recall.models.language import LanguageModel, write_model
 from recall.models.mamba2.initialization import fresh_model
 from recall.models.mamba2.model import Mamba2
 from recall.models.source import Source
@@ -33,6 +29,15 @@ from recall.models.weight_files import WEIGHTS
 from recall.provenance.binding import Binding, flatten
 from recall.provenance.documents import Document
 from recall.provenance.hashing import file_sha256, require_pin
+from recall.recipes.pretrain.episodes import word_fragments
+from recall.recipes.pretrain.mixture import Curriculum, MixtureStream
+from recall.recipes.pretrain.module import Pretraining
+from recall.recipes.pretrain.muon import Muon
+from recall.recipes.pretrain.next_but_one import NextButOne
+from recall.recipes.pretrain.optimizers import QKV
+from recall.recipes.pretrain.settings import PretrainSettings
+from recall.recipes.pretrain.validation import averaged, validator
+from recall.recipes.pretrain.vocabulary import train_tokenizer
 from recall.reports.tables import figures_table
 from recall.runs.arms import report_arms
 from recall.runs.context import Session
@@ -41,12 +46,9 @@ from recall.runs.folder import open_workspace
 from recall.runs.inputs import open_corpus
 from recall.runs.memory import require_room
 from recall.runs.stage import KEPT, Finished, Rebuild, Training, run_stage
-from recall.runs.validation import Prose, averaged, overflow_rule, score, validator
+from recall.runs.validation import Prose, overflow_rule, score
 from recall.tasks.encoding import case_pairs, encode_pairs
 from recall.training.module import Hook
-from recall.training.muon import Muon
-from recall.training.optimizers import QKV
-from recall.training.pretrain import Pretraining, PretrainSettings
 from recall.training.stage import Stage
 
 NAME = "pretrain"

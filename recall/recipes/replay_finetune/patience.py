@@ -4,8 +4,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from recall.evaluation.retention import Plateau, Retention, best_epochs, reason_to_stop
 from recall.provenance.durable import write_link
+from recall.recipes.replay_finetune.retention import Plateau, Retention, best_epochs, reason_to_stop
 from recall.training.module import Hook, Recipe, Row
 
 

@@ -3,39 +3,21 @@
 from collections.abc import Iterator
 
 import torch
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
 from recall.data.examples import Rows
-from recall.data.targets import Lesson, TargetStream
 from recall.errors import NumericalError
 from recall.models.base import Base
 from recall.models.language import hidden_states
 from recall.models.mamba2.model import Output
 from recall.models.variant import Variant
-from recall.objectives.buckets import Divergence, bucket_losses, pick_labels
 from recall.objectives.head import Loss
-from recall.schema import Schema
+from recall.recipes.drafter.losses import bucket_losses, pick_labels
+from recall.recipes.drafter.settings import DraftingSettings
+from recall.recipes.drafter.targets import Lesson, TargetStream
 from recall.training.module import Recipe
 from recall.training.ranks import Team
 from recall.training.stage import Stage
-
-
-class DraftingSettings(Schema):
-    """What a formal run inherits from its pilot."""
-
-    rank: PositiveInt
-    loss: Divergence
-    positions: list[NonNegativeFloat] = Field(min_length=1)  # the weight of each token of a block
-    fallback: NonNegativeFloat
-    rate: PositiveFloat
-    confidence_rate: PositiveFloat
-    weight_decay: NonNegativeFloat
-    warmup: NonNegativeInt
-    clip: PositiveFloat
-    batch: PositiveInt
-    pool: PositiveInt
-    vocabulary_chunk: PositiveInt
 
 
 def drafted(base: Base, variant: Variant, rows: Rows, recompute: bool = False) -> Tensor:

@@ -3,12 +3,7 @@
 from functools import partial
 from pathlib import Path
 
-from recall.data.targets import Targets, open_targets
 from recall.display import say
-from recall.evaluation.acceptance import AFTER, BEFORE, GATED, acceptance, require_same_text
-from recall.jobs.drafter import admission
-from recall.jobs.drafter.stages import DISTIL, RATE, START, Drafting
-from recall.jobs.drafter.teaching import FOLDER, TEACHER
 from recall.jobs.settings import Settings
 from recall.models.export import MANIFEST, open_export, read_export
 from recall.models.generation import Sampling, generate_ids
@@ -16,6 +11,11 @@ from recall.models.speculation import speculate
 from recall.models.variant import Variant
 from recall.provenance.binding import receipt
 from recall.provenance.documents import Document, read_rows, write_rows
+from recall.recipes.drafter import admission
+from recall.recipes.drafter.acceptance import AFTER, BEFORE, GATED, acceptance, require_same_text
+from recall.recipes.drafter.stages import DISTIL, RATE, START, Drafting
+from recall.recipes.drafter.targets import Targets, open_targets
+from recall.recipes.drafter.teaching import FOLDER, TEACHER
 from recall.reports.tables import figures_table
 from recall.runs.context import Session
 from recall.runs.folder import Workspace, open_workspace

@@ -1,0 +1,52 @@
+"""Training a language model on an exact state: from scratch, or on from a parent."""
+
+from collections.abc import Iterator
+
+from torch import Tensor
+
+from recall.data.stream import Stream
+from recall.models.language import LanguageModel
+from recall.models.tensors import AUXILIARY
+from recall.objectives.head import Loss
+from recall.recipes.pretrain.mixture import PROSE, Microbatch
+from recall.recipes.pretrain.optimizers import language_optimizers
+from recall.recipes.pretrain.settings import PretrainSettings
+from recall.training.ranks import Team
+from recall.training.stage import Stage
+from recall.training.whole_model import Compute, LanguageRecipe
+
+
+class Pretraining(LanguageRecipe[list[Microbatch]]):
+    def __init__(
+        self, stage: Stage, stream: Stream[list[Microbatch]], model: LanguageModel, s: PretrainSettings, team: Team
+    ) -> None:
+        if model.head_bias is not None:
+            model.head_bias.requires_grad_(s.loss.unigram_bias == "trained")
+        optimizers = language_optimizers(model, s.muon if s.optimizer == "muon" else None, s.adam)
+        compute = Compute(precision=s.precision, logit_chunk=s.logit_chunk, compile=s.compile)
+        super().__init__(stage, stream, model, optimizers, team, compute)
+        self.settings = s
+
+    def losses(self, batch: list[Microbatch]) -> Iterator[Loss]:
+        options, done = self.settings.loss, self.progress.updates / self.stage.schedule.updates
+        shaping = options.shaping if options.shaping.enabled and done >= options.shaping.start else None
+        ahead = options.next_but_one.weight * max(1 - done / options.next_but_one.until, 0)
+        for name, rows in (part for microbatch in batch for part in microbatch.items()):
+            hidden, following, scored = self.read(rows)
+            weight = getattr(self.settings.weights, name)
+            loss = self.cross_entropy(name, weight, hidden[scored], following[scored], options.z, shaping)
+            if ahead and name == PROSE:
+                extra = self._next_but_one(weight * ahead, hidden, following)
+                loss = loss._replace(total=loss.total + extra.total, terms=loss.terms | extra.terms)
+            yield loss._replace(tokens=scored.numel()).shared_by(len(batch))
+
+    def _next_but_one(self, weight: float, hidden: Tensor, following: Tensor) -> Loss:
+        """On one chunk of the row, another at each update."""
+        starts = range(0, following.shape[1] - 1, chunk := self.settings.loss.next_but_one.chunk)
+        start = starts[self.progress.updates % len(starts)]
+        stop = min(start + chunk, following.shape[1] - 1)
+        with self.autocast():
+            ahead = self.model.get_submodule(AUXILIARY)(self.model, hidden[:, start:stop], following[:, start:stop])
+        return self.cross_entropy(
+            "next_but_one", weight, ahead.flatten(0, 1), following[:, 1:][:, start:stop].flatten()
+        )

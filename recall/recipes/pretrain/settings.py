@@ -1,0 +1,87 @@
+"""The `pretrain` group of the configuration."""
+
+from typing import Literal
+
+import torch
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
+
+from recall.models.gpt.model import GptShape
+from recall.models.mamba2.geometry import Geometry
+from recall.models.mamba2.initialization import Start
+from recall.objectives.cross_entropy import Shaping
+from recall.recipes.pretrain.mixture import MixtureSettings
+from recall.recipes.pretrain.optimizers import AdamSettings, MuonSettings
+from recall.recipes.pretrain.validation import ValidationSettings
+from recall.schema import Schema
+from recall.training.schedule import Schedule
+from recall.training.whole_model import Precision
+
+
+class Weights(Schema):
+    prose_ce: NonNegativeFloat
+    answer_ce: NonNegativeFloat
+
+
+class NextButOneSettings(Schema):
+    weight: NonNegativeFloat  # at the start, against the prose's own; 0 builds no block
+    chunk: PositiveInt
+    until: float = Field(gt=0, le=1)
+
+
+class LossOptions(Schema):
+    z: NonNegativeFloat
+    unigram_bias: Literal["fixed", "trained"] | None
+    shaping: Shaping
+    next_but_one: NextButOneSettings
+
+
+class SourceSettings(Schema):
+    train: str | None
+    validation: str | None
+    train_only: bool
+    manifest: str | None
+    corpus_sha256: str | None
+    manifest_sha256: str | None
+
+    @model_validator(mode="after")
+    def _nothing_is_ignored(self) -> "SourceSettings":
+        if self.train is None and self.validation is not None:
+            raise ValueError("validation shards need train shards")
+        if self.train is not None and self.validation is None and not self.train_only:
+            raise ValueError("train shards need validation shards, or train_only=true")
+        if self.manifest is None and self.manifest_sha256 is not None:
+            raise ValueError("manifest_sha256 needs a manifest")
+        return self
+
+
+class PretrainSettings(Schema):
+    geometry: Geometry
+    gpt: GptShape | None
+    start: Start
+    data: SourceSettings
+    mixture: MixtureSettings
+    weights: Weights
+    loss: LossOptions
+    schedule: Schedule
+    optimizer: Literal["muon", "adamw"]
+    muon: MuonSettings  # for the projections
+    adam: AdamSettings  # for the rest
+    clip: PositiveFloat
+    accumulate: PositiveInt
+    precision: Precision
+    compile: str | None
+    logit_chunk: PositiveInt
+    validation: ValidationSettings
+
+    @model_validator(mode="after")
+    def _options_apply(self) -> "PretrainSettings":
+        about_qkv = self.muon.split_qkv is not None or bool(self.muon.diagnose)
+        if about_qkv and self.gpt is None:
+            raise ValueError("muon.split_qkv and muon.diagnose are about Q, K and V, so they need a GPT")
+        if self.optimizer != "muon" and (about_qkv or self.muon.hand_over is not None):
+            raise ValueError("muon's options need optimizer=muon")
+        if self.compile is not None and self.compile not in torch.compiler.list_backends(()):
+            raise ValueError(f"pretrain.compile={self.compile} is not a back end of torch.compile, such as inductor")
+        if self.loss.next_but_one.weight and self.mixture.prose_tokens < 2:
+            raise ValueError("next_but_one needs rows of at least two targets")
+        return self

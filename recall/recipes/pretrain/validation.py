@@ -1,0 +1,53 @@
+"""The validation loss of pretraining, on disjoint and sliding windows and for the average of the weights."""
+
+from collections.abc import Callable
+from copy import deepcopy
+from typing import Any
+
+from pydantic import PositiveInt, model_validator
+
+from recall.data.tokens import Tokens
+from recall.models.language import LanguageModel
+from recall.runs.validation import score, validation_windows
+from recall.schema import Beta, Schema, Share
+from recall.training.whole_model import LanguageRecipe
+
+
+class ValidationSettings(Schema):
+    every: PositiveInt | None
+    tokens: PositiveInt
+    window: PositiveInt
+    stride: PositiveInt | None
+    ema: Beta | None
+    ema_start: Share
+
+    @model_validator(mode="after")
+    def _no_target_is_missed(self) -> "ValidationSettings":
+        if (self.stride or 0) > self.window:
+            raise ValueError("a stride longer than the window would miss targets")
+        return self
+
+
+def averaged(recipe: LanguageRecipe[Any]) -> LanguageModel:
+    model = deepcopy(recipe.model)
+    model.load_state_dict(recipe.averages)
+    return model
+
+
+def validator(tokens: Tokens | None, s: ValidationSettings) -> Callable[[LanguageRecipe[Any]], dict[str, float]]:
+    """Measures before the first update, after the last, and every so often."""
+    strides = {"validation_loss": s.window} | ({"sliding_loss": s.stride} if s.stride else {})
+    windows = {
+        name: validation_windows(tokens, s.tokens, s.window, x) for name, x in strides.items() if tokens is not None
+    }
+
+    def measure(recipe: LanguageRecipe[Any]) -> dict[str, float]:
+        done = recipe.progress.updates
+        if done not in (0, recipe.stop_at) and (s.every is None or done % s.every):
+            return {}
+        models = {"": recipe.model} | ({"ema_": averaged(recipe)} if recipe.averages else {})
+        return {
+            kind + name: score(recipe, x, model).loss for kind, model in models.items() for name, x in windows.items()
+        }
+
+    return measure

@@ -1,0 +1,43 @@
+"""The `replay_finetune` group of the configuration."""
+
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+
+from recall.recipes.replay_finetune.pairs import ReplaySettings
+from recall.recipes.replay_finetune.retention import Plateau, Retention
+from recall.schema import Beta, Schema, Share
+from recall.training.whole_model import Precision
+
+
+class Subset(Schema):
+    every: PositiveInt | None  # updates
+    pairs: PositiveInt
+
+
+class FinetuneSettings(Schema):
+    pairs: str | None
+    validation: str | None
+    pairs_sha256: str | None
+    cases: PositiveInt
+    max_tokens: PositiveInt
+    epochs: PositiveInt
+    batch: PositiveInt
+    microbatch: PositiveInt
+    pool: PositiveInt
+    language: ReplaySettings
+    language_tokens: PositiveInt
+    rate: PositiveFloat
+    betas: tuple[Beta, Beta]
+    weight_decay: NonNegativeFloat
+    warmup: NonNegativeInt
+    floor: Share
+    clip: PositiveFloat
+    precision: Precision
+    subset: Subset
+    plateau: Plateau
+    retention: Retention
+
+    @model_validator(mode="after")
+    def _nothing_is_ignored(self) -> "FinetuneSettings":
+        if self.pairs is None and (self.validation is not None or self.pairs_sha256 is not None):
+            raise ValueError("validation and pairs_sha256 need pairs")
+        return self
