@@ -3,12 +3,12 @@
 from typing import Any
 
 from recall.provenance.binding import require_receipts
-from recall.training.module import Hook, Recipe
+from recall.training.module import Hook, TrainingModule
 
 
 class Admission(Hook):
     def __init__(self, *required: str) -> None:
         self.required = required
 
-    def start(self, recipe: Recipe[Any]) -> None:
-        require_receipts(recipe.receipts, self.required, recipe.stage.binding, recipe.stage.name)
+    def start(self, module: TrainingModule[Any]) -> None:
+        require_receipts(module.receipts, self.required, module.spec.binding, module.spec.name)

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from recall.training.module import Hook, Recipe
+from recall.training.module import Hook, TrainingModule
 
 
 class Averaging(Hook):
@@ -14,10 +14,10 @@ class Averaging(Hook):
         self.decay, self.first_update = decay, first_update
 
     @torch.no_grad()
-    def after_update(self, recipe: Recipe[Any]) -> None:
-        if recipe.progress.updates >= self.first_update:
-            for name, master in recipe.masters.items():
-                if name in recipe.averages:
-                    recipe.averages[name].lerp_(master, 1 - self.decay)
+    def after_update(self, module: TrainingModule[Any]) -> None:
+        if module.progress.updates >= self.first_update:
+            for name, master in module.masters.items():
+                if name in module.averages:
+                    module.averages[name].lerp_(master, 1 - self.decay)
                 else:
-                    recipe.averages[name] = master.clone()
+                    module.averages[name] = master.clone()

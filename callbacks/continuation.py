@@ -6,18 +6,18 @@ from typing import Any
 from recall.callbacks.final_state import require_cast_equals_export
 from recall.errors import ProofError
 from recall.training.checkpoint import Checkpoint
-from recall.training.module import Hook, Recipe
+from recall.training.module import Hook, TrainingModule
 
 
 class Continuation(Hook):
     def __init__(self, checkpoint: Path, exported: Path) -> None:
         self.checkpoint, self.exported = checkpoint, exported
 
-    def start(self, recipe: Recipe[Any]) -> None:
-        if recipe.progress.attempts:  # resumed past the start; the receipt came with the checkpoint
+    def start(self, module: TrainingModule[Any]) -> None:
+        if module.progress.attempts:  # resumed past the start; the receipt came with the checkpoint
             return
-        live = Checkpoint.of(recipe)
+        live = Checkpoint.of(module)
         if name := live.difference(Checkpoint.read(self.checkpoint).without_averages()):
             raise ProofError(f"continuation: {name} differs from the parent's {self.checkpoint}")
         require_cast_equals_export("continuation", live, self.exported)
-        recipe.attest("continuation", tensors=len(live.tensors), scaler=live.record["scaler"])
+        module.attest("continuation", tensors=len(live.tensors), scaler=live.record["scaler"])

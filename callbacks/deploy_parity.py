@@ -11,7 +11,7 @@ from recall.models.base import Base
 from recall.models.deployed import Model
 from recall.models.export import read_export
 from recall.provenance.hashing import tensors_sha256
-from recall.training.module import Hook, Recipe
+from recall.training.module import Hook, TrainingModule
 
 
 def _sha256(logits: Tensor) -> str:
@@ -28,10 +28,10 @@ class DeployParity(Hook):
     def __init__(self, base: Base, probe: list[int], before: Path, after: Path, required: str | None = None) -> None:
         self.base, self.probe, self.before, self.after, self.required = base, probe, before, after, required
 
-    def _measure(self, recipe: Recipe[Any], export: Path) -> dict[str, Any]:
-        ids = torch.tensor([self.probe], device=recipe.team.device)
+    def _measure(self, module: TrainingModule[Any], export: Path) -> dict[str, Any]:
+        ids = torch.tensor([self.probe], device=module.ranks.device)
         prompt_end = len(self.probe) // 2  # so that an exact prompt is checked on both sides of its end
-        trained = self.base.model.logits(recipe(ids, prompt_end).hidden).detach()
+        trained = self.base.model.logits(module(ids, prompt_end).hidden).detach()
         deployed = Model(self.base, read_export(export, self.base))
         whole, stepped = (deployed.new_cache(1, prompt_end=prompt_end) for _ in range(2))
         size, expected = whole.nbytes, _sha256(trained)
@@ -50,19 +50,19 @@ class DeployParity(Hook):
             "cache_bytes": size,
         }
 
-    def start(self, recipe: Recipe[Any]) -> None:
-        if recipe.progress.attempts:  # resumed past the start; the receipt came with the checkpoint
+    def start(self, module: TrainingModule[Any]) -> None:
+        if module.progress.attempts:  # resumed past the start; the receipt came with the checkpoint
             return
-        found = self._measure(recipe, self.before)
+        found = self._measure(module, self.before)
         if self.required not in (None, found["logits_sha256"]):
             raise ProofError(
                 "deploy parity: the numerical code has changed since the parent, and no longer "
                 "reproduces the parent's probe output; continue with the release that trained it"
             )
-        recipe.attest("parity_start", **found)
+        module.attest("parity_start", **found)
 
-    def end(self, recipe: Recipe[Any]) -> None:
-        found, size = self._measure(recipe, self.after), recipe.receipts["parity_start"]["cache_bytes"]
+    def end(self, module: TrainingModule[Any]) -> None:
+        found, size = self._measure(module, self.after), module.receipts["parity_start"]["cache_bytes"]
         if found["cache_bytes"] != size:
             raise ProofError(f"deploy parity: the cache was {size} bytes and is now {found['cache_bytes']}")
-        recipe.attest("parity_end", **found)
+        module.attest("parity_end", **found)

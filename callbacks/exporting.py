@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
-from recall.training.module import Hook, Recipe
+from recall.training.module import Hook, TrainingModule
 
 
 class Exporting(Hook):
     def __init__(self, write: Callable[[], None]) -> None:
         self.write = write
 
-    def end(self, recipe: Recipe[Any]) -> None:
-        recipe.team.lead(self.write)
+    def end(self, module: TrainingModule[Any]) -> None:
+        module.ranks.on_rank0(self.write)

@@ -6,7 +6,7 @@ from typing import Any
 from recall.errors import ProofError
 from recall.models.tensors import exported_part, read_safetensors
 from recall.training.checkpoint import Checkpoint, checkpoint_path, first_difference
-from recall.training.module import Hook, Recipe
+from recall.training.module import Hook, TrainingModule
 
 
 def require_cast_equals_export(check: str, checkpoint: Checkpoint, exported: Path) -> None:
@@ -22,9 +22,9 @@ class FinalState(Hook):
     def __init__(self, folder: Path, exported: Path) -> None:
         self.folder, self.exported = folder, exported
 
-    def end(self, recipe: Recipe[Any]) -> None:
-        live, path = Checkpoint.of(recipe), checkpoint_path(self.folder, recipe.progress.updates)
+    def end(self, module: TrainingModule[Any]) -> None:
+        live, path = Checkpoint.of(module), checkpoint_path(self.folder, module.progress.updates)
         if name := live.difference(Checkpoint.read(path), "progress", "notes", "totals", "binding", "lineage"):
             raise ProofError(f"final state: {name} in {path} is not what the run holds")
         require_cast_equals_export("final state", live, self.exported)
-        recipe.attest("final_state", tensors=len(live.tensors))
+        module.attest("final_state", tensors=len(live.tensors))

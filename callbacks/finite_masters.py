@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from recall.errors import ProofError
-from recall.training.module import Hook, Recipe, Row
+from recall.training.module import Hook, Row, TrainingModule
 
 
 class FiniteMasters(Hook):
@@ -13,11 +13,11 @@ class FiniteMasters(Hook):
         self.dtype = dtype
 
     @torch.no_grad()
-    def on_attempt(self, recipe: Recipe[Any], row: Row) -> None:
-        extremes = torch.stack([end for x in recipe.masters.values() for end in x.aminmax()])
+    def on_attempt(self, module: TrainingModule[Any], row: Row) -> None:
+        extremes = torch.stack([end for x in module.masters.values() for end in x.aminmax()])
         if not extremes.to(self.dtype).isfinite().all():
-            name = next(name for name, x in recipe.masters.items() if not x.to(self.dtype).isfinite().all())
+            name = next(name for name, x in module.masters.items() if not x.to(self.dtype).isfinite().all())
             raise ProofError(f"masters: after attempt {row['attempt']}, {name} is not finite as {self.dtype}")
 
-    def end(self, recipe: Recipe[Any]) -> None:
-        recipe.attest("finite_masters", attempts=recipe.progress.attempts)
+    def end(self, module: TrainingModule[Any]) -> None:
+        module.attest("finite_masters", attempts=module.progress.attempts)

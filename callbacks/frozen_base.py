@@ -8,7 +8,7 @@ from torch import Tensor
 from recall.errors import ProofError
 from recall.provenance.binding import differences
 from recall.provenance.hashing import data_sha256, tensors_sha256
-from recall.training.module import Hook, Recipe, Row
+from recall.training.module import Hook, Row, TrainingModule
 
 
 class FrozenBase(Hook):
@@ -29,14 +29,14 @@ class FrozenBase(Hook):
     def _hashes(self) -> dict[str, str]:
         return {name: tensors_sha256({name: tensor}) for name, tensor in self.tensors().items()}
 
-    def start(self, recipe: Recipe[Any]) -> None:
+    def start(self, module: TrainingModule[Any]) -> None:
         self.marks, self.hashes = self._marks(), self._hashes()
 
-    def on_attempt(self, recipe: Recipe[Any], row: Row) -> None:
+    def on_attempt(self, module: TrainingModule[Any], row: Row) -> None:
         if changed := differences(self.marks, self._marks()):
             raise ProofError(f"frozen base: {min(changed)} was written to in attempt {row['attempt']}")
 
-    def end(self, recipe: Recipe[Any]) -> None:
+    def end(self, module: TrainingModule[Any]) -> None:
         if changed := differences(self.hashes, self._hashes()):
             raise ProofError(f"frozen base: the content of {min(changed)} has changed")
-        recipe.attest("frozen_base", tensors=len(self.hashes), sha256=data_sha256(self.hashes))
+        module.attest("frozen_base", tensors=len(self.hashes), sha256=data_sha256(self.hashes))

@@ -8,7 +8,7 @@ from typing import Any
 from recall.errors import ProofError
 from recall.provenance.documents import read_rows, write_rows
 from recall.provenance.durable import writing
-from recall.training.module import Hook, Recipe, Row
+from recall.training.module import Hook, Row, TrainingModule
 
 JOURNAL = "attempts.jsonl"
 
@@ -17,15 +17,15 @@ class Journal(Hook):
     def __init__(self, folder: Path) -> None:
         self.path = folder / JOURNAL
 
-    def start(self, recipe: Recipe[Any]) -> None:
+    def start(self, module: TrainingModule[Any]) -> None:
         """Rows past the checkpoint, a torn one among them, go: those attempts are about to be made again."""
-        kept = recipe.progress.attempts
+        kept = module.progress.attempts
         rows = read_rows(self.path, kept) if kept else []
         if len(rows) < kept:
             raise ProofError(f"{self.path} has {len(rows)} rows, but the checkpoint has made {kept} attempts")
         write_rows(self.path, rows)
 
-    def on_attempt(self, recipe: Recipe[Any], row: Row) -> None:
+    def on_attempt(self, module: TrainingModule[Any], row: Row) -> None:
         with writing(self.path), self.path.open("ab") as file:
             file.write(json.dumps(row, allow_nan=False).encode() + b"\n")
 

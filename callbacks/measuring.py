@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from recall.training.module import Hook, Recipe
+from recall.training.module import Hook, TrainingModule
 
 
 class Measuring(Hook):
@@ -14,11 +14,11 @@ class Measuring(Hook):
     def __init__(self, measure: Callable[[Any], dict[str, float]]) -> None:
         self.measure = measure
 
-    def start(self, recipe: Recipe[Any]) -> None:
-        if not recipe.progress.attempts:
-            self.after_update(recipe)
+    def start(self, module: TrainingModule[Any]) -> None:
+        if not module.progress.attempts:
+            self.after_update(module)
 
     @torch.no_grad()
-    def after_update(self, recipe: Recipe[Any]) -> None:
-        if measured := self.measure(recipe):
-            recipe.note(measured)
+    def after_update(self, module: TrainingModule[Any]) -> None:
+        if measured := self.measure(module):
+            module.note(measured)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from recall.provenance.durable import write_bytes
-from recall.training.module import Hook, Recipe
+from recall.training.module import Hook, TrainingModule
 
 PROGRESS = "progress.json"
 _SECONDS = 5.0
@@ -16,18 +16,18 @@ class ProgressFile(Hook):
     def __init__(self, folder: Path) -> None:
         self.path = folder / PROGRESS
 
-    def start(self, recipe: Recipe[Any]) -> None:
-        self.began, self.first, self.written = time.monotonic(), recipe.progress.updates, -float("inf")
+    def start(self, module: TrainingModule[Any]) -> None:
+        self.began, self.first, self.written = time.monotonic(), module.progress.updates, -float("inf")
 
-    def settled(self, recipe: Recipe[Any]) -> None:
-        now, done = time.monotonic(), recipe.progress.updates
-        if recipe.team.leads and (now - self.written >= _SECONDS or done == recipe.stop_at):
+    def settled(self, module: TrainingModule[Any]) -> None:
+        now, done = time.monotonic(), module.progress.updates
+        if module.ranks.is_rank0 and (now - self.written >= _SECONDS or done == module.stop_at):
             status = {
                 "updates": done,
-                "of": recipe.stop_at,
-                "eta_seconds": round((now - self.began) / (done - self.first) * (recipe.stop_at - done), 1),
-                "ended": recipe.notes.ended,
-                "measurements": recipe.notes.measurements,
+                "of": module.stop_at,
+                "eta_seconds": round((now - self.began) / (done - self.first) * (module.stop_at - done), 1),
+                "ended": module.notes.ended,
+                "measurements": module.notes.measurements,
             }
             write_bytes(self.path, (json.dumps(status, indent=1) + "\n").encode())
             self.written = now

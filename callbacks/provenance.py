@@ -7,7 +7,7 @@ from typing import Any
 from recall.errors import ProofError
 from recall.provenance.binding import Binding, describe, differences
 from recall.provenance.hashing import file_sha256
-from recall.training.module import Hook, Recipe
+from recall.training.module import Hook, TrainingModule
 
 
 class Provenance(Hook):
@@ -16,17 +16,17 @@ class Provenance(Hook):
     def __init__(self, files: dict[Path, str], measure: Callable[[], Binding]) -> None:
         self.files, self.measure = files, measure
 
-    def _check(self, recipe: Recipe[Any]) -> None:
+    def _check(self, module: TrainingModule[Any]) -> None:
         for path, expected in self.files.items():
             if file_sha256(path) != expected:
                 raise ProofError(f"provenance: {path} has changed since the run read it")
         now = self.measure()
-        if changes := differences({key: recipe.stage.binding.get(key) for key in now}, now):
+        if changes := differences({key: module.spec.binding.get(key) for key in now}, now):
             raise ProofError(f"provenance: {describe(changes)}")
 
-    def start(self, recipe: Recipe[Any]) -> None:
-        self._check(recipe)
+    def start(self, module: TrainingModule[Any]) -> None:
+        self._check(module)
 
-    def end(self, recipe: Recipe[Any]) -> None:
-        self._check(recipe)
-        recipe.attest("provenance", files=len(self.files))
+    def end(self, module: TrainingModule[Any]) -> None:
+        self._check(module)
+        module.attest("provenance", files=len(self.files))

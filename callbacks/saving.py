@@ -6,28 +6,28 @@ from pathlib import Path
 from typing import Any
 
 from recall.training.checkpoint import Checkpoint, checkpoint_path
-from recall.training.module import Hook, Recipe
+from recall.training.module import Hook, TrainingModule
 
 
 class Saving(Hook):
     def __init__(self, folder: Path, every: int, seconds: float, clock: Callable[[], float] = time.monotonic) -> None:
         self.folder, self.every, self.seconds, self.clock = folder, every, seconds, clock
 
-    def start(self, recipe: Recipe[Any]) -> None:
-        self.saved_at, self.saved_update = self.clock(), recipe.progress.updates
+    def start(self, module: TrainingModule[Any]) -> None:
+        self.saved_at, self.saved_update = self.clock(), module.progress.updates
 
-    def settled(self, recipe: Recipe[Any]) -> None:
-        updates, due, recipe.save_due = recipe.progress.updates, recipe.save_due, False
-        late = recipe.team.largest(recipe.team.leads and self.clock() - self.saved_at >= self.seconds)
-        if due or late or updates % self.every == 0 or updates == recipe.stop_at:
-            self.save(recipe)
+    def settled(self, module: TrainingModule[Any]) -> None:
+        updates, due, module.save_due = module.progress.updates, module.save_due, False
+        late = module.ranks.largest(module.ranks.is_rank0 and self.clock() - self.saved_at >= self.seconds)
+        if due or late or updates % self.every == 0 or updates == module.stop_at:
+            self.save(module)
 
-    def save(self, recipe: Recipe[Any]) -> None:
+    def save(self, module: TrainingModule[Any]) -> None:
         def write() -> None:
-            for hook in recipe.hooks:
+            for hook in module.hooks:
                 hook.before_save()
-            Checkpoint.of(recipe).write(checkpoint_path(self.folder, recipe.progress.updates))
+            Checkpoint.of(module).write(checkpoint_path(self.folder, module.progress.updates))
 
-        if recipe.progress.updates != self.saved_update:
-            recipe.team.lead(write)
-            self.start(recipe)
+        if module.progress.updates != self.saved_update:
+            module.ranks.on_rank0(write)
+            self.start(module)

@@ -12,7 +12,7 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 
 from recall.provenance.documents import read_rows
 from recall.provenance.durable import make_folder, writing
-from recall.training.module import Hook, Recipe, Row
+from recall.training.module import Hook, Row, TrainingModule
 
 
 def scalars(row: Row) -> dict[str, float]:
@@ -38,8 +38,8 @@ class Scalars(Hook):
         self.root, self.journal, self.every = folder, journal, every
         self.opened = ExitStack()
 
-    def start(self, recipe: Recipe[Any]) -> None:
-        place = self.root / recipe.stage.name  # a control's stages are a TensorBoard run of their own
+    def start(self, module: TrainingModule[Any]) -> None:
+        place = self.root / module.spec.name  # a control's stages are a TensorBoard run of their own
         self.folder = place.parent
         make_folder(self.folder)
         with writing(self.folder):
@@ -49,24 +49,24 @@ class Scalars(Hook):
             self.file = self.opened.enter_context(path.open("wb", buffering=0))
         self._write(file_version="brain.Event:2")
         # Tells a TensorBoard that is already watching to forget this stage's earlier steps.
-        self._write(step=recipe.stage.lineage.updates + 1, session_log=SessionLog(status=SessionLog.START))
+        self._write(step=module.spec.lineage.updates + 1, session_log=SessionLog(status=SessionLog.START))
         for row in read_rows(self.journal):
-            self.on_attempt(recipe, row)
-        for row in recipe.notes.measurements:
-            self.on_measurement(recipe, row)
+            self.on_attempt(module, row)
+        for row in module.notes.measurements:
+            self.on_measurement(module, row)
 
     def _write(self, **fields: Any) -> None:
         with writing(self.folder):
             RecordWriter(self.file).write(Event(wall_time=time.time(), **fields).SerializeToString())
 
-    def on_attempt(self, recipe: Recipe[Any], row: Row) -> None:
-        step = recipe.stage.lineage.updates + row["update"] + 1
+    def on_attempt(self, module: TrainingModule[Any], row: Row) -> None:
+        step = module.spec.lineage.updates + row["update"] + 1
         if row["grad_norm"] is not None and step % self.every == 0:
             self._write_scalars(step, scalars(row))
 
-    def on_measurement(self, recipe: Recipe[Any], row: Row) -> None:
-        measured = {f"{recipe.stage.name}/{name}": value for name, value in row.items() if name != "update"}
-        self._write_scalars(recipe.stage.lineage.updates + row["update"], measured)
+    def on_measurement(self, module: TrainingModule[Any], row: Row) -> None:
+        measured = {f"{module.spec.name}/{name}": value for name, value in row.items() if name != "update"}
+        self._write_scalars(module.spec.lineage.updates + row["update"], measured)
 
     def _write_scalars(self, step: int, values: dict[str, float]) -> None:
         self._write(step=step, summary=Summary(value=[Summary.Value(tag=k, simple_value=x) for k, x in values.items()]))

@@ -3,7 +3,7 @@
 from typing import Any
 
 from recall.errors import ProofError
-from recall.training.module import Hook, Recipe, Row
+from recall.training.module import Hook, Row, TrainingModule
 from recall.training.scaling import transition
 
 
@@ -11,18 +11,18 @@ class ScalerTransition(Hook):
     def __init__(self, growth_interval: int) -> None:
         self.growth_interval = growth_interval
 
-    def start(self, recipe: Recipe[Any]) -> None:
-        self.expected = recipe.scaler_state
+    def start(self, module: TrainingModule[Any]) -> None:
+        self.expected = module.scaler_state
 
-    def on_attempt(self, recipe: Recipe[Any], row: Row) -> None:
+    def on_attempt(self, module: TrainingModule[Any], row: Row) -> None:
         if row["losses"]:
             self.expected = transition(self.expected, row["overflow"], self.growth_interval)
-        if recipe.scaler_state != self.expected:
+        if module.scaler_state != self.expected:
             raise ProofError(
-                f"scaler: after attempt {row['attempt']} it is at {tuple(recipe.scaler_state)}, "
+                f"scaler: after attempt {row['attempt']} it is at {tuple(module.scaler_state)}, "
                 f"where the rule gives {tuple(self.expected)}"
             )
 
-    def end(self, recipe: Recipe[Any]) -> None:
-        progress = recipe.progress
-        recipe.attest("scaler", attempts=progress.attempts, overflows=progress.retries + progress.skipped)
+    def end(self, module: TrainingModule[Any]) -> None:
+        progress = module.progress
+        module.attest("scaler", attempts=progress.attempts, overflows=progress.retries + progress.skipped)

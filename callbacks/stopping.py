@@ -4,7 +4,7 @@ from typing import Any
 
 from recall.callbacks.saving import Saving
 from recall.errors import NumericalError
-from recall.training.module import Hook, Recipe
+from recall.training.module import Hook, TrainingModule
 from recall.training.stop import StopRequest, stop_if
 
 
@@ -12,17 +12,17 @@ class Stopping(Hook):
     def __init__(self, request: StopRequest, saving: Saving) -> None:
         self.request, self.saving = request, saving
 
-    def start(self, recipe: Recipe[Any]) -> None:
+    def start(self, module: TrainingModule[Any]) -> None:
         # Lightning has just put in its own SIGTERM handler, which exits 0 unsaved and deadlocks DDP.
         self.request.install()
 
-    def settled(self, recipe: Recipe[Any]) -> None:
-        if recipe.progress.streak >= recipe.stage.skips > 0:
-            self.saving.save(recipe)
+    def settled(self, module: TrainingModule[Any]) -> None:
+        if module.progress.streak >= module.spec.skips > 0:
+            self.saving.save(module)
             raise NumericalError(
-                f"{recipe.stage.name}: the gradient was not finite in {recipe.progress.streak} batches in a row; "
+                f"{module.spec.name}: the gradient was not finite in {module.progress.streak} batches in a row; "
                 "a checkpoint is saved, and nothing is exported"
             )
-        if number := recipe.team.largest(self.request.signal):
-            self.saving.save(recipe)
+        if number := module.ranks.largest(self.request.signal):
+            self.saving.save(module)
             stop_if(number)

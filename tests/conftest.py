@@ -138,9 +138,9 @@ def clock(monkeypatch):
     state = SimpleNamespace(updates=0, lap=lambda update: 1)
 
     def following(method):
-        def hook(self, recipe, *row):
-            state.updates = recipe.progress.updates * (recipe.stage.name == "timed_continue")
-            method(self, recipe, *row)
+        def hook(self, module, *row):
+            state.updates = module.progress.updates * (module.spec.name == "timed_continue")
+            method(self, module, *row)
 
         return hook
 

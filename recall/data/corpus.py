@@ -7,7 +7,7 @@ from functools import partial
 from itertools import islice
 from pathlib import Path
 
-from recall.data.text import Document, Lines, Text, sliced, split_lines, stripped, without
+from recall.data.text import LineReader, Lines, Text, sliced, split_lines, stripped, without
 from recall.data.text_files import find_files, read_lines
 from recall.errors import InputError
 from recall.provenance.hashing import data_sha256, text_sha256
@@ -81,7 +81,7 @@ def _from_files(pattern: str, train_only: bool) -> Corpus:
     paths = find_files(pattern)
     if unopened := train_only and {"train", "val"} <= set(map(_role, paths)):
         paths = [path for path in paths if _role(path) == "train"]
-    documents: dict[Path, Document] = {path: partial(_file_lines, path) for path in paths if any(_file_lines(path))}
+    documents: dict[Path, LineReader] = {path: partial(_file_lines, path) for path in paths if any(_file_lines(path))}
     if not documents:
         raise InputError(f"the corpus {pattern} is empty")
     train, validation = ([text for p, text in documents.items() if _role(p) == role] for role in ("train", "val"))
@@ -90,7 +90,7 @@ def _from_files(pattern: str, train_only: bool) -> Corpus:
     return _by_position(list(documents.values()))
 
 
-def _by_position(documents: list[Document]) -> Corpus:
+def _by_position(documents: list[LineReader]) -> Corpus:
     if len(documents) >= _HELD_OUT:
         train = [text for index, text in enumerate(documents, start=1) if index % _HELD_OUT]
         return _disjoint(train, documents[_HELD_OUT - 1 :: _HELD_OUT], "every tenth document")
@@ -111,14 +111,14 @@ def _mark(line: str) -> bytes | None:
     return hashlib.blake2b(text.encode(), digest_size=8).digest() if len(text) >= _PARAGRAPH else None
 
 
-def _disjoint(train: list[Document], evaluation: list[Document], split: str) -> Corpus:
+def _disjoint(train: list[LineReader], evaluation: list[LineReader], split: str) -> Corpus:
     held = {mark for document in evaluation for line in document() if (mark := _mark(line))}
     twins = {text_sha256(x()) for x in evaluation if len(list(islice(filter(str.strip, x()), 2))) > 1}
 
     def leaked(line: str) -> bool:
         return _mark(line) in held
 
-    kept: list[Document] = []
+    kept: list[LineReader] = []
     repeats = 0
     for document in train:
         lines = repeated = 0

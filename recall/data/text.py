@@ -8,12 +8,12 @@ from functools import cached_property
 from recall.provenance.hashing import data_sha256, text_sha256
 
 Lines = Iterator[str]  # each with its line feed; a very long line comes in several pieces
-Document = Callable[[], Lines]
+LineReader = Callable[[], Lines]
 
 
 @dataclass(frozen=True)
 class Text:
-    documents: list[Document]
+    documents: list[LineReader]
 
     @classmethod
     def of(cls, texts: Iterable[str]) -> "Text":

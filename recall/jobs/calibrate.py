@@ -3,13 +3,13 @@
 from recall.evaluation.comparison import QUANTIZED
 from recall.runs.arms import report_arms
 from recall.runs.calibration import Calibration
-from recall.runs.context import Session
-from recall.runs.folder import open_workspace
-from recall.runs.inputs import Study
+from recall.runs.context import Context
+from recall.runs.folder import open_run_folder
+from recall.runs.inputs import RunInputs
 
 
-def run(session: Session) -> None:
-    study = Study.prepare(session)
-    calibration = Calibration.prepare(session, study)
-    with open_workspace(session, study.binding | calibration.binding | study.exam.binding) as workspace:
-        report_arms(workspace, study.base, study.exam, {QUANTIZED: calibration.store(workspace)})
+def run(context: Context) -> None:
+    inputs = RunInputs.prepare(context)
+    calibration = Calibration.prepare(context, inputs)
+    with open_run_folder(context, inputs.binding | calibration.binding | inputs.eval_set.binding) as run_folder:
+        report_arms(run_folder, inputs.base, inputs.eval_set, {QUANTIZED: calibration.store(run_folder)})

@@ -14,9 +14,9 @@ import torch
 from recall.errors import InputError, Interrupted, RecallError
 from recall.jobs.settings import Settings
 from recall.provenance.binding import flatten
-from recall.runs.context import open_session
+from recall.runs.context import open_context
 from recall.runs.folder import check_out
-from recall.runs.memory import Plan
+from recall.runs.memory import MemoryEstimate
 
 
 @dataclass(frozen=True)
@@ -92,12 +92,12 @@ def job_module(job: str) -> ModuleType:
 def run_job(request: Request) -> None:
     settings = request.settings()
     if settings.dry_run:  # for the device that is asked for, whether or not this machine has it
-        plan = Plan.make(settings, torch.device(settings.trainer.device_type))
-        getattr(job_module(settings.job), "dry_run", Plan.show)(plan)
+        estimate = MemoryEstimate.make(settings, torch.device(settings.trainer.device_type))
+        getattr(job_module(settings.job), "dry_run", MemoryEstimate.show)(estimate)
         return
-    with open_session(settings, request.program, request.overrides, request.started) as session:
-        session.team.lead(lambda: check_out(settings))
-        job_module(settings.job).run(session)
+    with open_context(settings, request.program, request.overrides, request.started) as context:
+        context.ranks.on_rank0(lambda: check_out(settings))
+        job_module(settings.job).run(context)
 
 
 def complain(message: str) -> None:

@@ -5,30 +5,30 @@ from recall.jobs import calibrate
 from recall.models.export import MANIFEST, read_export
 from recall.provenance.hashing import file_sha256
 from recall.runs.arms import report_arms
-from recall.runs.context import Session
+from recall.runs.context import Context
 from recall.runs.earlier import Earlier
-from recall.runs.eval_set import Exam
-from recall.runs.folder import open_workspace
+from recall.runs.eval_set import EvalSet
+from recall.runs.folder import open_run_folder
 from recall.runs.inputs import open_base, open_corpus
 
 
-def run(session: Session) -> None:
-    if session.settings.run is None:
-        calibrate.run(session)
+def run(context: Context) -> None:
+    if context.settings.run is None:
+        calibrate.run(context)
         return
-    earlier = Earlier.open(session.settings.run)
-    session = earlier.adopt(session)
-    corpus = open_corpus(session.settings)
+    earlier = Earlier.open(context.settings.run)
+    context = earlier.adopt(context)
+    corpus = open_corpus(context.settings)
     trained_on = earlier.manifest["binding"].get("data.prose.text", corpus.sha256)
-    if corpus.sha256 != trained_on and not session.gave("data.prose"):
+    if corpus.sha256 != trained_on and not context.gave("data.prose"):
         raise InputError(
-            f"the prose is not the text that {session.settings.run} was made with; name it with data.prose="
+            f"the prose is not the text that {context.settings.run} was made with; name it with data.prose="
         )
-    base = open_base(session)
+    base = open_base(context)
     for folder in earlier.exports.values():
         read_export(folder, base)
-    exam = Exam.prepare(session.settings, corpus, base.tokenizer)
+    eval_set = EvalSet.prepare(context.settings, corpus, base.tokenizer)
     binding = {f"run.{arm}": file_sha256(folder / MANIFEST) for arm, folder in earlier.exports.items()}
     binding |= {"base": base.sha256, "tokenizer": base.tokenizer_sha256}
-    with open_workspace(session, binding | exam.binding | session.numerics()) as workspace:
-        report_arms(workspace, base, exam, earlier.exports)
+    with open_run_folder(context, binding | eval_set.binding | context.numerics()) as run_folder:
+        report_arms(run_folder, base, eval_set, earlier.exports)

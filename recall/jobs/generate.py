@@ -10,26 +10,26 @@ from recall.models.export import MANIFEST, read_export
 from recall.provenance.binding import flatten
 from recall.provenance.documents import write_rows
 from recall.provenance.hashing import data_sha256, file_sha256
-from recall.runs.context import Session
+from recall.runs.context import Context
 from recall.runs.earlier import Earlier
-from recall.runs.folder import open_workspace
+from recall.runs.folder import open_run_folder
 from recall.runs.inputs import open_base
 
 
-def run(session: Session) -> None:
-    settings = session.settings
+def run(context: Context) -> None:
+    settings = context.settings
     if (settings.prompt is None) == (settings.prompts is None):
         raise InputError("give either prompt='some text' or prompts=FILE")
     if settings.prompt == "":
         raise InputError("the prompt is empty")
     prompts = [settings.prompt] if settings.prompt else read_prompts(Path(str(settings.prompts)).expanduser())
     if settings.run is None:
-        base, export = open_base(session), None
+        base, export = open_base(context), None
         N, layers = base.model.geometry.state_size, base.model.geometry.layers
         variant = uncalibrated(base, settings.state.format(N), settings.state.layer_sizes(N, layers))
     else:
         earlier = Earlier.open(settings.run)
-        base, export = open_base(earlier.adopt(session)), earlier.last
+        base, export = open_base(earlier.adopt(context)), earlier.last
         variant = read_export(export, base)
     outputs = Model(base, variant).generate(prompts, seed=settings.seed, **settings.generate.plain())
     rows = [{"prompt": prompt, "output": output} for prompt, output in zip(prompts, outputs, strict=True)]
@@ -42,7 +42,7 @@ def run(session: Session) -> None:
             "seed": settings.seed,
             **flatten({"generate": settings.generate.plain()}),
         }
-        with open_workspace(session, binding | session.numerics()) as workspace:
-            write_rows(path := workspace.root / "generations.jsonl", rows)
-            workspace.keep(path)
-            workspace.finish()
+        with open_run_folder(context, binding | context.numerics()) as run_folder:
+            write_rows(path := run_folder.root / "generations.jsonl", rows)
+            run_folder.keep(path)
+            run_folder.finish()

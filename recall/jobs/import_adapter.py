@@ -8,17 +8,17 @@ from recall.errors import InputError
 from recall.models.export import MANIFEST, open_export, write_export
 from recall.models.published import Published
 from recall.provenance.hashing import file_sha256
-from recall.runs.context import Session
-from recall.runs.folder import open_workspace
+from recall.runs.context import Context
+from recall.runs.folder import open_run_folder
 from recall.runs.inputs import open_base
 
 
-def run(session: Session) -> None:
-    settings, files = session.settings, session.settings.published
+def run(context: Context) -> None:
+    settings, files = context.settings, context.settings.published
     if files.adapter is None or files.calibration is None:
         raise InputError("give published.adapter=FILE and published.calibration=FILE")
     published = Published(Path(files.adapter).expanduser(), Path(files.calibration).expanduser())
-    base = open_base(session)
+    base = open_base(context)
     format = settings.state.format(base.model.geometry.state_size)
     if not format.tiered:
         raise InputError(f"a published calibration orders tiers, and state={settings.state.name} has none")
@@ -31,13 +31,13 @@ def run(session: Session) -> None:
         "published.calibration": file_sha256(published.calibration_path),
         "published.variant": str(published.adapter.get("variant")),
     }
-    with open_workspace(session, binding) as workspace:
+    with open_run_folder(context, binding) as run_folder:
         for arm, name, stored in (
             ("quantized", "calibration", replace(variant, adapter=None)),
             ("imported", "export", variant),
         ):
-            write_export(folder := workspace.root / name, base, stored, binding)
-            workspace.keep(folder / MANIFEST, open_export(folder))
-            workspace.exports[arm] = name
-        workspace.finish()
+            write_export(folder := run_folder.root / name, base, stored, binding)
+            run_folder.keep(folder / MANIFEST, open_export(folder))
+            run_folder.exports[arm] = name
+        run_folder.finish()
         say(f"Export: {folder}")

@@ -14,8 +14,8 @@ from recall.evaluation.comparison import BASELINE, results
 from recall.evaluation.drift import measure_drift
 from recall.evaluation.evidence import SCORES, Evidence, cache_sizes
 from recall.evaluation.scoring import answer_cases, case_batches, score_window
-from recall.runs.eval_set import Exam
-from recall.runs.folder import Workspace
+from recall.runs.eval_set import EvalSet
+from recall.runs.folder import RunFolder
 from recall.models.base import Base
 from recall.models.export import read_export
 from recall.models.variant import Variant
@@ -28,7 +28,7 @@ REPEAT = f"{BASELINE}_repeat"
 _TIMED_TOKENS, _TIMED_ROUNDS = 512, 5
 
 
-class _Task(NamedTuple):
+class _Work(NamedTuple):
     part: str  # of the evidence
     tokens: int
     rows: Callable[[], Iterable[Document]]
@@ -38,24 +38,24 @@ class _Task(NamedTuple):
 
 
 def report_arms(
-    workspace: Workspace,
+    run_folder: RunFolder,
     base: Base,
-    exam: Exam,
+    eval_set: EvalSet,
     exports: dict[str, Path],
     tables: Sequence[Table] = (),
     summary: Document | None = None,
 ) -> None:
     """The baseline, each export, then the baseline again: nothing in between may have changed it."""
     variants = {BASELINE: Variant(S16)} | {arm: read_export(folder, base) for arm, folder in exports.items()}
-    arms = {arm: _evidence(workspace, base, exam, arm, variant) for arm, variant in variants.items()}
-    require_repeat(arms[BASELINE], _evidence(workspace, base, exam, REPEAT, Variant(S16)))
-    workspace.checks["baseline_repeat"] = receipt(workspace.binding, cases=len(exam.cases), windows=len(exam.windows))
+    arms = {arm: _evidence(run_folder, base, eval_set, arm, variant) for arm, variant in variants.items()}
+    require_repeat(arms[BASELINE], _evidence(run_folder, base, eval_set, REPEAT, Variant(S16)))
+    run_folder.checks["baseline_repeat"] = receipt(run_folder.binding, cases=len(eval_set.cases), windows=len(eval_set.windows))
     states = {
         arm: {"format": x.format.plain(), "layers": x.layers, "table_microseconds": _table_microseconds(base, x)}
         for arm, x in variants.items()
     }
-    found = results(arms, workspace.settings.evaluation.statistics) | ({"summary": summary} if summary else {})
-    show_results(workspace.finish(tables, **found, states=states))
+    found = results(arms, run_folder.settings.evaluation.statistics) | ({"summary": summary} if summary else {})
+    show_results(run_folder.finish(tables, **found, states=states))
 
 
 def require_repeat(first: Evidence, again: Evidence) -> None:
@@ -80,38 +80,38 @@ def _table_microseconds(base: Base, variant: Variant) -> float | None:
     return 1e6 * min(times) / _TIMED_TOKENS
 
 
-def _evidence(workspace: Workspace, base: Base, exam: Exam, arm: str, variant: Variant) -> Evidence:
-    folder = workspace.root / "evaluation" / arm
-    if not workspace.team.lead((folder / SCORES).exists):
-        tasks = [x for x in _tasks(workspace, base, exam, variant) if arm != REPEAT or x.part in ("cases", "windows")]
+def _evidence(run_folder: RunFolder, base: Base, eval_set: EvalSet, arm: str, variant: Variant) -> Evidence:
+    folder = run_folder.root / "evaluation" / arm
+    if not run_folder.ranks.on_rank0((folder / SCORES).exists):
+        tasks = [x for x in _works(run_folder, base, eval_set, variant) if arm != REPEAT or x.part in ("cases", "windows")]
         parts: dict[str, list[Document]] = {"cases": [], "windows": [], "extra": [], "drift": []}
-        done = workspace.share_out(f"evaluate {arm}", "tokens", [(task.tokens, task.run) for task in tasks])
+        done = run_folder.share_out(f"evaluate {arm}", "tokens", [(task.tokens, task.run) for task in tasks])
         for task, rows in zip(tasks, done, strict=True):
             parts[task.part] += rows
-        for part, cases in (("cases", exam.cases), ("extra", exam.extra)):
+        for part, cases in (("cases", eval_set.cases), ("extra", eval_set.extra)):
             rows_by_id = {row["id"]: row for row in parts[part]}
             parts[part] = [rows_by_id[case.id] for case in cases] if rows_by_id else []
         evidence = Evidence(sizes=cache_sizes(base.model.new_cache(variant, 1)), **parts)
-        workspace.team.lead(lambda: evidence.write(folder))
-    workspace.keep(folder / SCORES, read_document(folder / SCORES, "scores"))
+        run_folder.ranks.on_rank0(lambda: evidence.write(folder))
+    run_folder.keep(folder / SCORES, read_document(folder / SCORES, "scores"))
     return Evidence.read(folder)
 
 
-def _tasks(workspace: Workspace, base: Base, exam: Exam, variant: Variant) -> Iterator[_Task]:
-    options, chunk = workspace.settings.evaluation, workspace.settings.training.logit_chunk
+def _works(run_folder: RunFolder, base: Base, eval_set: EvalSet, variant: Variant) -> Iterator[_Work]:
+    options, chunk = run_folder.settings.evaluation, run_folder.settings.training.logit_chunk
 
     def one(measure: Callable[..., Document], *arguments: object) -> list[Document]:
         return [measure(base.model, variant, *arguments, chunk)]
 
-    for index, window in enumerate(exam.windows):
-        yield _Task("windows", len(window), partial(one, score_window, index, window))
-    for part, cases in (("cases", exam.cases), ("extra", exam.extra)):
+    for index, window in enumerate(eval_set.windows):
+        yield _Work("windows", len(window), partial(one, score_window, index, window))
+    for part, cases in (("cases", eval_set.cases), ("extra", eval_set.extra)):
         for batch in case_batches(cases, base, options.batch_size):
             answers = partial(answer_cases, base, variant, batch, options.max_new_tokens)
-            yield _Task(part, sum(len(ids) for _, ids in batch), answers)
-    for index in evenly_spaced(len(exam.windows), options.drift):
-        yield _Task("drift", len(exam.windows[index]), partial(one, measure_drift, exam.windows[index][:-1], 0))
-    asked = [case for case in exam.cases if not case.removed]
+            yield _Work(part, sum(len(ids) for _, ids in batch), answers)
+    for index in evenly_spaced(len(eval_set.windows), options.drift):
+        yield _Work("drift", len(eval_set.windows[index]), partial(one, measure_drift, eval_set.windows[index][:-1], 0))
+    asked = [case for case in eval_set.cases if not case.removed]
     for case in (asked[index] for index in evenly_spaced(len(asked), options.drift)):
         prompt, answer = base.tokenizer.encode_all([case.prompt, f" {case.answer}"])
-        yield _Task("drift", len(prompt), partial(one, measure_drift, torch.tensor(prompt + answer), len(prompt)))
+        yield _Work("drift", len(prompt), partial(one, measure_drift, torch.tensor(prompt + answer), len(prompt)))

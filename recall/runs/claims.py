@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from recall.data.orders import Order
-from recall.runs.stage import Finished
+from recall.runs.stage import FinishedStage
 from recall.models.export import MANIFEST
 from recall.provenance.binding import group
 from recall.training.progress import Lineage, Progress
@@ -26,7 +26,7 @@ class Claims:
     receipts: tuple[str, ...]  # beside those of every stage
 
 
-def bound_claims(stage: Finished, order: Callable[..., Order]) -> Claims:
+def bound_claims(stage: FinishedStage, order: Callable[..., Order]) -> Claims:
     """Of any stage that `Stage.bound` made."""
     binding = stage.record["binding"]
     scaler = group(binding, "rule.scaler")

@@ -16,19 +16,19 @@ from recall.kernels.scan import device_backend, find_backend
 from recall.models.base import compute_dtype
 from recall.provenance.binding import Binding, flatten, under
 from recall.provenance.hashing import code_sha256
-from recall.training.ranks import Team
+from recall.training.ranks import Ranks
 from recall.training.ranks import join
 
 
 @dataclass(frozen=True)
-class Session:
+class Context:
     settings: Settings
-    team: Team
+    ranks: Ranks
     program: list[str]  # how the user calls Recall
     overrides: list[str]  # and what they typed after it
     started: float  # when the job was launched, in Unix time
 
-    def with_settings(self, settings: Settings) -> "Session":
+    def with_settings(self, settings: Settings) -> "Context":
         return replace(self, settings=settings)
 
     @property
@@ -46,7 +46,7 @@ class Session:
 
     def numerics(self) -> Binding:
         """How this process computes, for a binding."""
-        device = self.team.device
+        device = self.ranks.device
         numerics = {
             "device": device.type,
             "dtype": str(compute_dtype(self.settings.model.dtype, device)).removeprefix("torch."),
@@ -59,7 +59,7 @@ class Session:
         }
         libraries = ("torch", "numba" if device.type == "cpu" else "triton")
         code = {**code_sha256(), **{library: version(library) for library in libraries}}
-        return flatten({"numerics": numerics, "code": code, "trainer": {"ranks": self.team.size}})
+        return flatten({"numerics": numerics, "code": code, "trainer": {"ranks": self.ranks.size}})
 
 
 def _key(override: str) -> str:
@@ -67,24 +67,24 @@ def _key(override: str) -> str:
 
 
 @contextmanager
-def open_session(settings: Settings, program: list[str], overrides: list[str], started: float) -> Iterator[Session]:
+def open_context(settings: Settings, program: list[str], overrides: list[str], started: float) -> Iterator[Context]:
     """Whatever is changed for the whole process is put back afterwards."""
     trainer = settings.trainer
     threads, precision = torch.get_num_threads(), torch.get_float32_matmul_precision()
     deterministic, quiet = torch.are_deterministic_algorithms_enabled(), display.console.quiet
-    with join(trainer.device_type, trainer.devices, trainer.num_nodes) as team:
+    with join(trainer.device_type, trainer.devices, trainer.num_nodes) as ranks:
         try:
-            display.console.quiet = quiet or not team.leads
+            display.console.quiet = quiet or not ranks.is_rank0
             torch.set_num_threads(settings.threads or threads)
             torch.set_float32_matmul_precision("highest")
-            if team.device.type == "cuda":
-                find_backend("auto", team.device)  # Triton's absence is said before a long load
+            if ranks.device.type == "cuda":
+                find_backend("auto", ranks.device)  # Triton's absence is said before a long load
                 os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
                 torch.use_deterministic_algorithms(True)
-            yield Session(settings, team, program, overrides, started)
+            yield Context(settings, ranks, program, overrides, started)
         finally:
             display.console.quiet = quiet
             torch.set_num_threads(threads)
             torch.set_float32_matmul_precision(precision)
-            if team.device.type == "cuda":
+            if ranks.device.type == "cuda":
                 torch.use_deterministic_algorithms(deterministic)

@@ -6,7 +6,7 @@ from typing import Any
 
 from recall.errors import InputError
 from recall.evaluation.comparison import CONTROL, QUANTIZED
-from recall.runs.context import Session
+from recall.runs.context import Context
 from recall.jobs.settings import Settings
 from recall.runs.folder import finished_report
 from recall.models.export import ADAPTER, LORA, MANIFEST, base_origin, open_export, trained_dtype
@@ -45,13 +45,13 @@ class Earlier:
         last = [folder for arm, folder in exports.items() if arm != CONTROL][-1]
         return cls(exports, last, open_export(last), report)
 
-    def adopt(self, session: Session) -> Session:
+    def adopt(self, context: Context) -> Context:
         """Its base, state and prose, except where the command line says that they are now elsewhere."""
-        settings, origin = session.settings.plain(), base_origin(self.last, self.manifest)
+        settings, origin = context.settings.plain(), base_origin(self.last, self.manifest)
         format, size = StateFormat(**self.manifest["state"]), self.manifest["geometry"]["state_size"]
-        asked, made = session.settings.state, self.manifest.get("layers")
-        if session.gave("state") and (asked.format(size) != format or asked.plain()["layers"] not in (None, made)):
-            raise InputError(f"{session.settings.run} was made for {format}, so state= cannot change it")
+        asked, made = context.settings.state, self.manifest.get("layers")
+        if context.gave("state") and (asked.format(size) != format or asked.plain()["layers"] not in (None, made)):
+            raise InputError(f"{context.settings.run} was made for {format}, so state= cannot change it")
         settings["state"] = {"name": "the export's", **self.manifest["state"]}
         if self.report is not None:
             stored = self.report["settings"]
@@ -59,12 +59,12 @@ class Earlier:
                 stored["state"]["name"],
                 stored["model"]["dataset"],
             )
-            if not session.gave("data.prose"):
+            if not context.gave("data.prose"):
                 settings["data"]["prose"] = stored["data"]["prose"]
         model = settings["model"]
-        if {"model", "model.source"}.isdisjoint(session.given):
+        if {"model", "model.source"}.isdisjoint(context.given):
             model |= {"source": origin["source"], "revision": origin["revision"]}
         model["tokenizer"] = model["tokenizer"] or origin["tokenizer"]
         if model["dtype"] == "auto":
-            model["dtype"] = trained_dtype(self.manifest, session.team.device)
-        return session.with_settings(Settings.parse(settings, str(session.settings.run)))
+            model["dtype"] = trained_dtype(self.manifest, context.ranks.device)
+        return context.with_settings(Settings.parse(settings, str(context.settings.run)))

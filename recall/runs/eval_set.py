@@ -39,18 +39,18 @@ def _suites(settings: Settings, prose: Tokens, tokenizer: Tokenizer) -> list[Cas
 
 
 @dataclass(frozen=True)
-class Exam:
+class EvalSet:
     cases: list[Case]
     windows: list[Tensor]
     extra: list[Case]  # of the suites
     binding: Binding
 
     @classmethod
-    def prepare(cls, settings: Settings, corpus: Corpus, tokenizer: Tokenizer) -> "Exam":
+    def prepare(cls, settings: Settings, corpus: Corpus, tokenizer: Tokenizer) -> "EvalSet":
         return cls.on(settings, tokenize(corpus.evaluation, tokenizer), corpus.split, tokenizer)
 
     @classmethod
-    def on(cls, settings: Settings, tokens: Tokens, origin: str, tokenizer: Tokenizer) -> "Exam":
+    def on(cls, settings: Settings, tokens: Tokens, origin: str, tokenizer: Tokenizer) -> "EvalSet":
         options = settings.evaluation
         least = min(options.window, settings.training.order.segment)
         if len(tokens) <= least:

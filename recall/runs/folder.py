@@ -14,7 +14,7 @@ from filelock import FileLock, Timeout
 
 from recall.display import progress, say, show_table
 from recall.errors import InputError, Interrupted, StorageError
-from recall.runs.context import Session
+from recall.runs.context import Context
 from recall.jobs.settings import Settings
 from recall.provenance.binding import Binding, describe, differences
 from recall.provenance.documents import Document, read_document, read_manifest, write_manifest
@@ -53,10 +53,10 @@ def finished_report(folder: Path) -> Document:
     return report
 
 
-class Workspace:
-    def __init__(self, session: Session, root: Path, binding: Binding, stop: StopRequest) -> None:
-        self.session, self.root, self.binding, self.stop = session, root, binding, stop
-        self.settings, self.team = session.settings, session.team
+class RunFolder:
+    def __init__(self, context: Context, root: Path, binding: Binding, stop: StopRequest) -> None:
+        self.context, self.root, self.binding, self.stop = context, root, binding, stop
+        self.settings, self.ranks = context.settings, context.ranks
         self.checks: dict[str, Document] = {}
         self.stages: list[str] = []  # folders of finished stages, oldest first
         self.exports: dict[str, str] = {}  # the folder of each arm that has one
@@ -67,7 +67,7 @@ class Workspace:
         self._files |= {path, *(path.parent / name for name in (listed or {}).get("files", ()))}
 
     def stop_if_asked(self) -> None:
-        stop_if(self.team.largest(self.stop.signal))
+        stop_if(self.ranks.largest(self.stop.signal))
 
     def progress(self, title: str, total: int) -> AbstractContextManager[Callable[[int, str], None]]:
         return progress(title, total, shown=self.settings.trainer.enable_progress_bar)
@@ -77,10 +77,10 @@ class Workspace:
         results: list[T] = []
         done = 0
         with self.progress(title, sum(size for size, _ in tasks)) as update:
-            for first in range(0, len(tasks), self.team.size):
+            for first in range(0, len(tasks), self.ranks.size):
                 self.stop_if_asked()
-                dealt = tasks[first : first + self.team.size]
-                results += self.team.deal(lambda task: task[1](), dealt)
+                dealt = tasks[first : first + self.ranks.size]
+                results += self.ranks.deal(lambda task: task[1](), dealt)
                 update(done := done + sum(size for size, _ in dealt), unit)
         return results
 
@@ -110,7 +110,7 @@ class Workspace:
 
     def finish(self, summaries: Sequence[Table] = (), **results: Any) -> Document:
         """`summaries` are the job's own tables, for the terminal and the page."""
-        report = self.team.lead(lambda: self._write(None, summaries, **results))
+        report = self.ranks.on_rank0(lambda: self._write(None, summaries, **results))
         for table in summaries:
             show_table(*table)
         say(f"Report: {self.root / REPORT}" + (", and report.html beside it" if self.settings.report_html else ""))
@@ -151,22 +151,22 @@ def _claim(settings: Settings, held: ExitStack) -> Path:
 
 
 @contextmanager
-def open_workspace(session: Session, binding: Binding) -> Iterator[Workspace]:
+def open_run_folder(context: Context, binding: Binding) -> Iterator[RunFolder]:
     """Until `finish`, the report says `complete: false`, and why."""
-    team = session.team
+    ranks = context.ranks
     with ExitStack() as held:
         stop = held.enter_context(StopRequest().installed())
-        root = team.lead(lambda: _claim(session.settings, held))
-        workspace = Workspace(session, root, {"job": session.settings.job, **binding}, stop)
-        complete = team.lead(workspace._begin)
-        say(f"{'Resuming' if session.settings.resume else 'Run folder'}: {root}")
+        root = ranks.on_rank0(lambda: _claim(context.settings, held))
+        run_folder = RunFolder(context, root, {"job": context.settings.job, **binding}, stop)
+        complete = ranks.on_rank0(run_folder._begin)
+        say(f"{'Resuming' if context.settings.resume else 'Run folder'}: {root}")
         try:
-            yield workspace
+            yield run_folder
         except Exception as error:
-            if team.leads and not complete:
+            if ranks.is_rank0 and not complete:
                 with suppress(StorageError):  # the report written at the start is still true
-                    workspace._write(str(error) or type(error).__name__)
+                    run_folder._write(str(error) or type(error).__name__)
             if isinstance(error, Interrupted):
-                advice = f"{error}; nothing is lost. Resume with:\n{session.resume_command(root)}"
+                advice = f"{error}; nothing is lost. Resume with:\n{context.resume_command(root)}"
                 raise Interrupted(error.signal, advice) from None
             raise

@@ -10,9 +10,9 @@ from recall.data.tokens import Tokens
 from recall.data.windows import tokenize, training_windows
 from recall.display import say
 from recall.errors import InputError
-from recall.runs.eval_set import Exam
-from recall.runs.memory import Plan
-from recall.runs.context import Session
+from recall.runs.eval_set import EvalSet
+from recall.runs.memory import MemoryEstimate
+from recall.runs.context import Context
 from recall.jobs.settings import ModelSettings, Settings
 from recall.models.base import Base, load_base
 from recall.models.mamba2.geometry import Geometry
@@ -22,11 +22,11 @@ from recall.provenance.hashing import tensors_sha256
 from recall.state.formats import StateFormat
 
 
-def open_base(session: Session, training: bool = False, copies: int = 1) -> Base:
+def open_base(context: Context, training: bool = False, copies: int = 1) -> Base:
     """Refuses a base that does not fit in memory, or is not the one that its preset pins."""
-    model = session.settings.model
-    Plan.make(session.settings, session.team.device).require_memory(training, copies)
-    base = load_base(Source(model.source, model.revision), session.team.device, model.dtype, model.tokenizer)
+    model = context.settings.model
+    MemoryEstimate.make(context.settings, context.ranks.device).require_memory(training, copies)
+    base = load_base(Source(model.source, model.revision), context.ranks.device, model.dtype, model.tokenizer)
     require_preset(model, base.model.geometry, base.weights_sha256, base.tokenizer_sha256)
     return base
 
@@ -47,20 +47,20 @@ def open_corpus(settings: Settings, train_only: bool = False) -> Corpus:
 
 
 @dataclass(frozen=True)
-class Study:
+class RunInputs:
     base: Base
     format: StateFormat
     windows: Tensor  # of training prose
-    exam: Exam
+    eval_set: EvalSet
     prose: Tokens  # all of the training text
     held_out: Tokens
     binding: Binding  # without the exam's, which a continuation is free to change
 
     @classmethod
-    def prepare(cls, session: Session, training: bool = False, copies: int = 1) -> "Study":
-        settings, data = session.settings, session.settings.data
+    def prepare(cls, context: Context, training: bool = False, copies: int = 1) -> "RunInputs":
+        settings, data = context.settings, context.settings.data
         corpus = open_corpus(settings)
-        base = open_base(session, training, copies)
+        base = open_base(context, training, copies)
         format = settings.state.format(base.model.geometry.state_size)
         tokens = tokenize(corpus.train, base.tokenizer)
         windows = training_windows(tokens, data.window, data.windows)
@@ -71,17 +71,17 @@ class Study:
                 f"{data.window}) are needed"
             )
         held_out = tokenize(corpus.evaluation, base.tokenizer)
-        exam = Exam.on(settings, held_out, corpus.split, base.tokenizer)
+        eval_set = EvalSet.on(settings, held_out, corpus.split, base.tokenizer)
         fewer = f" (the corpus is too small for {data.windows})" if len(windows) < data.windows else ""
-        say(f"Prose: {len(windows)} training windows{fewer}; {len(exam.windows)} for evaluation, from {corpus.split}.")
+        say(f"Prose: {len(windows)} training windows{fewer}; {len(eval_set.windows)} for evaluation, from {corpus.split}.")
         binding = {
             "base": base.sha256,
             "tokenizer": base.tokenizer_sha256,
             "state": format.plain() | ({"layers": settings.state.plain()["layers"]} if settings.state.layers else {}),
             "data.prose": {"text": corpus.sha256, "count": len(windows), "length": data.window},
         }
-        bound = flatten(binding) | windows_binding(windows) | session.numerics()
-        return cls(base, format, windows, exam, tokens, held_out, bound)
+        bound = flatten(binding) | windows_binding(windows) | context.numerics()
+        return cls(base, format, windows, eval_set, tokens, held_out, bound)
 
 
 def windows_binding(windows: Tensor) -> Binding:

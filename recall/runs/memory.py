@@ -28,18 +28,18 @@ _CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
 @dataclass(frozen=True)
-class Plan:
+class MemoryEstimate:
     settings: Settings
     geometry: Geometry
     device: torch.device
 
     @classmethod
-    def make(cls, settings: Settings, device: torch.device) -> "Plan":
+    def make(cls, settings: Settings, device: torch.device) -> "MemoryEstimate":
         """A preset carries its geometry, so it needs no download."""
         model = settings.model
-        plan = cls(settings, model.geometry or describe(Source(model.source, model.revision)).geometry, device)
-        plan.variant(settings.state)
-        return plan
+        estimate = cls(settings, model.geometry or describe(Source(model.source, model.revision)).geometry, device)
+        estimate.variant(settings.state)
+        return estimate
 
     def _skeleton(self) -> Mamba2:
         with torch.device("meta"):
@@ -96,14 +96,14 @@ class Plan:
     def needed_bytes(self, training: bool) -> int:
         g, s = self.geometry, self.settings
         logits = 8 * 4 * s.training.logit_chunk * g.vocabulary
-        workspace = (
+        working = (
             s.evaluation.batch_size * self.cache(Variant(FP32 if s.state.exact_prompt else S16)).nbytes
             + 2 * self._layer_bytes
         )
         if training:
             kept = 4 * self._tokens * g.d_model if self.recompute else self._layer_bytes
-            workspace = max(workspace, g.layers * kept + 2 * self._layer_bytes) + self._taught_bytes
-        return int(_RUNTIME + self.weight_bytes + logits + workspace)
+            working = max(working, g.layers * kept + 2 * self._layer_bytes) + self._taught_bytes
+        return int(_RUNTIME + self.weight_bytes + logits + working)
 
     def require_memory(self, training: bool, copies: int = 1) -> None:
         """Of the weights, counting gradients and moments."""

@@ -19,7 +19,7 @@ from recall.callbacks.scaler_transition import ScalerTransition
 from recall.callbacks.stopping import Stopping
 from recall.display import say
 from recall.errors import ProofError
-from recall.runs.folder import Workspace
+from recall.runs.folder import RunFolder
 from recall.provenance.binding import describe, differences
 from recall.provenance.documents import Document, read_bytes, read_manifest, read_rows, write_manifest
 from recall.provenance.durable import write_bytes, writing
@@ -28,8 +28,8 @@ from recall.training.fit import fit
 from recall.training.notes import Notes
 from recall.training.progress import Lineage
 from recall.training.module import Hook
-from recall.training.module import Recipe
-from recall.training.stage import Stage
+from recall.training.module import TrainingModule
+from recall.training.spec import StageSpec
 
 RECORD, EXPORT, KEPT = "stage.json", "export", "kept"
 PARENT = "parent"  # the folder of a copy of the stage that a run continues
@@ -42,14 +42,14 @@ def copy_listed(path: Path, manifest: Document, target: Path) -> None:
 
 
 @dataclass(frozen=True)
-class Finished:
+class FinishedStage:
     """A finished stage on disk. Opening one checks every file against its record."""
 
     folder: Path
     record: Document
 
     @classmethod
-    def open(cls, folder: Path) -> "Finished":
+    def open(cls, folder: Path) -> "FinishedStage":
         return cls(folder, read_manifest(folder / RECORD, "stage"))
 
     @property
@@ -82,59 +82,59 @@ class Finished:
         """What a stage that continues this one inherits."""
         return Lineage([*self.record["lineage"]["ancestors"], self.files[self.checkpoint]], self.record["totals"])
 
-    def copied_into(self, workspace: Workspace, name: str) -> "Finished":
+    def copied_into(self, run_folder: RunFolder, name: str) -> "FinishedStage":
         """So that a run which continues it stands alone."""
-        workspace.team.lead(lambda: copy_listed(self.folder / RECORD, self.record, workspace.root / name))
-        copied = Finished(workspace.root / name, self.record)
-        copied.add_to(workspace)
+        run_folder.ranks.on_rank0(lambda: copy_listed(self.folder / RECORD, self.record, run_folder.root / name))
+        copied = FinishedStage(run_folder.root / name, self.record)
+        copied.add_to(run_folder)
         return copied
 
-    def add_to(self, workspace: Workspace) -> None:
-        workspace.keep(self.folder / RECORD, self.record)
-        workspace.stages.append(place := self.folder.relative_to(workspace.root).as_posix())
-        workspace.checks |= {f"{place}.{name}": x for name, x in self.record["receipts"].items()}
+    def add_to(self, run_folder: RunFolder) -> None:
+        run_folder.keep(self.folder / RECORD, self.record)
+        run_folder.stages.append(place := self.folder.relative_to(run_folder.root).as_posix())
+        run_folder.checks |= {f"{place}.{name}": x for name, x in self.record["receipts"].items()}
 
 
 @dataclass(frozen=True)
-class Training:
+class Stage:
     """What a job says about a stage."""
 
-    stage: Stage
-    build: Callable[[], Recipe[Any]]
+    spec: StageSpec
+    build: Callable[[], TrainingModule[Any]]
     guards: Callable[[Path], list[Hook]]  # given the folder that the export will be in
     export: Callable[[Any, Path], None]
     masters_file: str  # within the export
-    parent: Finished | None = None
+    parent: FinishedStage | None = None
     watchers: Callable[[Path], list[Hook]] = lambda folder: []  # given the stage's folder; a smoke run has none
 
-    def recipe(self, resumed: Checkpoint | None = None) -> Recipe[Any]:
-        recipe = self.build()
+    def module(self, resumed: Checkpoint | None = None) -> TrainingModule[Any]:
+        module = self.build()
         if resumed is not None:
-            resumed.resume_in(recipe)
+            resumed.resume_in(module)
         elif self.parent is not None:
-            Checkpoint.read(self.parent.checkpoint).continue_in(recipe)
-        return recipe
+            Checkpoint.read(self.parent.checkpoint).continue_in(module)
+        return module
 
 
-Rebuild = Callable[[Finished, Finished | None], Training]  # from a stored stage, and the one before it
+Rebuild = Callable[[FinishedStage, FinishedStage | None], Stage]  # from a stored stage, and the one before it
 
 
-def run_stage(workspace: Workspace, training: Training) -> Finished:
-    stage, team = training.stage, workspace.team
-    folder = workspace.root / stage.name
-    latest = team.lead(lambda: _latest_checkpoint(folder))
-    if team.lead((folder / RECORD).exists):
-        say(f"{stage.name}: finished already")
+def run_stage(run_folder: RunFolder, stage: Stage) -> FinishedStage:
+    spec, ranks = stage.spec, run_folder.ranks
+    folder = run_folder.root / spec.name
+    latest = ranks.on_rank0(lambda: _latest_checkpoint(folder))
+    if ranks.on_rank0((folder / RECORD).exists):
+        say(f"{spec.name}: finished already")
     else:
-        _train(workspace, training, folder, latest)
-    finished = Finished.open(folder)
-    _require_same_binding(finished.record, stage, folder)
-    finished.add_to(workspace)
+        _train(run_folder, stage, folder, latest)
+    finished = FinishedStage.open(folder)
+    _require_same_binding(finished.record, spec, folder)
+    finished.add_to(run_folder)
     return finished
 
 
-def _require_same_binding(record: Document, stage: Stage, path: Path) -> None:
-    if changes := differences(record["binding"], stage.binding):
+def _require_same_binding(record: Document, spec: StageSpec, path: Path) -> None:
+    if changes := differences(record["binding"], spec.binding):
         raise ProofError(f"{path} was made under another binding: {describe(changes)}")
 
 
@@ -152,74 +152,74 @@ def _latest_checkpoint(folder: Path) -> Path | None:
     return None
 
 
-def _train(workspace: Workspace, training: Training, folder: Path, latest: Path | None) -> None:
-    stage, options = training.stage, workspace.settings.trainer
+def _train(run_folder: RunFolder, stage: Stage, folder: Path, latest: Path | None) -> None:
+    spec, options = stage.spec, run_folder.settings.trainer
     if latest is None:
-        evidence = _smoke_run(workspace, training)
-        recipe = training.recipe()
-        recipe.attest("smoke", **evidence)
+        evidence = _smoke_run(run_folder, stage)
+        module = stage.module()
+        module.attest("smoke", **evidence)
     else:
         checkpoint = Checkpoint.read(latest)
-        _require_same_binding(checkpoint.record, stage, latest)
-        recipe = training.recipe(checkpoint)
-        say(f"{stage.name}: resuming after update {recipe.progress.updates}")
-    fit(recipe, [Admission("smoke"), *stage_hooks(workspace, training, recipe, workspace.root)], options.num_nodes)
+        _require_same_binding(checkpoint.record, spec, latest)
+        module = stage.module(checkpoint)
+        say(f"{spec.name}: resuming after update {module.progress.updates}")
+    fit(module, [Admission("smoke"), *stage_hooks(run_folder, stage, module, run_folder.root)], options.num_nodes)
     record = {
-        "name": stage.name,
-        "progress": asdict(recipe.progress),
-        "schedule": stage.schedule.plain(),
-        "rates": recipe.rates,
-        "notes": asdict(recipe.notes),
-        "lineage": asdict(stage.lineage),
-        "totals": recipe.totals(),
-        "masters_file": training.masters_file,
-        "receipts": dict(sorted(recipe.receipts.items())),
-        "binding": stage.binding,
+        "name": spec.name,
+        "progress": asdict(module.progress),
+        "schedule": spec.schedule.plain(),
+        "rates": module.rates,
+        "notes": asdict(module.notes),
+        "lineage": asdict(spec.lineage),
+        "totals": module.totals(),
+        "masters_file": stage.masters_file,
+        "receipts": dict(sorted(module.receipts.items())),
+        "binding": spec.binding,
     }
-    files = [folder / JOURNAL, checkpoint_path(folder, recipe.progress.updates)]
+    files = [folder / JOURNAL, checkpoint_path(folder, module.progress.updates)]
 
     def write() -> None:
         models = [folder / EXPORT, *(path for path in (folder / KEPT).glob("*") if not path.is_symlink())]
         write_manifest(folder / RECORD, "stage", record, [*files, *(x for each in models for x in each.glob("[!.]*"))])
 
-    workspace.team.lead(write)
+    run_folder.ranks.on_rank0(write)
 
 
-def stage_hooks(workspace: Workspace, training: Training, recipe: Recipe[Any], root: Path) -> list[Hook]:
+def stage_hooks(run_folder: RunFolder, stage: Stage, module: TrainingModule[Any], root: Path) -> list[Hook]:
     """Recorders come before guards, so that a faulty attempt is in the journal."""
-    options, folder = workspace.settings.trainer, root / training.stage.name
-    saving, recorders = _saving(workspace, folder), list[Hook]()
-    if workspace.team.leads:
+    options, folder = run_folder.settings.trainer, root / stage.spec.name
+    saving, recorders = _saving(run_folder, folder), list[Hook]()
+    if run_folder.ranks.is_rank0:
         recorders = [Journal(folder), Scalars(root / "tensorboard", folder / JOURNAL, options.log_every_n_steps)]
         recorders += [ProgressBar()] if options.enable_progress_bar else []
-    guarded = _guarded(training, recipe, folder, saving)
-    return [Stopping(workspace.stop, saving), *recorders, *guarded, *training.watchers(folder)]
+    guarded = _guarded(stage, module, folder, saving)
+    return [Stopping(run_folder.stop, saving), *recorders, *guarded, *stage.watchers(folder)]
 
 
-def _saving(workspace: Workspace, folder: Path) -> Saving:
-    return Saving(folder, workspace.settings.checkpoint.every, workspace.settings.checkpoint.seconds)
+def _saving(run_folder: RunFolder, folder: Path) -> Saving:
+    return Saving(folder, run_folder.settings.checkpoint.every, run_folder.settings.checkpoint.seconds)
 
 
-def _guarded(training: Training, recipe: Recipe[Any], folder: Path, saving: Saving) -> list[Hook]:
+def _guarded(stage: Stage, module: TrainingModule[Any], folder: Path, saving: Saving) -> list[Hook]:
     """The export is written first, so that each guard's last look is at the files on disk."""
     export = folder / EXPORT
-    hooks: list[Hook] = [Exporting(lambda: training.export(recipe, export))]
-    if (parent := training.parent) is not None:
+    hooks: list[Hook] = [Exporting(lambda: stage.export(module, export))]
+    if (parent := stage.parent) is not None:
         hooks.append(Continuation(parent.checkpoint, parent.exported_masters))
-    if training.stage.scaler is not None:
-        hooks.append(ScalerTransition(training.stage.scaler.growth_interval))
-    return [*hooks, *training.guards(export), saving, FinalState(folder, export / training.masters_file)]
+    if stage.spec.scaler is not None:
+        hooks.append(ScalerTransition(stage.spec.scaler.growth_interval))
+    return [*hooks, *stage.guards(export), saving, FinalState(folder, export / stage.masters_file)]
 
 
-def _smoke_run(workspace: Workspace, training: Training) -> dict[str, Any]:
+def _smoke_run(run_folder: RunFolder, stage: Stage) -> dict[str, Any]:
     """One update under every guard, in a folder that is thrown away."""
-    folder, recipe = workspace.root / ".smoke", training.recipe()
-    recipe.limit, saving = 1, _saving(workspace, folder)
+    folder, module = run_folder.root / ".smoke", stage.module()
+    module.limit, saving = 1, _saving(run_folder, folder)
     try:
-        hooks = [Stopping(workspace.stop, saving), *_guarded(training, recipe, folder, saving)]
-        fit(recipe, hooks, workspace.settings.trainer.num_nodes)
-        checks = workspace.team.gather(sorted(recipe.receipts))[0]  # and every rank is done with the folder
+        hooks = [Stopping(run_folder.stop, saving), *_guarded(stage, module, folder, saving)]
+        fit(module, hooks, run_folder.settings.trainer.num_nodes)
+        checks = run_folder.ranks.gather(sorted(module.receipts))[0]  # and every rank is done with the folder
     finally:
-        if workspace.team.leads:
+        if run_folder.ranks.is_rank0:
             shutil.rmtree(folder, ignore_errors=True)
-    return {"checks": checks, "attempts": recipe.progress.attempts}
+    return {"checks": checks, "attempts": module.progress.attempts}

@@ -22,7 +22,7 @@ from recall.models.language import LanguageModel
 from recall.models.tokenizer import Tokenizer
 from recall.provenance.binding import Binding
 from recall.training.module import Hook
-from recall.training.whole_model import LanguageRecipe
+from recall.training.whole_model import WholeModelModule
 
 WEIGHT_COPIES = 5  # as loaded, the masters, their gradients and two moments
 _SPANS = 8  # of the validation text, evenly spaced
@@ -60,10 +60,10 @@ def validation_windows(tokens: Tokens, targets: int, window: int, stride: int) -
     return [example for span in spans for example in sliding_windows(span, window, stride)]
 
 
-def score(recipe: LanguageRecipe[Any], examples: list[Example], model: LanguageModel | None = None) -> Score:
+def score(module: WholeModelModule[Any], examples: list[Example], model: LanguageModel | None = None) -> Score:
     """In FP32, whatever the precision of training."""
-    work = partial(score_rows, model or recipe.model, recipe.variant, recipe.compute.logit_chunk)
-    return Score.of(recipe.team.deal(work, list(batches(examples))))
+    work = partial(score_rows, model or module.model, module.variant, module.compute.logit_chunk)
+    return Score.of(module.ranks.deal(work, list(batches(examples))))
 
 
 

@@ -18,7 +18,7 @@ from recall.models.tensors import check_names_and_shapes
 from recall.provenance.documents import Document, seal, unseal
 from recall.provenance.durable import write_bytes
 from recall.provenance.hashing import tensors_sha256
-from recall.training.module import Recipe
+from recall.training.module import TrainingModule
 from recall.training.notes import Notes
 from recall.training.progress import Progress
 
@@ -31,23 +31,23 @@ class Checkpoint:
     record: Document
 
     @classmethod
-    def of(cls, recipe: Recipe[Any]) -> "Checkpoint":
-        names = {master: name for name, master in recipe.masters.items()}
-        tensors = {_MASTER + name: master for name, master in recipe.masters.items()}
-        tensors |= {_AVERAGE + name: average for name, average in recipe.averages.items()}
-        for optimizer in recipe.rules:
+    def of(cls, module: TrainingModule[Any]) -> "Checkpoint":
+        names = {master: name for name, master in module.masters.items()}
+        tensors = {_MASTER + name: master for name, master in module.masters.items()}
+        tensors |= {_AVERAGE + name: average for name, average in module.averages.items()}
+        for optimizer in module.raw_optimizers:
             for master, moments in optimizer.state.items():
                 tensors |= {f"{_MOMENT}{names[master]}/{key}": value for key, value in moments.items()}
         record = {
-            "stage": recipe.stage.name,
-            "binding": recipe.stage.binding,
-            "lineage": asdict(recipe.stage.lineage),
-            "progress": asdict(recipe.progress),
-            "notes": asdict(recipe.notes),
-            "totals": recipe.totals(),
-            "groups": [{**group, "params": [names[p] for p in group["params"]]} for group in recipe.groups],
-            "scaler": recipe.scaler_state._asdict(),
-            "receipts": recipe.receipts,
+            "stage": module.spec.name,
+            "binding": module.spec.binding,
+            "lineage": asdict(module.spec.lineage),
+            "progress": asdict(module.progress),
+            "notes": asdict(module.notes),
+            "totals": module.totals(),
+            "groups": [{**group, "params": [names[p] for p in group["params"]]} for group in module.groups],
+            "scaler": module.scaler_state._asdict(),
+            "receipts": module.receipts,
         }
         copies = {name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in tensors.items()}
         return cls(copies, json.loads(json.dumps(record, sort_keys=True)))
@@ -79,31 +79,31 @@ class Checkpoint:
     def without_averages(self) -> "Checkpoint":
         return Checkpoint({name: x for name, x in self.tensors.items() if not name.startswith(_AVERAGE)}, self.record)
 
-    def continue_in(self, recipe: Recipe[Any]) -> None:
+    def continue_in(self, module: TrainingModule[Any]) -> None:
         """Masters, moments, groups and scaler: the start of a new stage."""
-        check_names_and_shapes(recipe.masters, self.masters, "the checkpoint")
-        recipe.trained.load_state_dict(self.masters)
-        for optimizer in recipe.rules:
+        check_names_and_shapes(module.masters, self.masters, "the checkpoint")
+        module.trained.load_state_dict(self.masters)
+        for optimizer in module.raw_optimizers:
             held = {master for group in optimizer.param_groups for master in group["params"]}
-            for name, master in recipe.masters.items():
+            for name, master in module.masters.items():
                 if master in held:  # Adam keeps its step count on the CPU
                     optimizer.state[master] = {
                         key: value.to("cpu" if key == "step" else master.device, copy=True)
                         for key, value in self._under(f"{_MOMENT}{name}/").items()
                     }
-        for group, stored in zip(recipe.groups, self.record["groups"], strict=True):
+        for group, stored in zip(module.groups, self.record["groups"], strict=True):
             group.update(stored, params=group["params"])
-        if recipe.stage.scaler is not None:
+        if module.spec.scaler is not None:
             scale, counter = self.record["scaler"]["scale"], self.record["scaler"]["counter"]
-            recipe.scaler.load_state_dict({**recipe.scaler.state_dict(), "scale": scale, "_growth_tracker": counter})
+            module.scaler.load_state_dict({**module.scaler.state_dict(), "scale": scale, "_growth_tracker": counter})
 
-    def resume_in(self, recipe: Recipe[Any]) -> None:
+    def resume_in(self, module: TrainingModule[Any]) -> None:
         """All of that, and the place within the stage."""
-        self.continue_in(recipe)
-        recipe.progress = Progress(**self.record["progress"])
-        recipe.notes = Notes(**deepcopy(self.record["notes"]))
-        recipe.averages = {name: x.to(recipe.team.device, copy=True) for name, x in self._under(_AVERAGE).items()}
-        recipe.receipts = dict(self.record["receipts"])
+        self.continue_in(module)
+        module.progress = Progress(**self.record["progress"])
+        module.notes = Notes(**deepcopy(self.record["notes"]))
+        module.averages = {name: x.to(module.ranks.device, copy=True) for name, x in self._under(_AVERAGE).items()}
+        module.receipts = dict(self.record["receipts"])
 
     def difference(self, other: "Checkpoint", *keys: str) -> str | None:
         """The first tensor, or entry among groups, scaler and `keys`, that is not the same in both."""

@@ -11,7 +11,7 @@ from lightning import Trainer
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
-from recall.training.module import Hook, Recipe
+from recall.training.module import Hook, TrainingModule
 from recall.training.stop import stop_if
 
 _EXPECTED_WARNINGS = (
@@ -20,21 +20,21 @@ _EXPECTED_WARNINGS = (
 )
 
 
-def fit(recipe: Recipe[Any], hooks: Sequence[Hook], nodes: int = 1) -> None:
+def fit(module: TrainingModule[Any], hooks: Sequence[Hook], nodes: int = 1) -> None:
     for name in ("lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.ERROR)
-    team, recipe.hooks = recipe.team, list(hooks)
+    ranks, module.hooks = module.ranks, list(hooks)
     with warnings.catch_warnings(), ExitStack() as closing:
         for message in _EXPECTED_WARNINGS:
             warnings.filterwarnings("ignore", message)
         for hook in hooks:
             closing.callback(hook.close)
         trainer = Trainer(
-            accelerator=team.device.type,
-            strategy=DDPStrategy() if team.size > 1 else SingleDeviceStrategy(team.device),
-            devices=team.size // nodes,
+            accelerator=ranks.device.type,
+            strategy=DDPStrategy() if ranks.size > 1 else SingleDeviceStrategy(ranks.device),
+            devices=ranks.size // nodes,
             num_nodes=nodes,
-            plugins=[team.environment],
+            plugins=[ranks.environment],
             precision="32-true",
             callbacks=list(hooks),
             max_epochs=1,
@@ -46,6 +46,6 @@ def fit(recipe: Recipe[Any], hooks: Sequence[Hook], nodes: int = 1) -> None:
             inference_mode=False,
         )
         try:
-            trainer.fit(recipe)
+            trainer.fit(module)
         except SIGTERMException:  # it came in the instant before our handler was back; Lightning would exit 0
             stop_if(signal.SIGTERM)

@@ -22,10 +22,10 @@ from recall.objectives.head import Loss
 from recall.provenance.binding import receipt
 from recall.training.notes import Notes
 from recall.training.progress import Progress
-from recall.training.ranks import Team
+from recall.training.ranks import Ranks
 from recall.training.scaling import ScalerState
 from recall.training.schedule import Schedule
-from recall.training.stage import Stage
+from recall.training.spec import StageSpec
 
 Batch = TypeVar("Batch")
 Row = dict[str, Any]
@@ -36,61 +36,61 @@ class Hook(Callback):
 
     writes_tensors = False  # into the checkpoint, so a replay needs it too
 
-    def start(self, recipe: "Recipe[Any]") -> None:
+    def start(self, module: "TrainingModule[Any]") -> None:
         """After DDP's set-up, which touches every parameter, and before the first attempt."""
 
-    def on_attempt(self, recipe: "Recipe[Any]", row: Row) -> None:
+    def on_attempt(self, module: "TrainingModule[Any]", row: Row) -> None:
         """After every attempt, overflowed or not."""
 
-    def after_update(self, recipe: "Recipe[Any]") -> None:
+    def after_update(self, module: "TrainingModule[Any]") -> None:
         """The moment to measure, and to change the plan."""
 
-    def on_measurement(self, recipe: "Recipe[Any]", row: Row) -> None:
+    def on_measurement(self, module: "TrainingModule[Any]", row: Row) -> None:
         """Whenever one is noted."""
 
-    def settled(self, recipe: "Recipe[Any]") -> None:
+    def settled(self, module: "TrainingModule[Any]") -> None:
         """After every hook's `after_update`: the only moment at which the state may be saved."""
 
     def before_save(self) -> None:
         """On rank 0: make durable whatever the checkpoint will count on."""
 
-    def end(self, recipe: "Recipe[Any]") -> None:
+    def end(self, module: "TrainingModule[Any]") -> None:
         """After the last update."""
 
     def close(self) -> None:
         """Always, however training ended."""
 
-    def on_train_start(self, trainer: Trainer, recipe: Any) -> None:
-        self.start(recipe)
+    def on_train_start(self, trainer: Trainer, module: Any) -> None:
+        self.start(module)
 
-    def on_train_batch_end(self, trainer: Trainer, recipe: Any, *_: Any) -> None:
-        self.after_update(recipe)
+    def on_train_batch_end(self, trainer: Trainer, module: Any, *_: Any) -> None:
+        self.after_update(module)
 
-    def on_train_end(self, trainer: Trainer, recipe: Any) -> None:
-        self.end(recipe)
+    def on_train_end(self, trainer: Trainer, module: Any) -> None:
+        self.end(module)
 
 
-class Recipe(LightningModule, Generic[Batch]):
+class TrainingModule(LightningModule, Generic[Batch]):
     """A subclass gives what is `trained`, its optimizers (each group has a "name"), and `losses`."""
 
     def __init__(
-        self, stage: Stage, stream: Stream[Batch], trained: nn.Module, optimizers: list[Optimizer], team: Team
+        self, spec: StageSpec, stream: Stream[Batch], trained: nn.Module, optimizers: list[Optimizer], ranks: Ranks
     ) -> None:
         super().__init__()
         self.automatic_optimization = False
-        self.stage, self.stream, self.trained, self.team = stage, stream, trained, team
-        self.rules = optimizers
+        self.spec, self.stream, self.trained, self.ranks = spec, stream, trained, ranks
+        self.raw_optimizers = optimizers
         self.masters: dict[str, Tensor] = dict(trained.named_parameters())
         self.groups = [group for optimizer in optimizers for group in optimizer.param_groups]
         # A parent's checkpoint overwrites the groups; this stage's own settings return at every update.
         self._declared = [{k: v for k, v in group.items() if k != "params"} for group in self.groups]
         self.rates: dict[str, float] = {group["name"]: group["lr"] for group in self.groups}
-        self.scaler = torch.amp.GradScaler(team.device.type, enabled=False)
-        if (s := stage.scaler) is not None:
-            self.scaler = torch.amp.GradScaler(team.device.type, s.initial, growth_interval=s.growth_interval)
+        self.scaler = torch.amp.GradScaler(ranks.device.type, enabled=False)
+        if (s := spec.scaler) is not None:
+            self.scaler = torch.amp.GradScaler(ranks.device.type, s.initial, growth_interval=s.growth_interval)
         self.progress, self.notes = Progress(), Notes()
         self.averages: dict[str, Tensor] = {}  # of the masters; saved, but not handed to a continuation
-        self.limit = stage.schedule.updates
+        self.limit = spec.schedule.updates
         self.save_due = False
         self.receipts: dict[str, Row] = {}
         self.hooks: list[Hook] = []
@@ -105,21 +105,21 @@ class Recipe(LightningModule, Generic[Batch]):
 
     def totals(self) -> dict[str, int]:
         """The counters that a continuation inherits."""
-        return self.stage.lineage.totals_after(self.progress)
+        return self.spec.lineage.totals_after(self.progress)
 
     def attest(self, check: str, **evidence: Any) -> None:
-        self.receipts[check] = receipt(self.stage.binding, **evidence)
+        self.receipts[check] = receipt(self.spec.binding, **evidence)
 
     def note(self, measured: dict[str, float]) -> None:
         if broken := [name for name, value in measured.items() if not math.isfinite(value)]:
-            raise NumericalError(f"{self.stage.name}: {broken[0]} is not finite after update {self.progress.updates}")
+            raise NumericalError(f"{self.spec.name}: {broken[0]} is not finite after update {self.progress.updates}")
         self.notes.measurements.append(row := {"update": self.progress.updates, **measured})
         for hook in self.hooks:
             hook.on_measurement(self, row)
 
     @property
     def schedule(self) -> Schedule:
-        return self.notes.schedule_at(self.progress.updates, self.stage.schedule)
+        return self.notes.schedule_at(self.progress.updates, self.spec.schedule)
 
     @property
     def stop_at(self) -> int:
@@ -134,20 +134,20 @@ class Recipe(LightningModule, Generic[Batch]):
         torch.set_num_threads(self._threads)  # Lightning's DDP launcher has just chosen its own
 
     def configure_optimizers(self) -> list[Optimizer]:
-        return self.rules
+        return self.raw_optimizers
 
     def train_dataloader(self) -> Iterator[int]:
         """Only indices go through Lightning: there is no sampler or RNG to restore."""
         return iter(range(self.progress.updates, self.stop_at))
 
     def training_step(self, index: int) -> None:
-        batch = self.stream.batch(index, self.team.rank)
+        batch = self.stream.batch(index, self.ranks.rank)
         while self.progress.updates == index:
             self._attempt(index, batch)
-            allowed = self.stage.scaler.max_overflows if self.stage.scaler else 0
+            allowed = self.spec.scaler.max_overflows if self.spec.scaler else 0
             if self.progress.retries > allowed:
                 raise NumericalError(
-                    f"{self.stage.name}: the gradient was not finite in {self.progress.retries} attempt(s), "
+                    f"{self.spec.name}: the gradient was not finite in {self.progress.retries} attempt(s), "
                     f"the last at update {index}; {allowed} are allowed in a stage"
                 )
 
@@ -161,7 +161,7 @@ class Recipe(LightningModule, Generic[Batch]):
         terms, tokens, targets = self._differentiate(batch)
         norm = self._step(factor) if terms else None
         overflow = bool(terms) and norm is None
-        self.progress.count(overflow, norm is not None, targets, bool(self.stage.skips))
+        self.progress.count(overflow, norm is not None, targets, bool(self.spec.skips))
         row = {
             "attempt": self.progress.attempts,
             "update": index,
@@ -182,17 +182,17 @@ class Recipe(LightningModule, Generic[Batch]):
 
     def _step(self, factor: float) -> float | None:
         """Returns the gradient's norm, or None if it was not finite and nothing stepped."""
-        for optimizer in self.rules:
+        for optimizer in self.raw_optimizers:
             self.scaler.unscale_(optimizer)
         # A non-finite gradient of a hidden state reaches every master before it, and the average every
         # rank, so this one norm decides for all.
-        norm = float(nn.utils.clip_grad_norm_(self.masters.values(), self.stage.clip))
+        norm = float(nn.utils.clip_grad_norm_(self.masters.values(), self.spec.clip))
         if not math.isfinite(norm):
             self.scaler.update(new_scale=self.scaler_state.scale / 2)  # this form leaves the growth counter alone
             return None
         for group, declared in zip(self.groups, self._declared, strict=True):
             group.update(declared, lr=declared["lr"] * factor)
-        for optimizer in self.rules:
+        for optimizer in self.raw_optimizers:
             optimizer.step()
         self.scaler.update()
         return norm
@@ -212,6 +212,6 @@ class Recipe(LightningModule, Generic[Batch]):
         if not sums:
             return {}, 0, 0
         logged = torch.stack(list(sums.values()))
-        self.team.average([logged, *(m.grad for m in self.masters.values() if m.grad is not None)])
-        tokens, targets = self.team.total(tokens, targets)
+        self.ranks.average([logged, *(m.grad for m in self.masters.values() if m.grad is not None)])
+        tokens, targets = self.ranks.total(tokens, targets)
         return dict(zip(sums, logged.tolist(), strict=True)), tokens, targets

@@ -36,18 +36,18 @@ def external_launcher() -> ClusterEnvironment | None:
 
 
 @dataclass(frozen=True)
-class Team:
+class Ranks:
     device: torch.device
     environment: ClusterEnvironment
     rank: int = 0
     size: int = 1
 
     @classmethod
-    def alone(cls, device: torch.device) -> "Team":
+    def alone(cls, device: torch.device) -> "Ranks":
         return cls(device, LightningEnvironment())
 
     @property
-    def leads(self) -> bool:
+    def is_rank0(self) -> bool:
         return self.rank == 0
 
     def gather(self, value: T) -> list[T]:
@@ -58,13 +58,13 @@ class Team:
         dist.all_gather_object(values, value)
         return values
 
-    def lead(self, work: Callable[[], T]) -> T:
+    def on_rank0(self, work: Callable[[], T]) -> T:
         """Rank 0 does the work. Every rank gets its result, or raises its error."""
         if self.size == 1:
             return work()
         result: Any = None
         try:
-            result = work() if self.leads else None
+            result = work() if self.is_rank0 else None
         except RecallError as error:
             result = error
         result = self.gather(result)[0]
@@ -102,7 +102,7 @@ class Team:
 
 
 @contextmanager
-def join(device_type: str, devices: int, nodes: int) -> Iterator[Team]:
+def join(device_type: str, devices: int, nodes: int) -> Iterator[Ranks]:
     cluster = external_launcher()
     started = cluster.world_size() if cluster else 1
     if started != devices * nodes:
@@ -112,7 +112,7 @@ def join(device_type: str, devices: int, nodes: int) -> Iterator[Team]:
         )
     device = checked_device("cpu" if device_type == "cpu" else f"cuda:{cluster.local_rank() if cluster else 0}")
     if cluster is None or started == 1:
-        yield Team.alone(device)
+        yield Ranks.alone(device)
         return
     if device.type == "cuda":
         torch.cuda.set_device(device)
@@ -120,6 +120,6 @@ def join(device_type: str, devices: int, nodes: int) -> Iterator[Team]:
     backend = "gloo" if device.type == "cpu" else "nccl"
     dist.init_process_group(backend, rank=cluster.global_rank(), world_size=started, timeout=_PATIENCE)
     try:
-        yield Team(device, cluster, cluster.global_rank(), started)
+        yield Ranks(device, cluster, cluster.global_rank(), started)
     finally:
         dist.destroy_process_group()

@@ -14,9 +14,9 @@ from recall.models.variant import Variant
 from recall.objectives.cross_entropy import Shaping, language_loss
 from recall.objectives.head import Loss
 from recall.schema import Schema
-from recall.training.module import Recipe
-from recall.training.ranks import Team
-from recall.training.stage import Stage
+from recall.training.module import TrainingModule
+from recall.training.ranks import Ranks
+from recall.training.spec import StageSpec
 
 Batch = TypeVar("Batch")
 Precision = Literal["fp32", "bf16", "fp16"]
@@ -30,28 +30,28 @@ class Compute(Schema):
     recompute: bool = False
 
 
-class LanguageRecipe(Recipe[Batch]):
+class WholeModelModule(TrainingModule[Batch]):
     def __init__(
         self,
-        stage: Stage,
+        spec: StageSpec,
         stream: Stream[Batch],
         model: LanguageModel,
         optimizers: list[Optimizer],
-        team: Team,
+        ranks: Ranks,
         compute: Compute,
         variant: Variant = EXACT,
     ) -> None:
-        super().__init__(stage, stream, model, optimizers, team)
+        super().__init__(spec, stream, model, optimizers, ranks)
         self.model, self.variant, self.compute, self.low = model, variant, compute, _TYPES[compute.precision]
         forward = torch.compile(hidden_states, backend=compute.compile) if compute.compile else hidden_states
         self._forward = partial(forward, model, variant=variant, recompute=compute.recompute)
 
     def autocast(self) -> torch.autocast:
-        return torch.autocast(self.team.device.type, self.low, enabled=self.low != torch.float32)
+        return torch.autocast(self.ranks.device.type, self.low, enabled=self.low != torch.float32)
 
     def read(self, rows: Rows) -> tuple[Tensor, Tensor, Tensor]:
         """Hidden states, the token that follows each, and whether that is scored."""
-        tokens, scored = rows.tokens.to(self.team.device), rows.scored[:, 1:].to(self.team.device)
+        tokens, scored = rows.tokens.to(self.ranks.device), rows.scored[:, 1:].to(self.ranks.device)
         with self.autocast():
             return self._forward(tokens[:, :-1], prompt_end=rows.prompt_ends), tokens[:, 1:], scored
 

@@ -18,7 +18,7 @@ from recall.recipes.resurface import stages as adapter_stage
 from recall.recipes.resurface.module import Student
 from recall.state.formats import S16
 from recall.training.checkpoint import Checkpoint
-from recall.training.module import Recipe
+from recall.training.module import TrainingModule
 from tests.helpers import contents, flip_byte, report
 
 
@@ -76,16 +76,22 @@ def test_training_tokens_changed_in_memory(caught, during):
     ("fault", "named"),
     [
         (lambda r: r.masters["layer1.V_read"].data.view(torch.int32)[0, :1].add_(1), "master/layer1.V_read"),
-        (lambda r: r.rules[0].state[r.masters["layer0.g_read"]]["exp_avg_sq"].mul_(2), "layer0.g_read/exp_avg_sq"),
-        (lambda r: r.rules[0].state[r.masters["layer0.g_read"]]["step"].zero_(), "layer0.g_read/step"),
-        (lambda r: r.rules[0].state[r.masters["layer0.g_read"]].update(step=torch.tensor(6)), "layer0.g_read/step"),
-        (lambda r: r.rules[0].state.clear(), "optimizer/layer0.V_read/exp_avg"),
+        (
+            lambda r: r.raw_optimizers[0].state[r.masters["layer0.g_read"]]["exp_avg_sq"].mul_(2),
+            "layer0.g_read/exp_avg_sq",
+        ),
+        (lambda r: r.raw_optimizers[0].state[r.masters["layer0.g_read"]]["step"].zero_(), "layer0.g_read/step"),
+        (
+            lambda r: r.raw_optimizers[0].state[r.masters["layer0.g_read"]].update(step=torch.tensor(6)),
+            "layer0.g_read/step",
+        ),
+        (lambda r: r.raw_optimizers[0].state.clear(), "optimizer/layer0.V_read/exp_avg"),
         (lambda r: r.groups[1].update(eps=1e-6), "groups"),
         (lambda r: r.scaler.load_state_dict(r.scaler.state_dict() | {"_growth_tracker": 0}), "scaler"),
     ],
 )
 def test_a_continuation_that_does_not_restore_everything(caught, monkeypatch, fault, named):
-    wrap(monkeypatch, Checkpoint, "continue_in", lambda _, checkpoint, recipe: fault(recipe))
+    wrap(monkeypatch, Checkpoint, "continue_in", lambda _, checkpoint, module: fault(module))
     caught("continuation:", f"{named} differs from the parent's")
 
 
@@ -123,15 +129,15 @@ def test_a_platform_whose_decoding_differs_is_reported_not_failed(tiny, monkeypa
 
 
 def test_training_without_a_smoke_run(caught, monkeypatch):
-    wrap(monkeypatch, Recipe, "attest", lambda _, recipe, *check: recipe.receipts.pop("smoke", None))
+    wrap(monkeypatch, TrainingModule, "attest", lambda _, module, *check: module.receipts.pop("smoke", None))
     caught("no receipt that the smoke check passed")
 
 
 def test_a_smoke_run_under_another_binding():
     stage = SimpleNamespace(name="resurface", binding={"seed": 0})
-    recipe = SimpleNamespace(stage=stage, receipts={"smoke": receipt({"seed": 1})})
+    module = SimpleNamespace(spec=stage, receipts={"smoke": receipt({"seed": 1})})
     with pytest.raises(ProofError, match="under another binding"):
-        Admission("smoke").start(recipe)
+        Admission("smoke").start(module)
 
 
 def test_a_failed_smoke_run_stops_the_stage_and_is_thrown_away(caught, tmp_path):
@@ -184,15 +190,15 @@ def test_an_export_that_is_not_the_masters(caught, monkeypatch):
         return tensors
 
     wrap(monkeypatch, Adapter, "exported", drifted)
-    monkeypatch.setattr(adapter_stage.DeployParity, "end", lambda self, recipe: None)
+    monkeypatch.setattr(adapter_stage.DeployParity, "end", lambda self, module: None)
     caught("final state: the master layer0.V_read, once cast")
 
 
 def test_a_parent_changed_between_the_stages(caught, monkeypatch, tmp_path):
-    def damage(training, protocol, calibration, parent, changes):
+    def damage(training, prepared, calibration, parent, changes):
         if parent is not None:
             flip_byte(parent.folder / "attempts.jsonl")
         return training
 
-    wrap(monkeypatch, adapter_stage.AdapterProtocol, "training", damage)
+    wrap(monkeypatch, adapter_stage.AdapterRun, "stage", damage)
     caught("provenance", "resurface/attempts.jsonl has changed")

@@ -4,7 +4,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from recall.provenance.documents import read_rows, write_rows
-from recall.runs import inputs as study
+from recall.runs import inputs
 from recall.training.checkpoint import Checkpoint, checkpoint_path
 from tests.helpers import contents, flip_byte, report, reseal
 
@@ -32,7 +32,7 @@ def edit_row(path, index, **changes):
 
 
 def test_a_sound_run_passes_without_its_model_and_is_left_unchanged(run, audit, monkeypatch):
-    monkeypatch.delattr(study, "load_base")
+    monkeypatch.delattr(inputs, "load_base")
     before = contents(run)
     assert "Audit passed" in audit().ok().out
     assert contents(run) == before

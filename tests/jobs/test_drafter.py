@@ -15,7 +15,7 @@ from recall.provenance.documents import read_rows
 from recall.recipes.drafter import admission
 from recall.recipes.drafter import module as drafting
 from recall.recipes.pretrain.vocabulary import train_tokenizer
-from recall.runs import context as session
+from recall.runs import context
 from recall.state.formats import S16, StateFormat
 from tests.helpers import GEOMETRY, TINY_DRAFTER, journal, prose, random_ids, random_model, record, report, reseal
 
@@ -119,8 +119,8 @@ def test_a_missing_or_foreign_receipt_is_refused(draft, pilot, finished, other_b
     ):
         reseal(tmp_path / "copy/report.json", "report", edit)
         draft("drafter.receipts=copy").refused(phrase)
-    hashes = session.code_sha256() | {"kernels": "new"}
-    monkeypatch.setattr(session, "code_sha256", lambda: hashes)
+    hashes = context.code_sha256() | {"kernels": "new"}
+    monkeypatch.setattr(context, "code_sha256", lambda: hashes)
     draft(*formal).refused("code.kernels was")
     assert not (tmp_path / "runs").exists()
 

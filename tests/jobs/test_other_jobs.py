@@ -9,8 +9,8 @@ import recall
 from recall.models.deployed import Model
 from recall.models.variant import Variant
 from recall.provenance.documents import read_rows
-from recall.runs import inputs as study
-from recall.runs import memory as plan
+from recall.runs import inputs
+from recall.runs import memory as estimate
 from tests.helpers import GEOMETRY, ROOT, TINY_PRETRAIN, journal, random_adapter, random_ids, relative_error
 
 
@@ -110,15 +110,15 @@ def test_a_published_adapter_is_imported_and_its_binding_checked(publish, base, 
     ],
 )
 def test_a_dry_run_needs_no_weights_and_writes_nothing(recall_cli, tmp_path, monkeypatch, preset, figures):
-    monkeypatch.delattr(study, "load_base")
+    monkeypatch.delattr(inputs, "load_base")
     out = recall_cli("+experiment=resurface_more", f"model={preset}", "dry_run=true").ok().out
     assert all(figure in out for figure in [*figures, "sequences per GiB", "GiB for training"]), out
     assert not list(tmp_path.iterdir())
 
 
 def test_too_little_memory_or_no_gpu_is_said_before_loading(tiny, monkeypatch):
-    monkeypatch.delattr(study, "load_base")
-    monkeypatch.setattr(plan, "available_bytes", lambda device: 16 * 2**30)
+    monkeypatch.delattr(inputs, "load_base")
+    monkeypatch.setattr(estimate, "available_bytes", lambda device: 16 * 2**30)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
     tiny("model=nvidia_8b").refused("GiB on cpu, and 16.0 GiB are available")
     tiny("trainer.accelerator=gpu").refused("a GPU was asked for")

@@ -5,7 +5,7 @@ import pytest
 from recall.kernels import rowwise
 from recall.models.mamba2.loaders import huggingface
 from recall.provenance.documents import read_document
-from recall.runs import context as session
+from recall.runs import context
 from tests.helpers import contents, edit_json, flip_byte, journal, random_model, report
 
 
@@ -95,8 +95,8 @@ def test_differences_are_named_and_recorded_once_accepted(parent, tiny, corpus, 
 
 
 def test_changed_code_continues_only_if_it_reproduces_the_probe(parent, tiny, monkeypatch, tmp_path):
-    hashes = session.code_sha256() | {"kernels": "new"}
-    monkeypatch.setattr(session, "code_sha256", lambda: hashes)
+    hashes = context.code_sha256() | {"kernels": "new"}
+    monkeypatch.setattr(context, "code_sha256", lambda: hashes)
     tiny("parent=first", "out=same").ok()
     recorded = read_document(tmp_path / "same/resurface_more/stage.json", "stage")["binding"]["parent.changed"]
     assert list(recorded) == ["code.kernels"]

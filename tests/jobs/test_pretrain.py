@@ -18,7 +18,7 @@ from recall.models.language import EXACT
 from recall.models.tokenizer import open_tokenizer
 from recall.reports.sweep import SweepJob, summarize
 from recall.training.checkpoint import Checkpoint, checkpoint_path
-from recall.training.whole_model import LanguageRecipe
+from recall.training.whole_model import WholeModelModule
 from tests.helpers import (
     TINY_GPT,
     TINY_PRETRAIN,
@@ -93,13 +93,13 @@ def test_an_option_starts_from_the_same_weights_and_acts_when_it_should(trained,
 
 
 def test_next_but_one_fades_rotates_and_is_not_exported(trained, monkeypatch):
-    seen, original = [], LanguageRecipe.cross_entropy
+    seen, original = [], WholeModelModule.cross_entropy
 
     def watched(self, name, weight, hidden, targets, *rest):
         seen.append((name, targets.tolist()))
         return original(self, name, weight, hidden, targets, *rest)
 
-    monkeypatch.setattr(LanguageRecipe, "cross_entropy", watched)
+    monkeypatch.setattr(WholeModelModule, "cross_entropy", watched)
     run = trained("loss.next_but_one.weight=0.6", "loss.next_but_one.chunk=12")
     rows = [row["losses"] for row in journal(run, "pretrain")]
     extra = [(x["total"] - 0.3 * x["prose_ce"] - x["answer_ce"]) / 0.3 / x["next_but_one"] for x in rows[:6]]

@@ -49,13 +49,13 @@ def test_stopping_and_resuming_equals_an_unbroken_run(name, tiny, recall_cli, cl
     tiny(*RECIPES[name], "out=unbroken", "report_html=true").ok()
     settled, faults = Saving.settled, {4: "crash", 6: "signal"}
 
-    def faulty(self, recipe):
-        fault = faults.pop(recipe.progress.updates, None) if recipe.stage.name == name else None
+    def faulty(self, module):
+        fault = faults.pop(module.progress.updates, None) if module.spec.name == name else None
         if fault == "crash":
             raise Crash
         if fault == "signal":
             os.kill(os.getpid(), signal.SIGTERM)
-        settled(self, recipe)
+        settled(self, module)
 
     monkeypatch.setattr(Saving, "settled", faulty)
     arguments, clock.updates = [*RECIPES[name], "out=out", "resume=auto", "report_html=true"], 0

@@ -10,7 +10,7 @@ from recall.data.corpus import read_corpus
 from recall.data.windows import tokenize
 from recall.models import base as bases
 from recall.recipes.replay_finetune.retention import Plateau, Retention, best_epochs, counters
-from recall.runs import inputs as study
+from recall.runs import inputs
 from recall.runs.validation import validation_windows
 from tests.helpers import TINY_REPLAY, journal, record, relative_error, report, weights
 
@@ -88,7 +88,7 @@ def test_counters_and_best_epochs():
 
 
 def test_a_dry_run_checks_and_plans_without_a_model(tiny, tmp_path, monkeypatch):
-    monkeypatch.delattr(study, "load_base")
+    monkeypatch.delattr(inputs, "load_base")
     monkeypatch.delattr(bases, "_load_weights")
     (tmp_path / "pairs.csv").write_text("prompt,answer\n" + "".join(f"{n}:,ban\n" for n in range(30)))
     dry = [*TINY_REPLAY, "dry_run=true", f"{NAME}.pairs=pairs.csv"]

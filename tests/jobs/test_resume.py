@@ -14,7 +14,7 @@ from tensorboard.backend.event_processing.event_file_loader import LegacyEventFi
 from recall.callbacks import saving
 from recall.models.mamba2.loaders import huggingface
 from recall.provenance import durable
-from recall.runs import context as session
+from recall.runs import context
 from recall.training.checkpoint import Checkpoint, saved_checkpoints
 from tests.helpers import assert_same_result, contents, flip_byte, journal, random_model, report
 from tests.kill_at_random import kill_runs
@@ -129,8 +129,8 @@ def test_resuming_under_anything_changed_names_each_difference(stopped, tiny, co
     changed = ["seed=1", "stages.resurface_more.updates=9", "model.source=other", "data.prose=prose", "threads=2"]
     names = ["seed was 0 and is now 1", "updates was 8", "base was", "data.prose.text was", "numerics.threads was 1"]
     tiny("out=out", "resume=true", *changed).refused(*names)
-    hashes = session.code_sha256() | {"kernels": "new"}
-    monkeypatch.setattr(session, "code_sha256", lambda: hashes)
+    hashes = context.code_sha256() | {"kernels": "new"}
+    monkeypatch.setattr(context, "code_sha256", lambda: hashes)
     tiny("out=out", "resume=true").refused("code.kernels was", "parent=DIR")
     assert contents(stopped) == before
 

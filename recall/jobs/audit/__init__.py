@@ -11,22 +11,22 @@ from recall.jobs.dispatch import job_module
 from recall.jobs.settings import Settings
 from recall.models.export import open_export
 from recall.provenance.compare import require_same
-from recall.runs.context import Session
+from recall.runs.context import Context
 from recall.runs.earlier import overlaid
 from recall.runs.folder import REPORT, finished_report
-from recall.runs.stage import Finished
+from recall.runs.stage import FinishedStage
 
 
-def run(session: Session) -> None:
-    if session.settings.run is None:
+def run(context: Context) -> None:
+    if context.settings.run is None:
         raise InputError("give the run to audit as run=DIR")
-    root = Path(session.settings.run).expanduser()
+    root = Path(context.settings.run).expanduser()
     report = finished_report(root)
-    settings = Settings.parse(overlaid(session.settings.plain(), report["settings"]), f"{root}, stored settings")
+    settings = Settings.parse(overlaid(context.settings.plain(), report["settings"]), f"{root}, stored settings")
     for folder in report["exports"].values():
         open_export(root / folder)
     say(f"ok: the report's seal and the hashes of {len(report['files'])} files")
-    stages = [Finished.open(root / name) for name in report["stages"]]
+    stages = [FinishedStage.open(root / name) for name in report["stages"]]
     lineage = [
         (before if before and before.folder.parent == stage.folder.parent else None, stage)  # a control starts anew
         for before, stage in zip([None, *stages], stages, strict=False)
@@ -41,6 +41,6 @@ def run(session: Session) -> None:
         figures = job_module(report["job"]).summary(root, settings, stages)
         require_same(f"{root / REPORT}: summary", report["summary"], figures)
         say("ok: the summary follows from the stages and the evidence")
-    if session.settings.audit.replay:
-        replay(session, report, settings, lineage)
+    if context.settings.audit.replay:
+        replay(context, report, settings, lineage)
     say(f"Audit passed: {root}")

@@ -14,25 +14,25 @@ from recall.jobs.dispatch import job_module
 from recall.jobs.settings import TEXT_KEYS, Settings
 from recall.provenance.binding import describe, differences, flatten
 from recall.provenance.documents import Document, read_rows
-from recall.runs.context import Session
-from recall.runs.stage import PARENT, Finished
+from recall.runs.context import Context
+from recall.runs.stage import PARENT, FinishedStage
 from recall.training.checkpoint import Checkpoint, saved_checkpoints
 from recall.training.fit import fit
-from recall.training.module import Hook, Recipe, Row
+from recall.training.module import Hook, Row, TrainingModule
 
 
 class _AgainstJournal(Hook):
-    def __init__(self, stage: Finished) -> None:
+    def __init__(self, stage: FinishedStage) -> None:
         self.path = stage.folder / JOURNAL
         self.rows = iter(read_rows(self.path))
 
-    def on_attempt(self, recipe: Recipe[Any], row: Row) -> None:
+    def on_attempt(self, module: TrainingModule[Any], row: Row) -> None:
         stored = next((each for each in self.rows if each["attempt"] == row["attempt"]), {})
         if changes := differences(stored | {"seconds": 0}, row | {"seconds": 0}):
             raise ProofError(f"replay: {self.path}, line {row['attempt']}: {describe(changes)}")
 
 
-def _relocated(auditor: Session, stored: Settings) -> Settings:
+def _relocated(auditor: Context, stored: Settings) -> Settings:
     """The run's own settings, with the paths that the auditor gives for what has moved."""
     settings, given = stored.plain(), flatten(auditor.settings.plain())
     for key in {"run", *auditor.given} & set(TEXT_KEYS):
@@ -42,7 +42,7 @@ def _relocated(auditor: Session, stored: Settings) -> Settings:
 
 
 def replay(
-    auditor: Session, report: Document, settings: Settings, lineage: list[tuple[Finished | None, Finished]]
+    auditor: Context, report: Document, settings: Settings, lineage: list[tuple[FinishedStage | None, FinishedStage]]
 ) -> None:
     if not lineage:
         raise InputError(f"a {report['job']} run trains nothing, so there is nothing to replay")
@@ -53,15 +53,15 @@ def replay(
         if stage.folder.name == PARENT:
             continue
         binding, training = stage.record["binding"], rebuilt(stage, parent)
-        if changes := differences(binding, training.stage.binding):
+        if changes := differences(binding, training.spec.binding):
             raise InputError(f"{stage.folder} cannot be replayed here: {describe(changes)}")
         earlier = [path for path in saved_checkpoints(stage.folder) if path < stage.checkpoint]
-        recipe = training.recipe(Checkpoint.read(earlier[-1]) if earlier else None)
+        module = training.module(Checkpoint.read(earlier[-1]) if earlier else None)
         # What the clock or a measurement decided is taken as recorded.
-        first, recipe.limit = recipe.progress.updates, stage.record["progress"]["updates"]
-        recipe.notes.replanned = stage.notes.replanned
+        first, module.limit = module.progress.updates, stage.record["progress"]["updates"]
+        module.notes.replanned = stage.notes.replanned
         own = [hook for hook in training.watchers(stage.folder) if hook.writes_tensors]
-        fit(recipe, [_AgainstJournal(stage), ProgressBar(), *own], auditor.settings.trainer.num_nodes)
-        if name := Checkpoint.of(recipe).difference(Checkpoint.read(stage.checkpoint), "progress"):
+        fit(module, [_AgainstJournal(stage), ProgressBar(), *own], auditor.settings.trainer.num_nodes)
+        if name := Checkpoint.of(module).difference(Checkpoint.read(stage.checkpoint), "progress"):
             raise ProofError(f"replay: {name} in {stage.checkpoint} is not what training gives")
-        say(f"ok: {training.stage.name}: updates {first} to {recipe.progress.updates} replayed bit for bit")
+        say(f"ok: {training.spec.name}: updates {first} to {module.progress.updates} replayed bit for bit")

@@ -15,7 +15,7 @@ from recall.provenance.documents import Document, read_document
 from recall.runs.arms import REPEAT, require_repeat
 from recall.runs.eval_set import evaluation_cases
 from recall.runs.folder import REPORT
-from recall.runs.memory import Plan
+from recall.runs.memory import MemoryEstimate
 from recall.state.formats import S16
 from recall.tasks.benchmark import is_correct
 from recall.tasks.interface import Case, cases_sha256
@@ -48,8 +48,8 @@ def audit_scores(root: Path, report: Document, settings: Settings) -> None:
     require_repeat(arms[BASELINE], arms.pop(REPEAT))
     for arm, name in report["exports"].items():
         manifest = open_export(root / name)
-        plan = Plan(settings, Geometry(**manifest["geometry"]), cpu)
+        estimate = MemoryEstimate(settings, Geometry(**manifest["geometry"]), cpu)
         for each, variant in ((arm, read_variant(root / name, manifest, cpu)), (BASELINE, Variant(S16))):
-            sizes = cache_sizes(plan.cache(variant))
+            sizes = cache_sizes(estimate.cache(variant))
             require_same(f"the cache of {each}", arms[each].sizes, {key: sizes.get(key) for key in arms[each].sizes})
     require_part(str(root / REPORT), report, results(arms, settings.evaluation.statistics))

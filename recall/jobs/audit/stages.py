@@ -14,7 +14,7 @@ from recall.provenance.documents import Document, read_rows
 from recall.provenance.hashing import data_sha256
 from recall.recipes.resurface.audit import adapter_claims, audit_adapter_export
 from recall.runs.claims import Claims, bound_claims
-from recall.runs.stage import PARENT, RECORD, Finished
+from recall.runs.stage import PARENT, RECORD, FinishedStage
 from recall.state.formats import S16
 from recall.training.checkpoint import Checkpoint, saved_checkpoints
 from recall.training.progress import Lineage, Progress
@@ -23,7 +23,9 @@ from recall.training.scaling import ScalerState, transition
 _RECEIPTS = ("smoke", "provenance", "finite_masters", "final_state")
 
 
-def audit_stage(report: Document, settings: Settings, name: str, stage: Finished, parent: Finished | None) -> None:
+def audit_stage(
+    report: Document, settings: Settings, name: str, stage: FinishedStage, parent: FinishedStage | None
+) -> None:
     """`parent` is the stage before it, whether or not it continues that one."""
     record, binding, place = stage.record, stage.record["binding"], str(stage.folder / RECORD)
     adapter, copied = stage.exported_masters.name == ADAPTER, stage.folder.name == PARENT
@@ -59,7 +61,7 @@ def _require_progress(place: str, stored: Document, rebuilt: Progress) -> None:
     require_same(f"{place}: progress", stored, {key: x for key, x in asdict(rebuilt).items() if key in counted})
 
 
-def _first_scaler(stage: Finished, parent: Finished | None, claims: Claims) -> ScalerState:
+def _first_scaler(stage: FinishedStage, parent: FinishedStage | None, claims: Claims) -> ScalerState:
     if parent is not None:
         return ScalerState(**Checkpoint.read(parent.checkpoint).record["scaler"])
     if stage.record["lineage"]["ancestors"]:
@@ -67,7 +69,9 @@ def _first_scaler(stage: Finished, parent: Finished | None, claims: Claims) -> S
     return ScalerState(claims.scaler.initial if claims.scaler else 1.0, 0)
 
 
-def _audit_journal(stage: Finished, parent: Finished | None, claims: Claims) -> dict[int, tuple[Progress, Document]]:
+def _audit_journal(
+    stage: FinishedStage, parent: FinishedStage | None, claims: Claims
+) -> dict[int, tuple[Progress, Document]]:
     """Returns the progress and scaler after each update."""
     path, place, notes = stage.folder / JOURNAL, str(stage.folder / RECORD), stage.notes
     progress, scaler, trace = Progress(), _first_scaler(stage, parent, claims), {}

@@ -15,10 +15,10 @@ from recall.jobs.benchmark.update import measure_updates, update_table
 from recall.models.base import compute_dtype
 from recall.provenance.binding import flatten, receipt
 from recall.provenance.documents import Document
-from recall.recipes.resurface.stages import AdapterProtocol
-from recall.runs.context import Session
-from recall.runs.folder import Workspace, open_workspace
-from recall.runs.inputs import Study
+from recall.recipes.resurface.stages import AdapterRun
+from recall.runs.context import Context
+from recall.runs.folder import RunFolder, open_run_folder
+from recall.runs.inputs import RunInputs
 
 
 def hardware(device: torch.device) -> Document:
@@ -35,35 +35,35 @@ def hardware(device: torch.device) -> Document:
     }
 
 
-def _races(workspace: Workspace, study: Study) -> Iterator[Race]:
+def _races(run_folder: RunFolder, inputs: RunInputs) -> Iterator[Race]:
     """Made one after the other, so that only one shape's weights are held."""
-    settings, options, device = workspace.settings, workspace.settings.benchmark, workspace.team.device
-    dtype, base = compute_dtype(settings.model.dtype, device), study.base
+    settings, options, device = run_folder.settings, run_folder.settings.benchmark, run_folder.ranks.device
+    dtype, base = compute_dtype(settings.model.dtype, device), inputs.base
     for shape in options.shapes:
         model = base.model if shape == "base" else layers.random_model(layers.SHAPES[shape], device, dtype)
         format = settings.state.format(model.geometry.state_size)
-        inputs = scans.random_inputs(options.tokens, model.geometry, device)
-        error = max(scans.agreement(inputs, format), layers.agreement(model))
-        workspace.checks[f"agreement, {shape}"] = receipt(workspace.binding, error=error)
-        yield scans.scan_race(shape, inputs, format)
+        tensors = scans.random_inputs(options.tokens, model.geometry, device)
+        error = max(scans.agreement(tensors, format), layers.agreement(model))
+        run_folder.checks[f"agreement, {shape}"] = receipt(run_folder.binding, error=error)
+        yield scans.scan_race(shape, tensors, format)
         yield from layers.layer_races(shape, model, format, options.tokens, options.batches)
     yield layers.training_race(base.model, options.tokens)
-    yield layers.prefill_race(base.model, study.format, options.prefill)
+    yield layers.prefill_race(base.model, inputs.format, options.prefill)
 
 
-def run(session: Session) -> None:
-    settings, device = session.settings, session.team.device
+def run(context: Context) -> None:
+    settings, device = context.settings, context.ranks.device
     for shape in settings.benchmark.shapes:
         if shape != "base":
             settings.state.format(layers.SHAPES[shape].state_size)
-    protocol = AdapterProtocol.prepare(session)
-    binding = flatten({"benchmark": settings.benchmark.plain()}) | protocol.study.binding
-    with open_workspace(session, binding) as workspace:
+    prepared = AdapterRun.prepare(context)
+    binding = flatten({"benchmark": settings.benchmark.plain()}) | prepared.inputs.binding
+    with open_run_folder(context, binding) as run_folder:
         found = peers.versions(device)
         for name in (name for name, version in found.items() if version is None):
             say(f"{name} is left out: it is not installed" + (", or there is no GPU." if name == "mamba-ssm" else "."))
-        timings = [row for race in _races(workspace, protocol.study) for row in run_race(workspace, race)]
-        measured, machine = measure_updates(workspace, protocol), hardware(device)
+        timings = [row for race in _races(run_folder, prepared.inputs) for row in run_race(run_folder, race)]
+        measured, machine = measure_updates(run_folder, prepared), hardware(device)
         title = f"{machine['gpu'] or machine['processor']} ({machine['vectors']}), {machine['threads']} threads"
         tables = [timings_table(f"{title}; state {settings.state.name}", timings), update_table(measured)]
-        workspace.finish(tables, hardware=machine, peers=found, timings=timings, updates=measured)
+        run_folder.finish(tables, hardware=machine, peers=found, timings=timings, updates=measured)

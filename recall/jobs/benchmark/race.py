@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves
 from recall.errors import ProofError
 from recall.provenance.documents import Document
 from recall.reports.tables import Table
-from recall.runs.folder import Workspace
+from recall.runs.folder import RunFolder
 
 Work = Callable[[], object]
 
@@ -74,17 +74,17 @@ class PeakMemory(TorchDispatchMode):
         return result
 
 
-def run_race(workspace: Workspace, race: Race) -> list[Document]:
-    options, device, peaks, repeats = workspace.settings.benchmark, workspace.team.device, {}, {}
+def run_race(run_folder: RunFolder, race: Race) -> list[Document]:
+    options, device, peaks, repeats = run_folder.settings.benchmark, run_folder.ranks.device, {}, {}
     for name, work in race.rivals.items():  # this also compiles and warms up
         with PeakMemory() as memory:
             work()
         peaks[name], repeats[name] = memory.peak, max(int(_SHORTEST_TURN / seconds(work, device)), 1)
     times: dict[str, list[float]] = {name: [] for name in race.rivals}
     deadline = time.monotonic() + options.seconds
-    with workspace.progress(race.title, options.repeats) as update:
+    with run_folder.progress(race.title, options.repeats) as update:
         for done in range(1, options.repeats + 1):
-            workspace.stop_if_asked()
+            run_folder.stop_if_asked()
             for name, work in race.rivals.items():
                 times[name].append(1000 * seconds(work, device, repeats[name]))
             if done >= _LEAST_ROUNDS and time.monotonic() > deadline:

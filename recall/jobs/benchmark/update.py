@@ -15,13 +15,13 @@ from recall.models.base import compute_dtype
 from recall.models.export import write_export
 from recall.provenance.documents import Document
 from recall.recipes.resurface.module import Teacher
-from recall.recipes.resurface.stages import AdapterProtocol
+from recall.recipes.resurface.stages import AdapterRun
 from recall.reports.tables import Table
-from recall.runs.folder import Workspace
-from recall.runs.memory import GIB, Plan, available_bytes
+from recall.runs.folder import RunFolder
+from recall.runs.memory import GIB, MemoryEstimate, available_bytes
 from recall.runs.stage import stage_hooks
 from recall.training.fit import fit
-from recall.training.module import Hook, Recipe, Row
+from recall.training.module import Hook, Row, TrainingModule
 
 _WARM_UP = 3
 
@@ -32,43 +32,43 @@ class _Stopwatch(Hook):
     def __init__(self) -> None:
         self.laps: list[tuple[float, float]] = []
 
-    def on_attempt(self, recipe: Recipe[Any], row: Row) -> None:
+    def on_attempt(self, module: TrainingModule[Any], row: Row) -> None:
         self.laps.append((time.perf_counter(), row["seconds"]))
 
 
-def measure_updates(workspace: Workspace, protocol: AdapterProtocol) -> list[Document]:
+def measure_updates(run_folder: RunFolder, prepared: AdapterRun) -> list[Document]:
     """On the base, and on a GPU also on random weights of `benchmark.gpu_geometry`."""
-    settings, device = workspace.settings, workspace.team.device
-    found = [{"model": "base", **_measure(workspace, protocol)}]
+    settings, device = run_folder.settings, run_folder.ranks.device
+    found = [{"model": "base", **_measure(run_folder, prepared)}]
     if device.type == "cuda" and (geometry := settings.benchmark.gpu_geometry) is not None:
-        plan, study = Plan(settings, geometry, device), protocol.study
-        if plan.needed_bytes(training=True) > available_bytes(device):
-            say(f"benchmark.gpu_geometry is left out: it needs about {plan.needed_bytes(True) / GIB:.0f} GiB.")
+        estimate, inputs = MemoryEstimate(settings, geometry, device), prepared.inputs
+        if estimate.needed_bytes(training=True) > available_bytes(device):
+            say(f"benchmark.gpu_geometry is left out: it needs about {estimate.needed_bytes(True) / GIB:.0f} GiB.")
             return found
-        base = replace(study.base, model=random_model(geometry, device, compute_dtype(settings.model.dtype, device)))
-        training = protocol.settings.model_copy(update={"recompute": plan.recompute, "rate_multiplier": 1.0})
-        study = replace(study, base=base, format=settings.state.format(geometry.state_size))
+        base = replace(inputs.base, model=random_model(geometry, device, compute_dtype(settings.model.dtype, device)))
+        training = prepared.settings.model_copy(update={"recompute": estimate.recompute, "rate_multiplier": 1.0})
+        inputs = replace(inputs, base=base, format=settings.state.format(geometry.state_size))
         found.append(
             {
                 "model": "gpu_geometry",
-                **_measure(workspace, replace(protocol, study=study, settings=training, teacher=Teacher(base, 0))),
+                **_measure(run_folder, replace(prepared, inputs=inputs, settings=training, teacher=Teacher(base, 0))),
             }
         )
     return found
 
 
-def _measure(workspace: Workspace, protocol: AdapterProtocol) -> Document:
-    settings, device, base = workspace.settings, workspace.team.device, protocol.study.base
-    root, watch = workspace.root / ".updates", _Stopwatch()
+def _measure(run_folder: RunFolder, prepared: AdapterRun) -> Document:
+    settings, device, base = run_folder.settings, run_folder.ranks.device, prepared.inputs.base
+    root, watch = run_folder.root / ".updates", _Stopwatch()
     try:
-        variant = Plan(settings, base.model.geometry, device).variant(settings.state, "magnitude")
-        write_export(root / "calibration", base, variant, protocol.binding)
-        training = protocol.training(root / "calibration", None, {})
-        recipe = training.recipe()
-        recipe.limit = _WARM_UP + settings.benchmark.updates + 1
+        variant = MemoryEstimate(settings, base.model.geometry, device).variant(settings.state, "magnitude")
+        write_export(root / "calibration", base, variant, prepared.binding)
+        training = prepared.stage(root / "calibration", None, {})
+        module = training.module()
+        module.limit = _WARM_UP + settings.benchmark.updates + 1
         if device.type == "cuda":
             torch.cuda.reset_peak_memory_stats(device)
-        fit(recipe, [watch, *stage_hooks(workspace, training, recipe, root)])
+        fit(module, [watch, *stage_hooks(run_folder, training, module, root)])
     finally:
         shutil.rmtree(root, ignore_errors=True)
     ends, own = zip(*watch.laps[_WARM_UP:], strict=True)

@@ -20,7 +20,7 @@ from recall.provenance.documents import Document
 from recall.recipes.drafter.module import drafted
 from recall.recipes.drafter.targets import PER_FILE, Targets, Taught, part_path
 from recall.recipes.drafter.teaching import TEACHER
-from recall.runs.context import Session
+from recall.runs.context import Context
 from recall.runs.earlier import overlaid
 from recall.runs.folder import finished_report
 
@@ -82,23 +82,23 @@ def _required(settings: Settings) -> list[str]:
     return list(settings.drafter.require or (CHECKS if settings.drafter.receipts else ()))
 
 
-def inherit(session: Session) -> tuple[Session, Document | None]:
+def inherit(context: Context) -> tuple[Context, Document | None]:
     """Opens the run that holds the receipts. If it is a pilot, its training settings become this run's."""
-    s, required = session.settings.drafter, _required(session.settings)
+    s, required = context.settings.drafter, _required(context.settings)
     if s.receipts is None:
         if required:
             raise InputError(f"receipts are required ({', '.join(required)}), but drafter.receipts=DIR names none")
-        return session, None
-    report, settings = finished_report(Path(s.receipts).expanduser()), session.settings.plain()
+        return context, None
+    report, settings = finished_report(Path(s.receipts).expanduser()), context.settings.plain()
     if report["job"] != "drafter":
         raise InputError(f"{s.receipts} is a {report['job']} run, which has no drafter's receipts")
     if "pilot" in required:
         piloted = report["settings"]["drafter"]["training"]
         theirs, ours = (flatten(x, "drafter.training.") for x in (piloted, s.training.plain()))
-        if changes := {key: x for key, x in differences(theirs, ours).items() if under(key, session.given)}:
+        if changes := {key: x for key, x in differences(theirs, ours).items() if under(key, context.given)}:
             raise InputError(f"a formal run inherits its pilot's settings, but {describe(changes)}")
         settings["drafter"]["training"] = overlaid(s.training.plain(), piloted)
-    return session.with_settings(Settings(**settings)), report
+    return context.with_settings(Settings(**settings)), report
 
 
 def admit(settings: Settings, report: Document, binding: Binding) -> dict[str, Document]:

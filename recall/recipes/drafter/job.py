@@ -13,27 +13,31 @@ from recall.provenance.binding import receipt
 from recall.provenance.documents import Document, read_rows, write_rows
 from recall.recipes.drafter import admission
 from recall.recipes.drafter.acceptance import AFTER, BEFORE, GATED, acceptance, require_same_text
-from recall.recipes.drafter.stages import DISTIL, RATE, START, Drafting
+from recall.recipes.drafter.stages import DISTIL, RATE, START, DrafterRun
 from recall.recipes.drafter.targets import Targets, open_targets
 from recall.recipes.drafter.teaching import FOLDER, TEACHER
 from recall.reports.tables import figures_table
-from recall.runs.context import Session
-from recall.runs.folder import Workspace, open_workspace
-from recall.runs.stage import Finished, Rebuild, Training, run_stage
+from recall.runs.context import Context
+from recall.runs.folder import RunFolder, open_run_folder
+from recall.runs.stage import FinishedStage, Rebuild, Stage, run_stage
 
 TRIALS = "speculation.jsonl"
 
 
-def rebuild(session: Session, root: Path) -> Rebuild:
-    job = Drafting.prepare(session, root / START)
+def rebuild(context: Context, root: Path) -> Rebuild:
+    job = DrafterRun.prepare(context, root / START)
 
-    def training(stage: Finished, parent: Finished | None) -> Training:
-        return job.distilling(root) if stage.folder.name == DISTIL else job.rating(root, Finished.open(root / DISTIL))
+    def stage(stored: FinishedStage, parent: FinishedStage | None) -> Stage:
+        return (
+            job.distilling(root)
+            if stored.folder.name == DISTIL
+            else job.rating(root, FinishedStage.open(root / DISTIL))
+        )
 
-    return training
+    return stage
 
 
-def summary(root: Path, settings: Settings, stages: list[Finished]) -> Document:
+def summary(root: Path, settings: Settings, stages: list[FinishedStage]) -> Document:
     figures = {} if settings.drafter.pilot else acceptance(read_rows(root / TRIALS), settings.evaluation.statistics)
     for rows in (stage.notes.measurements for stage in stages):
         for name in (name for row in rows[:1] for name in row if name != "update"):
@@ -41,58 +45,58 @@ def summary(root: Path, settings: Settings, stages: list[Finished]) -> Document:
     return figures
 
 
-def _trial(job: Drafting, drafters: dict[str, tuple[Variant, float]], number: int) -> Document:
+def _trial(job: DrafterRun, drafters: dict[str, tuple[Variant, float]], number: int) -> Document:
     teacher, (kind, prompt) = job.teaching.teacher, job.teaching.trials[number]
-    length, found = job.session.settings.drafter.trial.tokens, {}
+    length, found = job.context.settings.drafter.trial.tokens, {}
     (own,) = generate_ids(teacher, TEACHER, [prompt], length, Sampling())
     for name, (variant, least) in drafters.items():
-        result = speculate((teacher, TEACHER), (job.study.base, variant), prompt, length, job.teaching.block, least)
+        result = speculate((teacher, TEACHER), (job.inputs.base, variant), prompt, length, job.teaching.block, least)
         found[name] = result._asdict()
     text = teacher.tokenizer.continuation(prompt, own)
     return {"trial": number, "kind": kind, "text": text, "teacher": own, "drafters": found}
 
 
-def _decode_trials(workspace: Workspace, job: Drafting, trained: Path) -> None:
-    before, after = (read_export(folder, job.study.base) for folder in (workspace.root / START, trained))
-    least, count = job.session.settings.drafter.trial.least_confidence, len(job.teaching.trials)
+def _decode_trials(run_folder: RunFolder, job: DrafterRun, trained: Path) -> None:
+    before, after = (read_export(folder, job.inputs.base) for folder in (run_folder.root / START, trained))
+    least, count = job.context.settings.drafter.trial.least_confidence, len(job.teaching.trials)
     drafters = {BEFORE: (before, 0.0), AFTER: (after, 0.0)} | ({GATED: (after, least)} if least else {})
     trials = [(1, partial(_trial, job, drafters, number)) for number in range(count)]
-    rows = workspace.share_out("speculative decoding", "prompts", trials)
+    rows = run_folder.share_out("speculative decoding", "prompts", trials)
     for row in rows:
         require_same_text(row)
-    workspace.checks["same_text"] = receipt(workspace.binding, prompts=count)
-    workspace.team.lead(lambda: write_rows(workspace.root / TRIALS, rows))
-    workspace.keep(workspace.root / TRIALS)
+    run_folder.checks["same_text"] = receipt(run_folder.binding, prompts=count)
+    run_folder.ranks.on_rank0(lambda: write_rows(run_folder.root / TRIALS, rows))
+    run_folder.keep(run_folder.root / TRIALS)
 
 
-def run(session: Session) -> None:
-    session, vouching = admission.inherit(session)
-    settings, s = session.settings, session.settings.drafter
-    job = Drafting.prepare(session, None if s.start is None else Path(s.start).expanduser())
+def run(context: Context) -> None:
+    context, vouching = admission.inherit(context)
+    settings, s = context.settings, context.settings.drafter
+    job = DrafterRun.prepare(context, None if s.start is None else Path(s.start).expanduser())
     subject = admission.subject(job.binding)
     admitted = admission.admit(settings, vouching, job.binding) if vouching else {}
     earlier = Path(place).expanduser() / FOLDER if (place := s.targets or s.receipts) else None
     if earlier is not None:
         open_targets(earlier, job.teaching.fingerprint)
-    with open_workspace(session, job.binding) as workspace:
-        root, base, lead = workspace.root, job.study.base, workspace.team.lead
-        unadapted = read_export(job.calibration.store(workspace), base)
-        targets = Targets(job.teaching.store(workspace, earlier), job.teaching.prompts)
-        lead(lambda: None if (root / START / MANIFEST).exists() else job.write_start(root))
-        workspace.keep(root / START / MANIFEST, open_export(root / START))
+    with open_run_folder(context, job.binding) as run_folder:
+        root, base, on_rank0 = run_folder.root, job.inputs.base, run_folder.ranks.on_rank0
+        unadapted = read_export(job.calibration.store(run_folder), base)
+        targets = Targets(job.teaching.store(run_folder, earlier), job.teaching.prompts)
+        on_rank0(lambda: None if (root / START / MANIFEST).exists() else job.write_start(root))
+        run_folder.keep(root / START / MANIFEST, open_export(root / START))
         found = {
-            "parity": lead(lambda: admission.check_parity(base, unadapted, targets, job.teaching.block)),
-            "data": lead(lambda: admission.check_data(job.teaching.teacher, targets)),
+            "parity": on_rank0(lambda: admission.check_parity(base, unadapted, targets, job.teaching.block)),
+            "data": on_rank0(lambda: admission.check_data(job.teaching.teacher, targets)),
         }
-        stages = [run_stage(workspace, job.distilling(root))]
+        stages = [run_stage(run_folder, job.distilling(root))]
         if s.pilot:
             found["pilot"] = admission.check_pilot(stages[0].notes.measurements)
         else:
-            stages.append(run_stage(workspace, job.rating(root, stages[0])))
-            _decode_trials(workspace, job, stages[1].export)
-        workspace.checks |= admitted | {f"admission.{name}": receipt(subject, **x) for name, x in found.items()}
-        workspace.exports[DISTIL] = stages[-1].export.relative_to(root).as_posix()
+            stages.append(run_stage(run_folder, job.rating(root, stages[0])))
+            _decode_trials(run_folder, job, stages[1].export)
+        run_folder.checks |= admitted | {f"admission.{name}": receipt(subject, **x) for name, x in found.items()}
+        run_folder.exports[DISTIL] = stages[-1].export.relative_to(root).as_posix()
         figures = summary(root, settings, stages)
         title = "Pilot" if s.pilot else f"Accepted tokens for each block of {job.teaching.block}, and held-out losses"
-        workspace.finish([figures_table(title, figures)], summary=figures, subject=subject)
+        run_folder.finish([figures_table(title, figures)], summary=figures, subject=subject)
         say(f"A formal run takes: drafter.receipts={root}" if s.pilot else f"The drafter: {root / RATE / 'export'}")

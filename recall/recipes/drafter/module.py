@@ -15,9 +15,9 @@ from recall.objectives.head import Loss
 from recall.recipes.drafter.losses import bucket_losses, pick_labels
 from recall.recipes.drafter.settings import DraftingSettings
 from recall.recipes.drafter.targets import Lesson, TargetStream
-from recall.training.module import Recipe
-from recall.training.ranks import Team
-from recall.training.stage import Stage
+from recall.training.module import TrainingModule
+from recall.training.ranks import Ranks
+from recall.training.spec import StageSpec
 
 
 def drafted(base: Base, variant: Variant, rows: Rows, recompute: bool = False) -> Tensor:
@@ -26,21 +26,21 @@ def drafted(base: Base, variant: Variant, rows: Rows, recompute: bool = False) -
     return hidden_states(base.model, tokens[:, :-1], variant, rows.scored.int().argmax(1), recompute)[scored]
 
 
-class _Drafter(Recipe[Lesson]):
+class _Drafter(TrainingModule[Lesson]):
     def __init__(
         self,
-        stage: Stage,
+        spec: StageSpec,
         stream: TargetStream,
         base: Base,
         variant: Variant,
         settings: DraftingSettings,
-        team: Team,
+        ranks: Ranks,
         recompute: bool,
     ) -> None:
         trained, rate = self.choose(variant, settings)
-        group = {"name": stage.name, "params": list(trained.requires_grad_().parameters())}
+        group = {"name": spec.name, "params": list(trained.requires_grad_().parameters())}
         adam = torch.optim.AdamW([group], rate, weight_decay=settings.weight_decay)
-        super().__init__(stage, stream, trained, [adam], team)
+        super().__init__(spec, stream, trained, [adam], ranks)
         self.base, self.variant, self.settings, self.recompute = base, variant, settings, recompute
 
     @staticmethod
@@ -70,7 +70,7 @@ class Distilling(_Drafter):
         return Loss(total, {s.loss: total}, lesson.rows.scored[:, 1:].numel(), len(losses))
 
     def losses(self, batch: Lesson) -> Iterator[Loss]:
-        yield self.loss(batch).shared_by(batch.prompts / len(batch.rows.tokens) / self.team.size)
+        yield self.loss(batch).shared_by(batch.prompts / len(batch.rows.tokens) / self.ranks.size)
 
 
 class Rating(_Drafter):
@@ -89,11 +89,9 @@ class Rating(_Drafter):
 
     def losses(self, batch: Lesson) -> Iterator[Loss]:
         errors = self.errors(batch)
-        (labels,) = self.team.total(len(errors))
+        (labels,) = self.ranks.total(len(errors))
         if labels:
-            total = errors.sum() * self.team.size / labels
+            total = errors.sum() * self.ranks.size / labels
             yield Loss(total, {"squared_error": total}, batch.rows.scored[:, 1:].numel(), len(errors))
-        elif self.progress.skipped + 1 == self.stage.schedule.updates:
-            raise NumericalError(
-                f"{self.stage.name}: no pick of the drafter is in a stored top-20, so none has a label"
-            )
+        elif self.progress.skipped + 1 == self.spec.schedule.updates:
+            raise NumericalError(f"{self.spec.name}: no pick of the drafter is in a stored top-20, so none has a label")

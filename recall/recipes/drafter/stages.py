@@ -28,28 +28,28 @@ from recall.recipes.drafter.module import Distilling, Rating
 from recall.recipes.drafter.targets import TARGETS, Planned, Targets, TargetStream, open_targets, read_plan
 from recall.recipes.drafter.teaching import FOLDER, Teaching
 from recall.runs.calibration import CALIBRATION, Calibration
-from recall.runs.context import Session
-from recall.runs.inputs import Study, open_base
-from recall.runs.memory import Plan
-from recall.runs.stage import Finished, Training
+from recall.runs.context import Context
+from recall.runs.inputs import RunInputs, open_base
+from recall.runs.memory import MemoryEstimate
+from recall.runs.stage import FinishedStage, Stage
 from recall.runs.validation import overflow_rule
 from recall.training.module import Hook
 from recall.training.progress import Lineage
 from recall.training.schedule import Schedule
-from recall.training.stage import Stage
+from recall.training.spec import StageSpec
 
 DISTIL, RATE, START = "drafter", "confidence", "start"
 _PLACES = {"model", "prompts", "plan", "start", "targets", "receipts"}  # files may move; their content is bound
 
 
-def _drafter_study(session: Session, teacher: Study) -> Study:
+def _drafter_inputs(context: Context, teacher: RunInputs) -> RunInputs:
     """The teacher's own base, or a smaller one."""
-    settings, source = session.settings, session.settings.drafter.model
+    settings, source = context.settings, context.settings.drafter.model
     if source is None:
         return teacher
     model = dict.fromkeys(ModelSettings.model_fields) | settings.model.model_dump(include={"dtype", "tokenizer"})
     own = settings.model_copy(update={"model": ModelSettings.parse(model | {"source": source}, source)})
-    base = open_base(session.with_settings(own), training=True)
+    base = open_base(context.with_settings(own), training=True)
     require_same_tokenizer(teacher.base, base)
     format = settings.state.format(base.model.geometry.state_size)
     binding = teacher.binding | {"base": base.sha256} | flatten({"state": format.plain()})
@@ -57,55 +57,57 @@ def _drafter_study(session: Session, teacher: Study) -> Study:
 
 
 @dataclass(frozen=True)
-class Drafting:
-    session: Session
-    study: Study  # of the drafter's base
+class DrafterRun:
+    context: Context
+    inputs: RunInputs  # of the drafter's base
     calibration: Calibration
     teaching: Teaching
     order: Epochs | Planned
     lora: Lora  # to start from
 
     @classmethod
-    def prepare(cls, session: Session, start: Path | None) -> "Drafting":
-        settings, s, ranks = session.settings, session.settings.drafter, session.team.size
-        teacher = Study.prepare(session, training=True)
-        study, teaching = _drafter_study(session, teacher), Teaching.prepare(settings, teacher)
+    def prepare(cls, context: Context, start: Path | None) -> "DrafterRun":
+        settings, s, size = context.settings, context.settings.drafter, context.ranks.size
+        teacher = RunInputs.prepare(context, training=True)
+        inputs, teaching = _drafter_inputs(context, teacher), Teaching.prepare(settings, teacher)
         order: Epochs | Planned
         if s.plan is not None:
-            order = read_plan(Path(s.plan).expanduser(), teaching.prompts, ranks)
-        elif min(s.training.batch, len(teaching.prompts)) >= ranks:
+            order = read_plan(Path(s.plan).expanduser(), teaching.prompts, size)
+        elif min(s.training.batch, len(teaching.prompts)) >= size:
             order = Epochs(seed=settings.seed, count=len(teaching.prompts), size=s.training.batch, pool=s.training.pool)
         else:
-            raise InputError(f"a batch needs a prompt for each of the {ranks} ranks")
-        lora: Lora | None = Lora(study.base.model.geometry, s.training.rank, settings.seed)
+            raise InputError(f"a batch needs a prompt for each of the {size} ranks")
+        lora: Lora | None = Lora(inputs.base.model.geometry, s.training.rank, settings.seed)
         if start is not None:
-            lora = read_export(start, study.base).lora
+            lora = read_export(start, inputs.base).lora
         if lora is None or lora.rank != s.training.rank:
             found = "no LoRA" if lora is None else f"rank {lora.rank}, and drafter.training.rank is {s.training.rank}"
             raise InputError(f"{start} has {found}")
-        return cls(session, study, Calibration.prepare(session, study), teaching, order, lora.to(session.team.device))
+        return cls(
+            context, inputs, Calibration.prepare(context, inputs), teaching, order, lora.to(context.ranks.device)
+        )
 
     @property
     def binding(self) -> Binding:
-        own = self.session.settings.drafter.model_dump(mode="json", exclude=_PLACES)
+        own = self.context.settings.drafter.model_dump(mode="json", exclude=_PLACES)
         own |= {"start": tensors_sha256(self.lora.state_dict()), "order": self.order.plain()}
-        bound = flatten({"drafter": own, "seed": self.session.settings.seed})
-        return self.study.binding | self.calibration.binding | self.teaching.binding | bound
+        bound = flatten({"drafter": own, "seed": self.context.settings.seed})
+        return self.inputs.binding | self.calibration.binding | self.teaching.binding | bound
 
     def write_start(self, root: Path) -> None:
-        variant = replace(read_export(root / CALIBRATION, self.study.base), lora=self.lora)
-        write_export(root / START, self.study.base, variant, self.binding)
+        variant = replace(read_export(root / CALIBRATION, self.inputs.base), lora=self.lora)
+        write_export(root / START, self.inputs.base, variant, self.binding)
 
-    def _training(
-        self, root: Path, stage: Stage, before: Path, build: Callable[[Variant], Any], masters: str, measure: Any
-    ) -> Training:
+    def _stage(
+        self, root: Path, spec: StageSpec, before: Path, build: Callable[[Variant], Any], masters: str, measure: Any
+    ) -> Stage:
         """`before` is the export that the stage starts from."""
-        base, folder = self.study.base, root / FOLDER
+        base, folder = self.inputs.base, root / FOLDER
         stored = {
             folder / name: sha256 for name, sha256 in open_targets(folder, self.teaching.fingerprint)["files"].items()
         }
-        files = base.files | stored | {before / MANIFEST: stage.binding["before"]}
-        probe = self.study.windows[0, : self.session.settings.training.probe_tokens].tolist()
+        files = base.files | stored | {before / MANIFEST: spec.binding["before"]}
+        probe = self.inputs.windows[0, : self.context.settings.training.probe_tokens].tolist()
         variant = read_export(before, base)
 
         def frozen() -> dict[str, Tensor]:
@@ -120,63 +122,63 @@ class Drafting:
             parity = DeployParity(base, probe, before, export)
             return [Provenance(files, dict), FrozenBase(frozen), FiniteMasters(torch.float32), parity]
 
-        return Training(
-            stage,
+        return Stage(
+            spec,
             lambda: build(variant),
             guards,
-            lambda recipe, export: write_export(export, base, recipe.variant, stage.binding),
+            lambda module, export: write_export(export, base, module.variant, spec.binding),
             masters,
             None,
             lambda _: [Measuring(measure)],
         )
 
-    def _stage(self, root: Path, name: str, before: Path, updates: int, **rule: Any) -> Stage:
-        s = self.session.settings.drafter.training
+    def _spec(self, root: Path, name: str, before: Path, updates: int, **rule: Any) -> StageSpec:
+        s = self.context.settings.drafter.training
         schedule = Schedule(updates=updates, peak=1, end=0, shape="cosine", warmup=s.warmup, decay=None)
         hashes = {"before": file_sha256(before / MANIFEST), "targets": file_sha256(root / FOLDER / TARGETS)}
-        return Stage.bound(name, self.binding | hashes, schedule, self.order, s.clip, **rule)
+        return StageSpec.bound(name, self.binding | hashes, schedule, self.order, s.clip, **rule)
 
     def _arguments(self, root: Path, variant: Variant) -> tuple[Any, ...]:
-        settings, team, base = self.session.settings, self.session.team, self.study.base
-        stream = TargetStream(self.order, team.size, Targets(root / FOLDER, self.teaching.prompts))
-        recompute = Plan(settings, base.model.geometry, team.device).recompute
-        return stream, base, variant, settings.drafter.training, team, recompute
+        settings, ranks, base = self.context.settings, self.context.ranks, self.inputs.base
+        stream = TargetStream(self.order, ranks.size, Targets(root / FOLDER, self.teaching.prompts))
+        recompute = MemoryEstimate(settings, base.model.geometry, ranks.device).recompute
+        return stream, base, variant, settings.drafter.training, ranks, recompute
 
-    def _due(self, recipe: Distilling | Rating) -> bool:
-        return recipe.progress.updates % self.order.per_epoch == 0 or recipe.progress.updates == recipe.stop_at
+    def _due(self, module: Distilling | Rating) -> bool:
+        return module.progress.updates % self.order.per_epoch == 0 or module.progress.updates == module.stop_at
 
-    def distilling(self, root: Path) -> Training:
-        s, fp16 = self.session.settings.drafter, self.study.base.model.head.dtype == torch.float16
+    def distilling(self, root: Path) -> Stage:
+        s, fp16 = self.context.settings.drafter, self.inputs.base.model.head.dtype == torch.float16
         updates = s.pilot_updates if s.pilot else s.epochs * self.order.per_epoch
-        stage = self._stage(root, DISTIL, root / START, updates, **overflow_rule(self.session.settings, fp16))
+        spec = self._spec(root, DISTIL, root / START, updates, **overflow_rule(self.context.settings, fp16))
 
         def build(variant: Variant) -> Distilling:
-            return Distilling(stage, *self._arguments(root, replace(variant, lora=deepcopy(variant.lora))))
+            return Distilling(spec, *self._arguments(root, replace(variant, lora=deepcopy(variant.lora))))
 
-        def measure(recipe: Distilling) -> dict[str, float]:
-            if not self._due(recipe):
+        def measure(module: Distilling) -> dict[str, float]:
+            if not self._due(module):
                 return {}
-            sums = recipe.team.deal(lambda x: float(recipe.loss(x).total) * x.prompts, self.teaching.held_out)
+            sums = module.ranks.deal(lambda x: float(module.loss(x).total) * x.prompts, self.teaching.held_out)
             return {"held_out_loss": math.fsum(sums) / len(self.teaching.trials)}
 
-        return self._training(root, stage, root / START, build, LORA, measure)
+        return self._stage(root, spec, root / START, build, LORA, measure)
 
-    def rating(self, root: Path, distilled: Finished) -> Training:
-        updates = self.session.settings.drafter.confidence_epochs * self.order.per_epoch
-        stage = self._stage(root, RATE, distilled.export, updates, lineage=Lineage(totals=distilled.record["totals"]))
+    def rating(self, root: Path, distilled: FinishedStage) -> Stage:
+        updates = self.context.settings.drafter.confidence_epochs * self.order.per_epoch
+        spec = self._spec(root, RATE, distilled.export, updates, lineage=Lineage(totals=distilled.record["totals"]))
 
         def build(variant: Variant) -> Rating:
-            head = Confidence(self.study.base.model.geometry).to(self.session.team.device)
-            return Rating(stage, *self._arguments(root, replace(variant, confidence=head)))
+            head = Confidence(self.inputs.base.model.geometry).to(self.context.ranks.device)
+            return Rating(spec, *self._arguments(root, replace(variant, confidence=head)))
 
-        def measure(recipe: Rating) -> dict[str, float]:
-            if not self._due(recipe):
+        def measure(module: Rating) -> dict[str, float]:
+            if not self._due(module):
                 return {}
             errors = [
                 x
-                for part in recipe.team.deal(lambda x: recipe.errors(x).tolist(), self.teaching.held_out)
+                for part in module.ranks.deal(lambda x: module.errors(x).tolist(), self.teaching.held_out)
                 for x in part
             ]
             return {"held_out_squared_error": math.fsum(errors) / len(errors)} if errors else {}
 
-        return self._training(root, stage, distilled.export, build, CONFIDENCE, measure)
+        return self._stage(root, spec, distilled.export, build, CONFIDENCE, measure)

@@ -31,8 +31,8 @@ from recall.recipes.drafter.targets import (
     write_targets,
 )
 from recall.runs.calibration import MAX_PROMPT_TOKENS
-from recall.runs.folder import Workspace
-from recall.runs.inputs import Study
+from recall.runs.folder import RunFolder
+from recall.runs.inputs import RunInputs
 from recall.runs.stage import copy_listed
 from recall.state.formats import S16
 from recall.tasks.benchmark import FreshCases
@@ -59,14 +59,14 @@ def _own_prompts(path: Path, base: Base, most: int) -> tuple[Iterator[list[int]]
     return (encode(prompt) for prompt in each_prompt(path) if prompt not in unseen), [("own", encode(x)) for x in held]
 
 
-def _default_prompts(settings: Settings, study: Study) -> tuple[Iterator[list[int]], list[Trial]]:
+def _default_prompts(settings: Settings, inputs: RunInputs) -> tuple[Iterator[list[int]], list[Trial]]:
     """Prose windows and recall cases. The two splits measure on different ones of each."""
-    s, encode = settings.drafter, study.base.tokenizer.encode
+    s, encode = settings.drafter, inputs.base.tokenizer.encode
     fresh, half = FreshCases(settings.data.cases.train, s.teacher.seed), -(-s.trial.prompts // 2)
-    train = training_windows(study.prose, s.prose_tokens, s.prose).tolist()
+    train = training_windows(inputs.prose, s.prose_tokens, s.prose).tolist()
     train += [encode(fresh(index).prompt) for index in range(s.cases)]
-    windows = training_windows(study.held_out, s.prose_tokens, 2 * half * bool(s.prose)).tolist()
-    asked = [case.prompt for case in study.exam.cases if not case.removed]
+    windows = training_windows(inputs.held_out, s.prose_tokens, 2 * half * bool(s.prose)).tolist()
+    asked = [case.prompt for case in inputs.eval_set.cases if not case.removed]
     held = [("prose", ids) for ids in windows[settings.evaluation.split == "confirm" :: 2]]
     held += [("recall", encode(asked[index])) for index in evenly_spaced(len(asked), half * bool(s.cases))]
     return iter(train), held
@@ -80,16 +80,16 @@ class Teaching:
     trials: list[Trial]
 
     @classmethod
-    def prepare(cls, settings: Settings, study: Study) -> "Teaching":
+    def prepare(cls, settings: Settings, inputs: RunInputs) -> "Teaching":
         s = settings.drafter
         if s.prompts is None:
-            train, trials = _default_prompts(settings, study)
+            train, trials = _default_prompts(settings, inputs)
         else:
-            train, trials = _own_prompts(Path(s.prompts).expanduser(), study.base, s.trial.prompts)
+            train, trials = _own_prompts(Path(s.prompts).expanduser(), inputs.base, s.trial.prompts)
         prompts = Examples((ids, []) for ids in train)
         if not (len(prompts) and trials):
             raise InputError(f"there are {len(prompts)} prompts to train on and {len(trials)} to measure on")
-        return cls(settings, study.base, prompts, trials)
+        return cls(settings, inputs.base, prompts, trials)
 
     @property
     def block(self) -> int:
@@ -123,32 +123,32 @@ class Teaching:
             lessons.append(Lesson(Rows.of(whole), taught, len(part)))
         return lessons
 
-    def _record(self, workspace: Workspace, folder: Path) -> None:
+    def _record(self, run_folder: RunFolder, folder: Path) -> None:
         count, share = len(self.prompts), self.settings.drafter.teacher.top_share
-        with workspace.progress("record targets", count) as update:
+        with run_folder.progress("record targets", count) as update:
             for number, first in enumerate(range(0, count, PER_FILE)):
                 if not part_path(folder, number).exists():
                     parts, last = [], min(first + PER_FILE, count)
                     for start in range(first, last, _AT_ONCE):
-                        stop_if(workspace.stop.signal)
+                        stop_if(run_folder.stop.signal)
                         numbers = range(start, min(start + _AT_ONCE, last))
                         parts.append(self._teach([self.prompts[each].tokens.tolist() for each in numbers], share))
                         update(numbers.stop, "prompts")
                     write_part(folder, number, Taught(*map(torch.cat, zip(*parts, strict=True))))
         write_targets(folder, self.fingerprint, count)
 
-    def store(self, workspace: Workspace, earlier: Path | None) -> Path:
+    def store(self, run_folder: RunFolder, earlier: Path | None) -> Path:
         """Records the targets, or copies those of an `earlier` run. What is there already is kept."""
-        folder = workspace.root / FOLDER
+        folder = run_folder.root / FOLDER
 
         def make() -> None:
             if (folder / TARGETS).exists():
                 return
             if earlier is None:
-                self._record(workspace, folder)
+                self._record(run_folder, folder)
             else:
                 copy_listed(earlier / TARGETS, open_targets(earlier, self.fingerprint), folder)
 
-        workspace.team.lead(make)
-        workspace.keep(folder / TARGETS, open_targets(folder, self.fingerprint))
+        run_folder.ranks.on_rank0(make)
+        run_folder.keep(folder / TARGETS, open_targets(folder, self.fingerprint))
         return folder

@@ -40,16 +40,16 @@ from recall.recipes.pretrain.validation import averaged, validator
 from recall.recipes.pretrain.vocabulary import train_tokenizer
 from recall.reports.tables import figures_table
 from recall.runs.arms import report_arms
-from recall.runs.context import Session
-from recall.runs.eval_set import Exam, evaluation_cases
-from recall.runs.folder import open_workspace
+from recall.runs.context import Context
+from recall.runs.eval_set import EvalSet, evaluation_cases
+from recall.runs.folder import open_run_folder
 from recall.runs.inputs import open_corpus
 from recall.runs.memory import require_room
-from recall.runs.stage import KEPT, Finished, Rebuild, Training, run_stage
+from recall.runs.stage import KEPT, FinishedStage, Rebuild, Stage, run_stage
 from recall.runs.validation import Prose, overflow_rule, score
 from recall.tasks.encoding import case_pairs, encode_pairs
 from recall.training.module import Hook
-from recall.training.stage import Stage
+from recall.training.spec import StageSpec
 
 NAME = "pretrain"
 _BYTES_A_PARAMETER = 24
@@ -112,25 +112,25 @@ def _fresh(options: PretrainSettings, seed: int, tokenizer: JsonTokenizer, prose
     return with_auxiliary(model, options, seed)
 
 
-def _require_memory(session: Session) -> None:
+def _require_memory(context: Context) -> None:
     """For the weights, their gradients and moments, and the copy that a checkpoint makes; activations come on top."""
-    options = session.settings.pretrain
+    options = context.settings.pretrain
     with torch.device("meta"):
         model = Mamba2(options.geometry) if options.gpt is None else Gpt(options.gpt, options.geometry.vocabulary)
     count = sum(weight.numel() for weight in model.parameters())
-    require_room(session.settings, session.team.device, f"training {count:,} parameters", _BYTES_A_PARAMETER * count)
+    require_room(context.settings, context.ranks.device, f"training {count:,} parameters", _BYTES_A_PARAMETER * count)
 
 
 def _watchers(settings: Settings, prose: Prose, tokenizer: JsonTokenizer) -> Callable[[Path], list[Hook]]:
     options, validate = settings.pretrain, validator(prose.validation, settings.pretrain.validation)
 
-    def measure(recipe: Pretraining) -> dict[str, float]:
-        done, measured = recipe.progress.updates, validate(recipe)
-        if done in options.muon.diagnose and isinstance(muon := recipe.rules[0], Muon):
+    def measure(module: Pretraining) -> dict[str, float]:
+        done, measured = module.progress.updates, validate(module)
+        if done in options.muon.diagnose and isinstance(muon := module.raw_optimizers[0], Muon):
             measured |= muon.diagnose(QKV)
-        if done == recipe.stop_at and settings.job == NAME:
+        if done == module.stop_at and settings.job == NAME:
             cases = encode_pairs(case_pairs(evaluation_cases(settings)), tokenizer, [], 2**20)
-            measured["recall"] = score(recipe, [cases[index] for index in range(len(cases))]).accuracy
+            measured["recall"] = score(module, [cases[index] for index in range(len(cases))]).accuracy
         return measured
 
     ema, first = options.validation.ema, math.ceil(options.validation.ema_start * options.schedule.updates)
@@ -138,17 +138,17 @@ def _watchers(settings: Settings, prose: Prose, tokenizer: JsonTokenizer) -> Cal
 
 
 @dataclass(frozen=True)
-class Prepared:
-    training: Training
+class PretrainRun:
+    stage: Stage
     prose: Prose
     tokenizer: JsonTokenizer
 
 
-def prepare(session: Session) -> Prepared:
-    settings, options, mixture = session.settings, session.settings.pretrain, session.settings.pretrain.mixture
+def prepare(context: Context) -> PretrainRun:
+    settings, options, mixture = context.settings, context.settings.pretrain, context.settings.pretrain.mixture
     if options.gpt is None and options.geometry.inner % options.geometry.d_model:
         raise InputError("pretrain.geometry: heads * head_dim must be a multiple of d_model, as transformers requires")
-    _require_memory(session)
+    _require_memory(context)
     prose, tokenizer, binding = _read_data(settings)
     if len(prose.train) <= mixture.prose_tokens:
         raise InputError(f"the corpus is too short: {len(prose.train)} training tokens do not fill one row")
@@ -156,52 +156,54 @@ def prepare(session: Session) -> Prepared:
     order = Curriculum(seed=settings.seed, updates=options.schedule.updates, **growth)
     stream = MixtureStream(mixture, order, options.accumulate, prose.train, tokenizer, word_fragments(tokenizer))
     bound = options.model_dump(mode="json", exclude={"data"})  # its files may move
-    binding |= flatten({NAME: bound, "seed": settings.seed}) | session.numerics()
+    binding |= flatten({NAME: bound, "seed": settings.seed}) | context.numerics()
     rule = overflow_rule(settings, options.precision == "fp16")
-    stage = Stage.bound(NAME, binding, options.schedule, order, options.clip, **rule)
+    spec = StageSpec.bound(NAME, binding, options.schedule, order, options.clip, **rule)
 
     def build() -> Pretraining:
-        model = _fresh(options, settings.seed, tokenizer, prose).to(session.team.device)
-        return Pretraining(stage, stream, model, options, session.team)
+        model = _fresh(options, settings.seed, tokenizer, prose).to(context.ranks.device)
+        return Pretraining(spec, stream, model, options, context.ranks)
 
-    def export(recipe: Pretraining, folder: Path) -> None:
-        write_model(folder, recipe.model, tokenizer)
-        if recipe.averages:
-            write_model(folder.parent / KEPT / "ema", averaged(recipe), tokenizer)
+    def export(module: Pretraining, folder: Path) -> None:
+        write_model(folder, module.model, tokenizer)
+        if module.averages:
+            write_model(folder.parent / KEPT / "ema", averaged(module), tokenizer)
 
     watchers = _watchers(settings, prose, tokenizer)
-    return Prepared(
-        Training(stage, build, lambda _: prose.guards({}), export, WEIGHTS, None, watchers), prose, tokenizer
+    return PretrainRun(
+        Stage(spec, build, lambda _: prose.guards({}), export, WEIGHTS, None, watchers), prose, tokenizer
     )
 
 
-def rebuild(session: Session, root: Path) -> Rebuild:
-    return lambda stage, parent: prepare(session).training
+def rebuild(context: Context, root: Path) -> Rebuild:
+    return lambda stage, parent: prepare(context).stage
 
 
-def summary(root: Path, settings: Settings, stages: list[Finished]) -> Document:
+def summary(root: Path, settings: Settings, stages: list[FinishedStage]) -> Document:
     (stage,) = stages
     last: dict[str, Any] = {name: x for name, x in stage.notes.measurements[-1].items() if name != "update"}
     return {"targets": stage.record["totals"]["targets"], **last, "training_seconds": stage.training_seconds}
 
 
-def run(session: Session) -> None:
-    settings = session.settings
-    if session.gave("model.source", "state") or "model" in session.given:
+def run(context: Context) -> None:
+    settings = context.settings
+    if context.gave("model.source", "state") or "model" in context.given:
         raise InputError("pretrain makes a new base on an exact state; its shape is pretrain.geometry or pretrain.gpt")
-    if session.gave("model.dtype"):
+    if context.gave("model.dtype"):
         raise InputError("the masters are FP32; choose the type of the forward pass with pretrain.precision")
-    prepared, exam = prepare(session), None
+    prepared, eval_set = prepare(context), None
     if settings.pretrain.gpt is None and (held := prepared.prose.validation) is not None:
-        exam = Exam.on(settings, held, "the validation data", prepared.tokenizer)
-    scored = exam.binding if exam else flatten({"evaluation": settings.evaluation.plain()})
-    with open_workspace(session, prepared.training.stage.binding | scored) as workspace:
-        stage = run_stage(workspace, prepared.training)
-        figures = summary(workspace.root, settings, [stage])
+        eval_set = EvalSet.on(settings, held, "the validation data", prepared.tokenizer)
+    scored = eval_set.binding if eval_set else flatten({"evaluation": settings.evaluation.plain()})
+    with open_run_folder(context, prepared.stage.spec.binding | scored) as run_folder:
+        stage = run_stage(run_folder, prepared.stage)
+        figures = summary(run_folder.root, settings, [stage])
         tables = [figures_table("Pretraining", figures)]
-        if exam is None:
-            workspace.finish(tables, summary=figures)
+        if eval_set is None:
+            run_folder.finish(tables, summary=figures)
         else:
-            report_arms(workspace, load_base(Source(stage.export), session.team.device), exam, {}, tables, figures)
+            report_arms(
+                run_folder, load_base(Source(stage.export), context.ranks.device), eval_set, {}, tables, figures
+            )
         if settings.pretrain.gpt is None:
             say(f"Use it with: model.source={stage.export}")

@@ -11,24 +11,24 @@ from recall.objectives.head import Loss
 from recall.recipes.pretrain.mixture import PROSE, Microbatch
 from recall.recipes.pretrain.optimizers import language_optimizers
 from recall.recipes.pretrain.settings import PretrainSettings
-from recall.training.ranks import Team
-from recall.training.stage import Stage
-from recall.training.whole_model import Compute, LanguageRecipe
+from recall.training.ranks import Ranks
+from recall.training.spec import StageSpec
+from recall.training.whole_model import Compute, WholeModelModule
 
 
-class Pretraining(LanguageRecipe[list[Microbatch]]):
+class Pretraining(WholeModelModule[list[Microbatch]]):
     def __init__(
-        self, stage: Stage, stream: Stream[list[Microbatch]], model: LanguageModel, s: PretrainSettings, team: Team
+        self, spec: StageSpec, stream: Stream[list[Microbatch]], model: LanguageModel, s: PretrainSettings, ranks: Ranks
     ) -> None:
         if model.head_bias is not None:
             model.head_bias.requires_grad_(s.loss.unigram_bias == "trained")
         optimizers = language_optimizers(model, s.muon if s.optimizer == "muon" else None, s.adam)
         compute = Compute(precision=s.precision, logit_chunk=s.logit_chunk, compile=s.compile)
-        super().__init__(stage, stream, model, optimizers, team, compute)
+        super().__init__(spec, stream, model, optimizers, ranks, compute)
         self.settings = s
 
     def losses(self, batch: list[Microbatch]) -> Iterator[Loss]:
-        options, done = self.settings.loss, self.progress.updates / self.stage.schedule.updates
+        options, done = self.settings.loss, self.progress.updates / self.spec.schedule.updates
         shaping = options.shaping if options.shaping.enabled and done >= options.shaping.start else None
         ahead = options.next_but_one.weight * max(1 - done / options.next_but_one.until, 0)
         for name, rows in (part for microbatch in batch for part in microbatch.items()):

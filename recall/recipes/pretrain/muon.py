@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.optim.adamw import adamw
 
-Split = Literal["joint"] | float  # what Q, K and V, orthogonalised apart, are scaled to: the joint norm, or by this
+QkvScale = Literal["joint"] | float  # what Q, K and V, orthogonalised apart, are scaled to: the joint norm, or by this
 _QUINTIC = (3.4445, -4.7750, 2.0315)
 _ADAMW_RMS, _ADAMW_EPS = 0.2, 1e-8
 

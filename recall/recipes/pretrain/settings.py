@@ -17,7 +17,7 @@ from recall.training.schedule import Schedule
 from recall.training.whole_model import Precision
 
 
-class Weights(Schema):
+class LossWeights(Schema):
     prose_ce: NonNegativeFloat
     answer_ce: NonNegativeFloat
 
@@ -60,7 +60,7 @@ class PretrainSettings(Schema):
     start: Start
     data: SourceSettings
     mixture: MixtureSettings
-    weights: Weights
+    weights: LossWeights
     loss: LossOptions
     schedule: Schedule
     optimizer: Literal["muon", "adamw"]

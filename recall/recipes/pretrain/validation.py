@@ -10,7 +10,7 @@ from recall.data.tokens import Tokens
 from recall.models.language import LanguageModel
 from recall.runs.validation import score, validation_windows
 from recall.schema import Beta, Schema, Share
-from recall.training.whole_model import LanguageRecipe
+from recall.training.whole_model import WholeModelModule
 
 
 class ValidationSettings(Schema):
@@ -28,26 +28,26 @@ class ValidationSettings(Schema):
         return self
 
 
-def averaged(recipe: LanguageRecipe[Any]) -> LanguageModel:
-    model = deepcopy(recipe.model)
-    model.load_state_dict(recipe.averages)
+def averaged(module: WholeModelModule[Any]) -> LanguageModel:
+    model = deepcopy(module.model)
+    model.load_state_dict(module.averages)
     return model
 
 
-def validator(tokens: Tokens | None, s: ValidationSettings) -> Callable[[LanguageRecipe[Any]], dict[str, float]]:
+def validator(tokens: Tokens | None, s: ValidationSettings) -> Callable[[WholeModelModule[Any]], dict[str, float]]:
     """Measures before the first update, after the last, and every so often."""
     strides = {"validation_loss": s.window} | ({"sliding_loss": s.stride} if s.stride else {})
     windows = {
         name: validation_windows(tokens, s.tokens, s.window, x) for name, x in strides.items() if tokens is not None
     }
 
-    def measure(recipe: LanguageRecipe[Any]) -> dict[str, float]:
-        done = recipe.progress.updates
-        if done not in (0, recipe.stop_at) and (s.every is None or done % s.every):
+    def measure(module: WholeModelModule[Any]) -> dict[str, float]:
+        done = module.progress.updates
+        if done not in (0, module.stop_at) and (s.every is None or done % s.every):
             return {}
-        models = {"": recipe.model} | ({"ema_": averaged(recipe)} if recipe.averages else {})
+        models = {"": module.model} | ({"ema_": averaged(module)} if module.averages else {})
         return {
-            kind + name: score(recipe, x, model).loss for kind, model in models.items() for name, x in windows.items()
+            kind + name: score(module, x, model).loss for kind, model in models.items() for name, x in windows.items()
         }
 
     return measure

@@ -30,23 +30,23 @@ from recall.recipes.replay_finetune.retention import best_epochs, counters, reas
 from recall.reports.tables import Table, figures_table
 from recall.runs.arms import report_arms
 from recall.runs.calibration import CALIBRATION, Calibration
-from recall.runs.context import Session
-from recall.runs.folder import Workspace, open_workspace
-from recall.runs.inputs import Study, open_corpus, require_preset
-from recall.runs.memory import GIB, Plan
-from recall.runs.stage import EXPORT, KEPT, Finished, Rebuild, Training, run_stage
+from recall.runs.context import Context
+from recall.runs.folder import RunFolder, open_run_folder
+from recall.runs.inputs import RunInputs, open_corpus, require_preset
+from recall.runs.memory import GIB, MemoryEstimate
+from recall.runs.stage import EXPORT, KEPT, FinishedStage, Rebuild, Stage, run_stage
 from recall.runs.validation import WEIGHT_COPIES, Prose, overflow_rule, score, validation_windows
 from recall.tasks.benchmark import make_cases
 from recall.tasks.encoding import case_pairs, encode_pairs
 from recall.training.schedule import Schedule
-from recall.training.stage import Stage
+from recall.training.spec import StageSpec
 from recall.training.whole_model import Compute
 
 NAME, DEPLOYED = "replay_finetune", "deployed"
 
 
 @dataclass(frozen=True)
-class Task:
+class FinetuneData:
     """The data and the plan, which need no model."""
 
     settings: Settings
@@ -58,7 +58,7 @@ class Task:
     order: Epochs
 
     @classmethod
-    def prepare(cls, settings: Settings, tokenizer: Tokenizer, eos: tuple[int, ...], prose: Prose) -> "Task":
+    def prepare(cls, settings: Settings, tokenizer: Tokenizer, eos: tuple[int, ...], prose: Prose) -> "FinetuneData":
         s, ranks = settings.replay_finetune, settings.trainer.devices * settings.trainer.num_nodes
         if s.pairs is None:
             cases = make_cases("train", settings.data.cases.train)
@@ -104,17 +104,17 @@ class Task:
             "updates": self.schedule.updates,
         }
 
-    def measure(self, recipe: Finetuning) -> dict[str, float]:
-        s, (epoch, within) = self.settings.replay_finetune, divmod(recipe.progress.updates, self.order.per_epoch)
-        if within and (s.subset.every is None or recipe.progress.updates % s.subset.every):
+    def measure(self, module: Finetuning) -> dict[str, float]:
+        s, (epoch, within) = self.settings.replay_finetune, divmod(module.progress.updates, self.order.per_epoch)
+        if within and (s.subset.every is None or module.progress.updates % s.subset.every):
             return {}
         chosen = evenly_spaced(len(self.held), s.subset.pairs if within else len(self.held))
-        task = score(recipe, [self.held[number] for number in chosen])
+        task = score(module, [self.held[number] for number in chosen])
         if within:
             return {"subset_loss": task.loss, "subset_accuracy": task.accuracy}
-        bits = score(recipe, self.language).nll / math.log(2) / self.characters
+        bits = score(module, self.language).nll / math.log(2) / self.characters
         row = {"epoch": epoch, "task_loss": task.loss, "accuracy": task.accuracy, "bits_per_character": bits}
-        return row | counters([*recipe.notes.having("epoch"), row], s.plateau, s.retention)
+        return row | counters([*module.notes.having("epoch"), row], s.plateau, s.retention)
 
 
 def _in_fp32(settings: Settings) -> Settings:
@@ -123,64 +123,68 @@ def _in_fp32(settings: Settings) -> Settings:
     return settings.model_copy(update={"model": settings.model.model_copy(update={"dtype": "float32"})})
 
 
-def dry_run(plan: Plan) -> None:
-    settings = plan.settings
+def dry_run(estimate: MemoryEstimate) -> None:
+    settings = estimate.settings
     source = Source(settings.model.source, settings.model.revision)
     layout = describe(source)
     words = open_vocabulary(layout, settings.model.tokenizer)
     weights = joint_sha256(map(file_sha256, layout.read()[1]))
     require_preset(settings.model, layout.geometry, weights, file_sha256(words.file))
-    task = Task.prepare(
+    task = FinetuneData.prepare(
         _in_fp32(settings), words.tokenizer, words.eos, Prose.of(open_corpus(settings), words.tokenizer)
     )
-    memory = (plan.needed_bytes(training=True) + (WEIGHT_COPIES - 1) * 4 * plan.parameters) / GIB
+    memory = (estimate.needed_bytes(training=True) + (WEIGHT_COPIES - 1) * 4 * estimate.parameters) / GIB
     pairs = settings.replay_finetune.pairs
     hashes = {"weights_sha256": weights, "pairs_sha256": pairs and file_sha256(Path(pairs).expanduser())}
-    show_table(*figures_table("Plan", {"parameters": plan.parameters, **task.sizes(), "memory_gib": memory, **hashes}))
+    show_table(
+        *figures_table("Plan", {"parameters": estimate.parameters, **task.sizes(), "memory_gib": memory, **hashes})
+    )
 
 
 @dataclass(frozen=True)
-class Job:
-    session: Session
-    study: Study
+class FinetuneRun:
+    context: Context
+    inputs: RunInputs
     calibration: Calibration
-    task: Task
+    task: FinetuneData
 
     @classmethod
-    def prepare(cls, session: Session) -> "Job":
-        session = session.with_settings(_in_fp32(session.settings))
-        study = Study.prepare(session, training=True, copies=WEIGHT_COPIES)
-        task = Task.prepare(session.settings, study.base.tokenizer, study.base.eos, Prose(study.prose, study.held_out))
-        return cls(session, study, Calibration.prepare(session, study), task)
+    def prepare(cls, context: Context) -> "FinetuneRun":
+        context = context.with_settings(_in_fp32(context.settings))
+        inputs = RunInputs.prepare(context, training=True, copies=WEIGHT_COPIES)
+        task = FinetuneData.prepare(
+            context.settings, inputs.base.tokenizer, inputs.base.eos, Prose(inputs.prose, inputs.held_out)
+        )
+        return cls(context, inputs, Calibration.prepare(context, inputs), task)
 
     @property
     def binding(self) -> Binding:
-        return self.study.binding | self.calibration.binding | self.task.binding
+        return self.inputs.binding | self.calibration.binding | self.task.binding
 
-    def training(self, root: Path) -> Training:
+    def stage(self, root: Path) -> Stage:
         settings, s, task, base = (
-            self.session.settings,
-            self.session.settings.replay_finetune,
+            self.context.settings,
+            self.context.settings.replay_finetune,
             self.task,
-            self.study.base,
+            self.inputs.base,
         )
-        team, tables = self.session.team, root / CALIBRATION
+        ranks, tables = self.context.ranks, root / CALIBRATION
         binding = self.binding | {"calibration": file_sha256(tables / MANIFEST)}
         rule = overflow_rule(settings, s.precision == "fp16")
-        stage = Stage.bound(NAME, binding, task.schedule, task.order, s.clip, **rule)
+        spec = StageSpec.bound(NAME, binding, task.schedule, task.order, s.clip, **rule)
         stream, variant = (
-            ReplayStream(task.order, team.size, task.train, task.prose.train, s.language),
+            ReplayStream(task.order, ranks.size, task.train, task.prose.train, s.language),
             read_export(tables, base),
         )
-        recompute = Plan(settings, base.model.geometry, team.device).recompute
+        recompute = MemoryEstimate(settings, base.model.geometry, ranks.device).recompute
         compute = Compute(precision=s.precision, logit_chunk=settings.pretrain.logit_chunk, recompute=recompute)
 
-        def write(recipe: Finetuning, folder: Path) -> None:
-            write_model(folder, recipe.model, base.tokenizer, next(iter(base.eos), None))
+        def write(module: Finetuning, folder: Path) -> None:
+            write_model(folder, module.model, base.tokenizer, next(iter(base.eos), None))
 
-        return Training(
-            stage,
-            lambda: Finetuning(stage, stream, trainable_copy(base.model, team.device), variant, s, compute, team),
+        return Stage(
+            spec,
+            lambda: Finetuning(spec, stream, trainable_copy(base.model, ranks.device), variant, s, compute, ranks),
             lambda _: task.prose.guards(base.files),
             write,
             WEIGHTS,
@@ -189,11 +193,11 @@ class Job:
         )
 
 
-def rebuild(session: Session, root: Path) -> Rebuild:
-    return lambda stage, parent: Job.prepare(session).training(root)
+def rebuild(context: Context, root: Path) -> Rebuild:
+    return lambda stage, parent: FinetuneRun.prepare(context).stage(root)
 
 
-def summary(root: Path, settings: Settings, stages: list[Finished]) -> Document:
+def summary(root: Path, settings: Settings, stages: list[FinishedStage]) -> Document:
     s, epochs = settings.replay_finetune, stages[0].notes.having("epoch")
     first, last = epochs[0], epochs[-1] | counters(epochs, s.plateau, s.retention)
     return {
@@ -207,7 +211,7 @@ def summary(root: Path, settings: Settings, stages: list[Finished]) -> Document:
     }
 
 
-def _epochs_table(stage: Finished) -> Table:
+def _epochs_table(stage: FinishedStage) -> Table:
     rows = [
         [str(x["epoch"]), f"{x['task_loss']:.4f}", f"{x['accuracy']:.1%}", f"{x['bits_per_character']:.4f}"]
         for x in stage.notes.having("epoch")
@@ -215,29 +219,31 @@ def _epochs_table(stage: Finished) -> Table:
     return Table("On validation data", ["epoch", "task loss", "exact match", "bits per character"], rows)
 
 
-def _report_ceiling(workspace: Workspace, job: Job, stage: Finished, tables: list[Table], figures: Document) -> None:
+def _report_ceiling(
+    run_folder: RunFolder, job: FinetuneRun, stage: FinishedStage, tables: list[Table], figures: Document
+) -> None:
     """The trained weights with the tables that they trained on, scored as the adapter is."""
-    tuned, folder = load_base(Source(stage.export), workspace.team.device, "float32"), workspace.root / DEPLOYED
+    tuned, folder = load_base(Source(stage.export), run_folder.ranks.device, "float32"), run_folder.root / DEPLOYED
     tuned = replace(tuned, origin=tuned.origin | {"source": f"../{NAME}/{EXPORT}"})
-    variant = read_export(workspace.root / CALIBRATION, job.study.base)
-    workspace.team.lead(lambda: write_export(folder, tuned, variant, stage.record["binding"]))
-    workspace.keep(folder / MANIFEST, open_export(folder))
-    workspace.exports[QUANTIZED] = DEPLOYED
-    report_arms(workspace, tuned, job.study.exam, {QUANTIZED: folder}, tables, figures)
+    variant = read_export(run_folder.root / CALIBRATION, job.inputs.base)
+    run_folder.ranks.on_rank0(lambda: write_export(folder, tuned, variant, stage.record["binding"]))
+    run_folder.keep(folder / MANIFEST, open_export(folder))
+    run_folder.exports[QUANTIZED] = DEPLOYED
+    report_arms(run_folder, tuned, job.inputs.eval_set, {QUANTIZED: folder}, tables, figures)
     say(f"Both arms have the fine-tuned weights. {folder} loads them with their state tables.")
 
 
-def run(session: Session) -> None:
-    job = Job.prepare(session)
+def run(context: Context) -> None:
+    job = FinetuneRun.prepare(context)
     show_table(*figures_table("Plan", job.task.sizes()))
-    with open_workspace(job.session, job.binding | job.study.exam.binding) as workspace:
-        job.calibration.store(workspace)
-        workspace.exports.clear()  # those tables name the base that it started from
-        stage = run_stage(workspace, job.training(workspace.root))
-        figures = summary(workspace.root, session.settings, [stage])
+    with open_run_folder(job.context, job.binding | job.inputs.eval_set.binding) as run_folder:
+        job.calibration.store(run_folder)
+        run_folder.exports.clear()  # those tables name the base that it started from
+        stage = run_stage(run_folder, job.stage(run_folder.root))
+        figures = summary(run_folder.root, context.settings, [stage])
         tables = [_epochs_table(stage), figures_table("Fine-tuning", figures)]
-        if job.study.format.tiered:
-            _report_ceiling(workspace, job, stage, tables, figures)
+        if job.inputs.format.tiered:
+            _report_ceiling(run_folder, job, stage, tables, figures)
         else:
-            workspace.finish(tables, summary=figures)
+            run_folder.finish(tables, summary=figures)
         say(f"Use it with: model.source={stage.export}, or a folder in {stage.folder / KEPT}")

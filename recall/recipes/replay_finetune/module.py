@@ -10,21 +10,21 @@ from recall.models.variant import Variant
 from recall.objectives.head import Loss
 from recall.recipes.replay_finetune.pairs import Portion, ReplayStream
 from recall.recipes.replay_finetune.settings import FinetuneSettings
-from recall.training.ranks import Team
-from recall.training.stage import Stage
-from recall.training.whole_model import Compute, LanguageRecipe
+from recall.training.ranks import Ranks
+from recall.training.spec import StageSpec
+from recall.training.whole_model import Compute, WholeModelModule
 
 
-class Finetuning(LanguageRecipe[dict[str, Portion]]):
+class Finetuning(WholeModelModule[dict[str, Portion]]):
     def __init__(
         self,
-        stage: Stage,
+        spec: StageSpec,
         stream: ReplayStream,
         model: LanguageModel,
         variant: Variant,
         settings: FinetuneSettings,
         compute: Compute,
-        team: Team,
+        ranks: Ranks,
     ) -> None:
         weights = list(model.parameters())
         groups = [
@@ -32,7 +32,7 @@ class Finetuning(LanguageRecipe[dict[str, Portion]]):
             {"name": "vectors", "params": [x for x in weights if x.ndim < 2], "weight_decay": 0.0},
         ]
         adam = torch.optim.AdamW(groups, settings.rate, settings.betas)
-        super().__init__(stage, stream, model, [adam], team, compute, variant)
+        super().__init__(spec, stream, model, [adam], ranks, compute, variant)
         self.size = settings.microbatch
         self.weights = {"task_ce": 1 - settings.language.weight, "language_ce": settings.language.weight}
 
@@ -42,4 +42,4 @@ class Finetuning(LanguageRecipe[dict[str, Portion]]):
             for first in range(0, len(examples), self.size):
                 hidden, following, scored = self.read(Rows.of(examples[first : first + self.size]))
                 loss = self.cross_entropy(name, self.weights[name], hidden[scored], following[scored])
-                yield loss._replace(tokens=scored.numel()).shared_by(targets / loss.targets / self.team.size)
+                yield loss._replace(tokens=scored.numel()).shared_by(targets / loss.targets / self.ranks.size)

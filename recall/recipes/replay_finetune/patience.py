@@ -6,7 +6,7 @@ from typing import Any
 
 from recall.provenance.durable import write_link
 from recall.recipes.replay_finetune.retention import Plateau, Retention, best_epochs, reason_to_stop
-from recall.training.module import Hook, Recipe, Row
+from recall.training.module import Hook, Row, TrainingModule
 
 
 def epoch_folder(epoch: int) -> str:
@@ -22,12 +22,12 @@ class Patience(Hook):
     ) -> None:
         self.folder, self.write, self.plateau, self.retention = folder, write, plateau, retention
 
-    def on_measurement(self, recipe: Recipe[Any], row: Row) -> None:
+    def on_measurement(self, module: TrainingModule[Any], row: Row) -> None:
         def keep() -> None:
-            self.write(recipe, self.folder / epoch_folder(row["epoch"]))
-            for name, epoch in best_epochs(recipe.notes.having("epoch"), self.retention).items():
+            self.write(module, self.folder / epoch_folder(row["epoch"]))
+            for name, epoch in best_epochs(module.notes.having("epoch"), self.retention).items():
                 write_link(self.folder / name, epoch_folder(epoch))
 
         if row.get("epoch"):
-            recipe.team.lead(keep)
-            recipe.notes.ended, recipe.save_due = reason_to_stop(row, self.plateau, self.retention), True
+            module.ranks.on_rank0(keep)
+            module.notes.ended, module.save_due = reason_to_stop(row, self.plateau, self.retention), True

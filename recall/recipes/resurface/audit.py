@@ -10,14 +10,14 @@ from recall.recipes.resurface.settings import OrderSettings
 from recall.recipes.resurface.stages import stage_schedule
 from recall.runs.calibration import CALIBRATION
 from recall.runs.claims import DEPLOYED_RECEIPTS, Claims
-from recall.runs.stage import RECORD, Finished
+from recall.runs.stage import RECORD, FinishedStage
 from recall.tasks.benchmark import case_ids
 from recall.training.progress import Lineage
 from recall.training.scaling import ScalerSettings
 from recall.training.schedule import Schedule
 
 
-def adapter_claims(stage: Finished, settings: Settings | None, parent: Finished | None) -> Claims:
+def adapter_claims(stage: FinishedStage, settings: Settings | None, parent: FinishedStage | None) -> Claims:
     """A copied parent has no `settings`."""
     binding, lineage = stage.record["binding"], Lineage(**stage.record["lineage"])
     order = PairOrder(
@@ -41,7 +41,7 @@ def adapter_claims(stage: Finished, settings: Settings | None, parent: Finished 
     )
 
 
-def audit_adapter_export(stage: Finished, parent: Finished | None) -> None:
+def audit_adapter_export(stage: FinishedStage, parent: FinishedStage | None) -> None:
     binding, place, calibration = stage.record["binding"], str(stage.folder / RECORD), stage.folder.parent / CALIBRATION
     require_same(f"{place}: binding: calibration", binding["calibration"], file_sha256(calibration / MANIFEST))
     manifest, source = open_export(stage.export), open_export(calibration)

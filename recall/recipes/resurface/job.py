@@ -8,63 +8,63 @@ from recall.display import say
 from recall.evaluation.comparison import CONTROL
 from recall.provenance.binding import describe, flatten
 from recall.recipes.resurface.parent import Parent
-from recall.recipes.resurface.stages import NEXT, AdapterProtocol
+from recall.recipes.resurface.stages import NEXT, AdapterRun
 from recall.runs.arms import report_arms
 from recall.runs.calibration import CALIBRATION, Calibration
-from recall.runs.context import Session
+from recall.runs.context import Context
 from recall.runs.earlier import Earlier
-from recall.runs.folder import Workspace, open_workspace
-from recall.runs.stage import PARENT, Finished, Rebuild, Training, run_stage
+from recall.runs.folder import RunFolder, open_run_folder
+from recall.runs.stage import PARENT, FinishedStage, Rebuild, Stage, run_stage
 
 
-def run(session: Session) -> None:
-    parent = None if session.settings.parent.run is None else Parent.open(session.settings.parent.run)
-    session = parent.adopt(session) if parent else session
-    settings = session.settings
-    protocol = AdapterProtocol.prepare(session)
-    study, binding = protocol.study, protocol.binding
-    calibration, changes = Calibration.prepare(session, study), {}
+def run(context: Context) -> None:
+    parent = None if context.settings.parent.run is None else Parent.open(context.settings.parent.run)
+    context = parent.adopt(context) if parent else context
+    settings = context.settings
+    prepared = AdapterRun.prepare(context)
+    inputs, binding = prepared.inputs, prepared.binding
+    calibration, changes = Calibration.prepare(context, inputs), {}
     if parent is not None:
-        parent.require_calibration(session, calibration.binding)
+        parent.require_calibration(context, calibration.binding)
         if changes := parent.changes(binding, settings.parent.allow_changed):
             say(f"Recorded as different from the parent: {describe(changes)}.")
-    say(f"Learning rates: {protocol.settings.rate_multiplier:g} times training.optimizer's.")
-    binding |= study.exam.binding | flatten({"stages": settings.stages.plain(), "control": settings.control})
+    say(f"Learning rates: {prepared.settings.rate_multiplier:g} times training.optimizer's.")
+    binding |= inputs.eval_set.binding | flatten({"stages": settings.stages.plain(), "control": settings.control})
     binding |= {"parent.report": parent.report_sha256} if parent else calibration.binding
 
-    with open_workspace(session, binding) as workspace:
-        arms = _train(workspace, protocol, calibration, parent.copy_into(workspace) if parent else None, changes)
+    with open_run_folder(context, binding) as run_folder:
+        arms = _train(run_folder, prepared, calibration, parent.copy_into(run_folder) if parent else None, changes)
         if settings.control:
-            exact = protocol.control()
-            *_, arms[CONTROL] = _train(workspace, exact, replace(calibration, study=exact.study), None, {}).values()
-        workspace.exports |= {arm: stage.export.relative_to(workspace.root).as_posix() for arm, stage in arms.items()}
-        exports = {arm: workspace.root / folder for arm, folder in workspace.exports.items()}
-        report_arms(workspace, study.base, study.exam, exports)
+            exact = prepared.control()
+            *_, arms[CONTROL] = _train(run_folder, exact, replace(calibration, inputs=exact.inputs), None, {}).values()
+        run_folder.exports |= {arm: stage.export.relative_to(run_folder.root).as_posix() for arm, stage in arms.items()}
+        exports = {arm: run_folder.root / folder for arm, folder in run_folder.exports.items()}
+        report_arms(run_folder, inputs.base, inputs.eval_set, exports)
 
 
-def rebuild(session: Session, root: Path) -> Rebuild:
-    located = Earlier.open(str(root)).adopt(session).settings.model
-    model = session.settings.model.model_copy(update=located.model_dump(include={"source", "revision", "tokenizer"}))
-    protocol = AdapterProtocol.prepare(session.with_settings(session.settings.model_copy(update={"model": model})))
+def rebuild(context: Context, root: Path) -> Rebuild:
+    located = Earlier.open(str(root)).adopt(context).settings.model
+    model = context.settings.model.model_copy(update=located.model_dump(include={"source", "revision", "tokenizer"}))
+    prepared = AdapterRun.prepare(context.with_settings(context.settings.model_copy(update={"model": model})))
 
-    def training(stage: Finished, parent: Finished | None) -> Training:
-        own = protocol if stage.record["name"] == stage.folder.name else protocol.control()
-        return own.training(stage.folder.parent / CALIBRATION, parent, stage.record["binding"]["parent.changed"])
+    def stage(stage: FinishedStage, parent: FinishedStage | None) -> Stage:
+        own = prepared if stage.record["name"] == stage.folder.name else prepared.control()
+        return own.stage(stage.folder.parent / CALIBRATION, parent, stage.record["binding"]["parent.changed"])
 
-    return training
+    return stage
 
 
 def _train(
-    workspace: Workspace,
-    protocol: AdapterProtocol,
+    run_folder: RunFolder,
+    prepared: AdapterRun,
     calibration: Calibration,
-    parent: Finished | None,
+    parent: FinishedStage | None,
     changes: dict[str, list[Any]],
-) -> dict[str, Finished]:
+) -> dict[str, FinishedStage]:
     """One lineage's stages, by arm."""
-    tables = calibration.store(workspace, protocol.place)
-    first = parent or run_stage(workspace, protocol.training(tables, None, {}))
+    tables = calibration.store(run_folder, prepared.place)
+    first = parent or run_stage(run_folder, prepared.stage(tables, None, {}))
     arms = {PARENT if first.record["name"] == NEXT else first.record["name"]: first}
-    if workspace.settings.job == NEXT:
-        arms[NEXT] = run_stage(workspace, protocol.training(tables, first, changes))
+    if run_folder.settings.job == NEXT:
+        arms[NEXT] = run_stage(run_folder, prepared.stage(tables, first, changes))
     return arms

@@ -15,12 +15,12 @@ from recall.models.variant import Variant
 from recall.objectives.cross_entropy import cross_entropy
 from recall.objectives.head import Loss, Terms, over_head
 from recall.recipes.resurface.losses import closure, distillation, openness
-from recall.recipes.resurface.pairs import Pair, PairStream
+from recall.recipes.resurface.pairs import CaseAndProse, PairStream
 from recall.recipes.resurface.settings import TrainingSettings
 from recall.state.formats import S16
-from recall.training.module import Recipe
-from recall.training.ranks import Team
-from recall.training.stage import Stage
+from recall.training.module import TrainingModule
+from recall.training.ranks import Ranks
+from recall.training.spec import StageSpec
 
 
 class Teacher(LightningModule):
@@ -43,20 +43,20 @@ class Teacher(LightningModule):
         return hidden
 
 
-class Student(Recipe[list[Pair]]):
+class Student(TrainingModule[list[CaseAndProse]]):
     """The base with the `quantized` state and a trainable adapter."""
 
     def __init__(
         self,
-        stage: Stage,
+        spec: StageSpec,
         stream: PairStream,
         teacher: Teacher,
         quantized: Variant,
         settings: TrainingSettings,
-        team: Team,
+        ranks: Ranks,
     ) -> None:
         base = teacher.base
-        adapter, s = Adapter(base.model.geometry, settings.router_bias).to(team.device), settings.optimizer
+        adapter, s = Adapter(base.model.geometry, settings.router_bias).to(ranks.device), settings.optimizer
         groups = [
             {
                 "name": name,
@@ -66,7 +66,7 @@ class Student(Recipe[list[Pair]]):
             for name, rate in (("read", s.rate), ("router", s.router_rate))
         ]
         adam = torch.optim.AdamW(groups, betas=s.betas, eps=s.eps, weight_decay=s.weight_decay)
-        super().__init__(stage, stream, adapter, [adam], team)
+        super().__init__(spec, stream, adapter, [adam], ranks)
         self.base, self.settings, self.order = base, settings, stream.order
         self.variant = replace(quantized, adapter=adapter)
         self.teacher = teacher
@@ -77,7 +77,7 @@ class Student(Recipe[list[Pair]]):
     def totals(self) -> dict[str, int]:
         return {"updates": super().totals()["updates"]} | self.order.totals(self.progress.updates)
 
-    def losses(self, batch: list[Pair]) -> Iterator[Loss]:
+    def losses(self, batch: list[CaseAndProse]) -> Iterator[Loss]:
         for example, segment in batch:
             yield self._answer_loss(example).shared_by(len(batch))
             yield self._prose_loss(segment).shared_by(len(batch))
@@ -88,13 +88,13 @@ class Student(Recipe[list[Pair]]):
         return over_head(hidden, model.head, terms, weights, chunk, scale, model.head_bias)
 
     def _answer_loss(self, example: Example) -> Loss:
-        tokens, first = example.tokens.to(self.team.device), example.prompt_length
+        tokens, first = example.tokens.to(self.ranks.device), example.prompt_length
         output = self(tokens[None, :-1], first)
         loss = self._over_head(output.hidden[0, first - 1 :], cross_entropy("answer_ce", tokens[first:]), "answer_ce")
         return loss._replace(terms={**loss.terms, "gate_recall": openness(output.gate_logits)}, tokens=len(tokens) - 1)
 
     def _prose_loss(self, segment: Tensor) -> Loss:
-        taught, segment = self.teacher(segment[:-1]), segment.to(self.team.device)
+        taught, segment = self.teacher(segment[:-1]), segment.to(self.ranks.device)
         weights, model, ids = self.settings.objective, self.base.model, segment[None, :-1]
         output, terms = self(ids), distillation(segment[1:], taught, model.head, model.head_bias)
         loss = self._over_head(output.hidden[0], terms, "prose_ce", "kl")

@@ -64,7 +64,7 @@ class PairOrder:
         return {name: values[0] if self.pairs == 1 else values for name, values in columns.items()}
 
 
-Pair = tuple[Example, Tensor]
+CaseAndProse = tuple[Example, Tensor]
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ class PairStream:
     example: Callable[[int], Example]
     windows: Tensor
 
-    def batch(self, index: int, rank: int) -> list[Pair]:
+    def batch(self, index: int, rank: int) -> list[CaseAndProse]:
         s = self.order.settings
         mine = self.order.entries(index)[rank * s.pairs : (rank + 1) * s.pairs]
         return [(self.example(e.case), self.windows[e.window, e.start : e.start + s.segment]) for e in mine]

@@ -11,9 +11,9 @@ from recall.models.export import ADAPTER, MANIFEST, open_export
 from recall.provenance.binding import Binding, describe, differences, under
 from recall.provenance.hashing import file_sha256
 from recall.runs.calibration import CALIBRATION
-from recall.runs.context import Session
-from recall.runs.folder import REPORT, Workspace, finished_report
-from recall.runs.stage import PARENT, Finished, copy_listed
+from recall.runs.context import Context
+from recall.runs.folder import REPORT, RunFolder, finished_report
+from recall.runs.stage import PARENT, FinishedStage, copy_listed
 
 _FIXED = ("base", "tokenizer", "state")  # the adapter and the tables mean nothing without these
 _ON_REQUEST = ("data", "seed", "training", "trainer")
@@ -23,7 +23,7 @@ _RECORDED = ("code", "numerics")  # the probe shows whether these matter
 @dataclass(frozen=True)
 class Parent:
     root: Path
-    stage: Finished
+    stage: FinishedStage
     report_sha256: str
 
     @classmethod
@@ -31,25 +31,25 @@ class Parent:
         root = Path(name).expanduser()
         report = finished_report(root)
         stages = [name for name in report["stages"] if not name.startswith(f"{CONTROL}/")]
-        stage = Finished.open(root / stages[-1]) if stages else None
+        stage = FinishedStage.open(root / stages[-1]) if stages else None
         if stage is None or stage.exported_masters.name != ADAPTER:
             raise InputError(f"{root} is a {report['job']} run, which has no adapter to continue")
         return cls(root, stage, file_sha256(root / REPORT))
 
-    def require_calibration(self, session: Session, binding: Binding) -> None:
+    def require_calibration(self, context: Context, binding: Binding) -> None:
         """What the command line says about it would otherwise be ignored."""
         made_with = open_export(self.root / CALIBRATION)["binding"]
-        asked = {key: value for key, value in binding.items() if under(key, session.given)}
+        asked = {key: value for key, value in binding.items() if under(key, context.given)}
         if changes := differences({key: made_with.get(key) for key in asked}, asked):
             raise InputError(f"a continuation keeps its parent's calibration, but {describe(changes)}")
 
-    def adopt(self, session: Session) -> Session:
+    def adopt(self, context: Context) -> Context:
         """Rate factors on the command line apply to the new stage, however deep it is."""
-        settings = session.settings.plain()
+        settings = context.settings.plain()
         stage = settings["stages"]["resurface_more"]
-        if session.gave("stages.resurface_more.factors"):
+        if context.gave("stages.resurface_more.factors"):
             stage["later_factors"] = stage["later_factors"] or stage["factors"]
-        return session.with_settings(Settings(**settings))
+        return context.with_settings(Settings(**settings))
 
     def changes(self, binding: Binding, allowed: list[str]) -> dict[str, list[Any]]:
         """The differences to record. Any that the user has not accepted is refused by name."""
@@ -71,8 +71,10 @@ class Parent:
             )
         return changes
 
-    def copy_into(self, workspace: Workspace) -> Finished:
+    def copy_into(self, run_folder: RunFolder) -> FinishedStage:
         """The calibration and the last stage."""
         source = self.root / CALIBRATION
-        workspace.team.lead(lambda: copy_listed(source / MANIFEST, open_export(source), workspace.root / CALIBRATION))
-        return self.stage.copied_into(workspace, PARENT)
+        run_folder.ranks.on_rank0(
+            lambda: copy_listed(source / MANIFEST, open_export(source), run_folder.root / CALIBRATION)
+        )
+        return self.stage.copied_into(run_folder, PARENT)

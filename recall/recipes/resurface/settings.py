@@ -23,7 +23,7 @@ class Objective(Schema):
     gate_excess: NonNegativeFloat
 
 
-class AdamSettings(Schema):
+class OptimizerSettings(Schema):
     rate: PositiveFloat
     router_rate: PositiveFloat
     betas: tuple[Beta, Beta]
@@ -34,7 +34,7 @@ class AdamSettings(Schema):
 
 class TrainingSettings(Schema):
     objective: Objective
-    optimizer: AdamSettings
+    optimizer: OptimizerSettings
     rate_multiplier: PositiveFloat | None
     scaler: ScalerSettings
     order: OrderSettings

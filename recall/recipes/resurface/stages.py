@@ -19,26 +19,26 @@ from recall.provenance.hashing import data_sha256, file_sha256, tensors_sha256
 from recall.recipes.resurface.module import Student, Teacher
 from recall.recipes.resurface.pairs import PairOrder, PairStream
 from recall.recipes.resurface.settings import TrainingSettings
-from recall.runs.context import Session
-from recall.runs.inputs import Study, windows_binding
-from recall.runs.memory import Plan
-from recall.runs.stage import Finished, Training
+from recall.runs.context import Context
+from recall.runs.inputs import RunInputs, windows_binding
+from recall.runs.memory import MemoryEstimate
+from recall.runs.stage import FinishedStage, Stage
 from recall.state.formats import S16
 from recall.tasks.benchmark import FreshCases, make_cases
 from recall.tasks.encoding import encode_cases
 from recall.training.module import Hook
 from recall.training.progress import Lineage
 from recall.training.schedule import Schedule
-from recall.training.stage import Stage
+from recall.training.spec import StageSpec
 
 FIRST, NEXT, BEST = "resurface", "resurface_more", "resurface_best"
 
 
-def stage_name(settings: Settings, parent: Finished | None) -> str:
+def stage_name(settings: Settings, parent: FinishedStage | None) -> str:
     return NEXT if parent else BEST if settings.job == BEST else FIRST
 
 
-def stage_schedule(settings: Settings, parent: Finished | None) -> Schedule:
+def stage_schedule(settings: Settings, parent: FinishedStage | None) -> Schedule:
     """A third or later stage holds the factor where its parent ended, unless told otherwise."""
     options = getattr(settings.stages, stage_name(settings, parent))
     peak, end = options.factors
@@ -49,11 +49,11 @@ def stage_schedule(settings: Settings, parent: Finished | None) -> Schedule:
 
 
 @dataclass(frozen=True)
-class AdapterProtocol:
+class AdapterRun:
     """What all stages of a lineage have in common."""
 
-    session: Session
-    study: Study
+    context: Context
+    inputs: RunInputs
     settings: TrainingSettings  # with every automatic choice made
     case_ids: list[str]
     examples: list[Example]
@@ -61,54 +61,56 @@ class AdapterProtocol:
     place: str = ""  # the folder of the lineage, within the run
 
     @classmethod
-    def prepare(cls, session: Session) -> "AdapterProtocol":
-        study, settings = Study.prepare(session, training=True), session.settings
+    def prepare(cls, context: Context) -> "AdapterRun":
+        inputs, settings = RunInputs.prepare(context, training=True), context.settings
         tuned = settings.model.tuned
-        preset = tuned.rate_multiplier if tuned and tuned.weights_sha256 == study.base.weights_sha256 else 1.0
+        preset = tuned.rate_multiplier if tuned and tuned.weights_sha256 == inputs.base.weights_sha256 else 1.0
         chosen = {
             "rate_multiplier": settings.training.rate_multiplier or preset,
-            "recompute": Plan(settings, study.base.model.geometry, session.team.device).recompute,
+            "recompute": MemoryEstimate(settings, inputs.base.model.geometry, context.ranks.device).recompute,
         }
         cases = make_cases("train", settings.data.cases.train)
-        examples = encode_cases(cases, study.base.tokenizer)
-        teacher = Teacher(study.base, settings.training.teacher_cache_mib * 2**20)
+        examples = encode_cases(cases, inputs.base.tokenizer)
+        teacher = Teacher(inputs.base, settings.training.teacher_cache_mib * 2**20)
         return cls(
-            session, study, settings.training.model_copy(update=chosen), [c.id for c in cases], examples, teacher
+            context, inputs, settings.training.model_copy(update=chosen), [c.id for c in cases], examples, teacher
         )
 
-    def control(self) -> "AdapterProtocol":
+    def control(self) -> "AdapterRun":
         """The same, on the unquantized model."""
-        binding = {key: value for key, value in self.study.binding.items() if not under(key, ["state"])}
-        study = replace(self.study, format=S16, binding=binding | flatten({"state": S16.plain()}))
-        return replace(self, study=study, place=f"{CONTROL}/")
+        binding = {key: value for key, value in self.inputs.binding.items() if not under(key, ["state"])}
+        inputs = replace(self.inputs, format=S16, binding=binding | flatten({"state": S16.plain()}))
+        return replace(self, inputs=inputs, place=f"{CONTROL}/")
 
     def _stream(self, lineage: Lineage) -> PairStream:
-        given, (count, length) = self.session.settings, self.study.windows.shape
-        ranks, tokenizer = self.session.team.size, self.study.base.tokenizer
-        order = PairOrder(self.settings.order, given.seed, ranks, self.case_ids, count, length, lineage.totals)
+        given, (count, length) = self.context.settings, self.inputs.windows.shape
+        world, tokenizer = self.context.ranks.size, self.inputs.base.tokenizer
+        order = PairOrder(self.settings.order, given.seed, world, self.case_ids, count, length, lineage.totals)
         if not self.settings.order.fresh:
-            return PairStream(order, self.examples.__getitem__, self.study.windows)
+            return PairStream(order, self.examples.__getitem__, self.inputs.windows)
         fresh = FreshCases(given.data.cases.train, given.seed)
-        return PairStream(order, lambda index: encode_cases([fresh(index)], tokenizer)[0], self.study.windows)
+        return PairStream(order, lambda index: encode_cases([fresh(index)], tokenizer)[0], self.inputs.windows)
 
     def _data(self) -> Binding:
         tokens = {case: example.tokens for case, example in zip(self.case_ids, self.examples, strict=True)}
-        return windows_binding(self.study.windows) | {"data.cases.tokens": tensors_sha256(tokens)}
+        return windows_binding(self.inputs.windows) | {"data.cases.tokens": tensors_sha256(tokens)}
 
     @property
     def binding(self) -> Binding:
         training = self.settings.model_dump(
             mode="json", exclude={"recompute", "teacher_cache_mib"}
         )  # no bit depends on these
-        given = self.session.settings
+        given = self.context.settings
         cases = given.data.cases.train.model_dump(include={"records", "samples"})
         return (
-            self.study.binding | self._data() | flatten({"data.cases": cases, "training": training, "seed": given.seed})
+            self.inputs.binding
+            | self._data()
+            | flatten({"data.cases": cases, "training": training, "seed": given.seed})
         )
 
-    def training(self, calibration: Path, parent: Finished | None, changes: dict[str, list[Any]]) -> Training:
+    def stage(self, calibration: Path, parent: FinishedStage | None, changes: dict[str, list[Any]]) -> Stage:
         """`changes` is how this run differs from the `parent`."""
-        base, settings, team = self.study.base, self.session.settings, self.session.team
+        base, settings, ranks = self.inputs.base, self.context.settings, self.context.ranks
         schedule, lineage = stage_schedule(settings, parent), parent.lineage if parent else Lineage()
         listed = {calibration / name: sha256 for name, sha256 in open_export(calibration)["files"].items()}
         binding: Binding = self.binding | {
@@ -122,10 +124,10 @@ class AdapterProtocol:
             base.files | listed | {calibration / MANIFEST: binding["calibration"]} | (parent.files if parent else {})
         )
         name = self.place + stage_name(settings, parent)
-        stage = Stage(name, binding, schedule, lineage, self.settings.optimizer.clip, self.settings.scaler)
+        spec = StageSpec(name, binding, schedule, lineage, self.settings.optimizer.clip, self.settings.scaler)
         quantized = read_export(calibration, base)
         tables = {} if quantized.tables is None else {"tables": quantized.tables}
-        probe, required = self.study.windows[0, : self.settings.probe_tokens].tolist(), None
+        probe, required = self.inputs.windows[0, : self.settings.probe_tokens].tolist(), None
         if parent is not None:
             stored = parent.record["receipts"]["parity_end"]
             probe = [int(token) for token in stored["probe"].split()]
@@ -139,9 +141,9 @@ class AdapterProtocol:
                 DeployParity(base, probe, parent.export if parent else calibration, export, required),
             ]
 
-        return Training(
-            stage,
-            lambda: Student(stage, self._stream(lineage), self.teacher, quantized, self.settings, team),
+        return Stage(
+            spec,
+            lambda: Student(spec, self._stream(lineage), self.teacher, quantized, self.settings, ranks),
             guards,
             lambda student, folder: write_export(folder, base, student.variant, binding),
             ADAPTER,

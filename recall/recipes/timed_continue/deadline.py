@@ -9,7 +9,7 @@ from pydantic import Field, NonNegativeFloat
 from recall.display import say
 from recall.errors import InputError
 from recall.schema import Schema
-from recall.training.module import Hook, Recipe
+from recall.training.module import Hook, TrainingModule
 
 OUT_OF_TIME = "the deadline came"
 _SLOW_START = 3  # updates that compile and fill caches
@@ -30,17 +30,17 @@ class Deadline(Hook):
     def __init__(self, deadline: float, pace: Pace, end: float, clock: Callable[[], float]) -> None:
         self.deadline, self.pace, self.end_factor, self.clock = deadline, pace, end, clock
 
-    def _seconds_left(self, recipe: Recipe[Any]) -> float:
-        return recipe.team.lead(lambda: self.deadline - self.pace.reserve - self.clock())
+    def _seconds_left(self, module: TrainingModule[Any]) -> float:
+        return module.ranks.on_rank0(lambda: self.deadline - self.pace.reserve - self.clock())
 
-    def start(self, recipe: Recipe[Any]) -> None:
-        self.left = self._seconds_left(recipe)
-        if self.left <= 0 and recipe.progress.updates < recipe.stop_at:
+    def start(self, module: TrainingModule[Any]) -> None:
+        self.left = self._seconds_left(module)
+        if self.left <= 0 and module.progress.updates < module.stop_at:
             raise InputError("no time is left for training; resume with a later deadline")
 
-    def after_update(self, recipe: Recipe[Any]) -> None:
-        notes, done, held = recipe.notes, recipe.progress.updates, recipe.stage.schedule
-        before, self.left = self.left, self._seconds_left(recipe)
+    def after_update(self, module: TrainingModule[Any]) -> None:
+        notes, done, held = module.notes, module.progress.updates, module.spec.schedule
+        before, self.left = self.left, self._seconds_left(module)
         if notes.replanned is None:
             notes.laps.append(before - self.left)
         lap = max(statistics.median(notes.laps[_SLOW_START:] or notes.laps), 1e-9)
@@ -55,7 +55,7 @@ class Deadline(Hook):
                 notes.ended = OUT_OF_TIME
                 return
             notes.replan(done, held.model_copy(update={"updates": length, "end": self.end_factor}))
-            recipe.save_due = True
-            say(f"{recipe.stage.name}: an update takes {lap:.2f} s, so the length is fixed at {length} updates.")
-        elif notes.replanned is not None and self.left < lap and done < recipe.stop_at:
+            module.save_due = True
+            say(f"{module.spec.name}: an update takes {lap:.2f} s, so the length is fixed at {length} updates.")
+        elif notes.replanned is not None and self.left < lap and done < module.stop_at:
             notes.ended = OUT_OF_TIME

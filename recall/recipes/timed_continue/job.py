@@ -28,14 +28,14 @@ from recall.recipes.pretrain.validation import validator
 from recall.recipes.timed_continue.deadline import Deadline
 from recall.recipes.timed_continue.windows import Passes, WindowStream
 from recall.reports.tables import figures_table
-from recall.runs.context import Session
+from recall.runs.context import Context
 from recall.runs.earlier import overlaid
-from recall.runs.folder import finished_report, open_workspace
+from recall.runs.folder import finished_report, open_run_folder
 from recall.runs.inputs import open_base, open_corpus
-from recall.runs.stage import PARENT, Finished, Rebuild, Training, run_stage
+from recall.runs.stage import PARENT, FinishedStage, Rebuild, Stage, run_stage
 from recall.runs.validation import WEIGHT_COPIES, Prose, overflow_rule
 from recall.training.schedule import Schedule
-from recall.training.stage import Stage
+from recall.training.spec import StageSpec
 
 NAME = "timed_continue"
 _UNBOUND = {"seconds", "until", "reserve", "train", "validation", "parent_sha256", "parent_bytes"}
@@ -62,33 +62,33 @@ def _read_data(settings: Settings, tokenizer: Tokenizer) -> Prose:
 
 
 @dataclass(frozen=True)
-class Continuing:
-    session: Session
-    first: Training | None  # the short pretraining that makes a parent
+class TimedRun:
+    context: Context
+    first: Stage | None  # the short pretraining that makes a parent
     warm: tuple[LanguageModel, Tokenizer, int | None] | None  # or a base, which has no optimizer state
     prose: Prose
     schedule: Schedule  # until the length is fixed
     binding: Binding
 
     @classmethod
-    def prepare(cls, session: Session, parent: Finished | None) -> "Continuing":
-        settings, options, first, warm = session.settings, session.settings.timed_continue, None, None
-        if options.windows % (session.team.size * options.microbatch):
+    def prepare(cls, context: Context, parent: FinishedStage | None) -> "TimedRun":
+        settings, options, first, warm = context.settings, context.settings.timed_continue, None, None
+        if options.windows % (context.ranks.size * options.microbatch):
             raise InputError(
-                f"timed_continue.windows={options.windows} does not divide over {session.team.size} rank(s) "
+                f"timed_continue.windows={options.windows} does not divide over {context.ranks.size} rank(s) "
                 f"and microbatches of {options.microbatch}"
             )
         if parent is not None:
             start, prose = parent.files[parent.checkpoint], _read_data(settings, _read_export(parent.export)[1])
         elif options.from_base:
-            base = open_base(session, training=True, copies=WEIGHT_COPIES)
+            base = open_base(context, training=True, copies=WEIGHT_COPIES)
             warm = (base.model, base.tokenizer, next(iter(base.eos), None))
             start, prose = data_sha256([base.sha256, base.tokenizer_sha256]), _read_data(settings, base.tokenizer)
         else:
-            made = pretrain.prepare(session)
+            made = pretrain.prepare(context)
             if options.train is not None and settings.model.tokenizer is None:
                 raise InputError("a file of windows needs parent=, model.source= or model.tokenizer= for its tokenizer")
-            first, start = made.training, data_sha256(made.training.stage.binding)
+            first, start = made.stage, data_sha256(made.stage.spec.binding)
             prose = made.prose if options.train is None else _read_data(settings, made.tokenizer)
         count = len(prose.train) // (options.window + 1)
         most = min(count // options.windows, options.max_updates or count)
@@ -103,10 +103,10 @@ class Continuing:
         bound = options.model_dump(mode="json", exclude=_UNBOUND) | {"start": start}
         inherited = settings.pretrain.model_dump(mode="json", exclude={"data"})
         binding = flatten({NAME: bound, "pretrain": inherited, "seed": settings.seed}) | prose.binding(f"{NAME}.tokens")
-        return cls(session, first, warm, prose, held, binding | session.numerics())
+        return cls(context, first, warm, prose, held, binding | context.numerics())
 
-    def training(self, parent: Finished | None, deadline: float) -> Training:
-        settings, options, team = self.session.settings, self.session.settings.timed_continue, self.session.team
+    def stage(self, parent: FinishedStage | None, deadline: float) -> Stage:
+        settings, options, ranks = self.context.settings, self.context.settings.timed_continue, self.context.ranks
         model, tokenizer, eos = _read_export(parent.export) if parent else self.warm  # type: ignore[misc]
         length, before = options.window + 1, group(parent.record["binding"], "order") if parent else {}
         read = (
@@ -118,42 +118,44 @@ class Continuing:
         rule = overflow_rule(settings, settings.pretrain.precision == "fp16")
         rule["skips"] = settings.max_skips  # in any precision
         lineage = parent.lineage if parent else None
-        stage = Stage.bound(NAME, self.binding, self.schedule, order, settings.pretrain.clip, lineage=lineage, **rule)
-        stream = WindowStream(order, team.size, options.microbatch, self.prose.train, length)
+        spec = StageSpec.bound(
+            NAME, self.binding, self.schedule, order, settings.pretrain.clip, lineage=lineage, **rule
+        )
+        stream = WindowStream(order, ranks.size, options.microbatch, self.prose.train, length)
         # What is timed as a share of the parent's run has run its course.
         over = {"loss": {"shaping": {"enabled": False}, "next_but_one": {"weight": 0}}}
         plain = PretrainSettings(**overlaid(settings.pretrain.plain(), over))
 
         def build() -> Pretraining:
-            copy = pretrain.with_auxiliary(trainable_copy(model, team.device), settings.pretrain, settings.seed)
-            return Pretraining(stage, stream, copy, plain, team)
+            copy = pretrain.with_auxiliary(trainable_copy(model, ranks.device), settings.pretrain, settings.seed)
+            return Pretraining(spec, stream, copy, plain, ranks)
 
         validate = validator(self.prose.validation, settings.pretrain.validation)
-        return Training(
-            stage,
+        return Stage(
+            spec,
             build,
             lambda _: self.prose.guards(parent.files if parent else {}),
-            lambda recipe, folder: write_model(folder, recipe.model, tokenizer, eos),
+            lambda module, folder: write_model(folder, module.model, tokenizer, eos),
             WEIGHTS,
             parent,
             lambda folder: [Deadline(deadline, options, options.end, clock), Measuring(validate), ProgressFile(folder)],
         )
 
 
-def _adopt(session: Session) -> tuple[Session, Finished | None]:
+def _adopt(context: Context) -> tuple[Context, FinishedStage | None]:
     """The settings that the run really has: a parent's optimizer and precision, or those of a short pretraining."""
-    settings, options, parent = session.settings.plain(), session.settings.timed_continue, None
-    based = options.from_base or session.gave("model.source") or "model" in session.given
-    if session.gave("state"):
+    settings, options, parent = context.settings.plain(), context.settings.timed_continue, None
+    based = options.from_base or context.gave("model.source") or "model" in context.given
+    if context.gave("state"):
         raise InputError("timed_continue trains on an exact state, so state= does not apply")
-    if session.settings.parent.run is not None:
-        root = Path(session.settings.parent.run).expanduser()
+    if context.settings.parent.run is not None:
+        root = Path(context.settings.parent.run).expanduser()
         report = finished_report(root)
         if report["job"] not in (pretrain.NAME, NAME):
             raise InputError(f"{root} is a {report['job']} run; timed_continue continues pretrain or itself")
-        if based or any(key.startswith("pretrain") and "pretrain.validation" not in key for key in session.given):
+        if based or any(key.startswith("pretrain") and "pretrain.validation" not in key for key in context.given):
             raise InputError("the model and pretrain.* come from the parent; only pretrain.validation may be set")
-        parent = Finished.open(root / report["stages"][-1])
+        parent = FinishedStage.open(root / report["stages"][-1])
         require_pin("timed_continue.parent_bytes", options.parent_bytes, parent.checkpoint.stat().st_size)
         require_pin("timed_continue.parent_sha256", options.parent_sha256, parent.files[parent.checkpoint])
         own = {"validation": settings["pretrain"]["validation"]}
@@ -162,17 +164,17 @@ def _adopt(session: Session) -> tuple[Session, Finished | None]:
         raise InputError("timed_continue.parent_sha256 and parent_bytes need parent=DIR")
     elif based:
         settings[NAME]["from_base"], settings["model"]["dtype"] = True, "float32"
-    elif not session.gave("pretrain.schedule"):
+    elif not context.gave("pretrain.schedule"):
         settings["pretrain"]["schedule"] |= {"updates": options.parent_updates, "warmup": options.parent_updates // 4}
-    return session.with_settings(Settings.parse(settings, "bad setting")), parent
+    return context.with_settings(Settings.parse(settings, "bad setting")), parent
 
 
-def rebuild(session: Session, root: Path) -> Rebuild:
-    job = Continuing.prepare(session, Finished.open(root / PARENT) if (root / PARENT).exists() else None)
-    return lambda stage, parent: job.first if job.first and parent is None else job.training(parent, 0)
+def rebuild(context: Context, root: Path) -> Rebuild:
+    job = TimedRun.prepare(context, FinishedStage.open(root / PARENT) if (root / PARENT).exists() else None)
+    return lambda stage, parent: job.first if job.first and parent is None else job.stage(parent, 0)
 
 
-def summary(root: Path, settings: Settings, stages: list[Finished]) -> Document:
+def summary(root: Path, settings: Settings, stages: list[FinishedStage]) -> Document:
     stage, notes = stages[-1], stages[-1].notes
     losses = [row["validation_loss"] for row in notes.having("validation_loss")]
     return {
@@ -185,18 +187,18 @@ def summary(root: Path, settings: Settings, stages: list[Finished]) -> Document:
     }
 
 
-def run(session: Session) -> None:
-    options = session.settings.timed_continue
-    deadline = session.started + options.seconds if options.until is None else options.until.timestamp()
-    if not session.settings.resume and session.team.lead(clock) > deadline - options.reserve:
+def run(context: Context) -> None:
+    options = context.settings.timed_continue
+    deadline = context.started + options.seconds if options.until is None else options.until.timestamp()
+    if not context.settings.resume and context.ranks.on_rank0(clock) > deadline - options.reserve:
         raise InputError(f"the deadline, less {options.reserve:g} seconds of reserve, has passed already")
-    session, parent = _adopt(session)
-    job = Continuing.prepare(session, parent)
-    with open_workspace(session, job.binding) as workspace:
-        parent = run_stage(workspace, job.first) if job.first else parent and parent.copied_into(workspace, PARENT)
-        stage = run_stage(workspace, job.training(parent, deadline))
-        figures = summary(workspace.root, session.settings, [stage])
-        workspace.finish([figures_table("Timed continuation", figures)], summary=figures)
+    context, parent = _adopt(context)
+    job = TimedRun.prepare(context, parent)
+    with open_run_folder(context, job.binding) as run_folder:
+        parent = run_stage(run_folder, job.first) if job.first else parent and parent.copied_into(run_folder, PARENT)
+        stage = run_stage(run_folder, job.stage(parent, deadline))
+        figures = summary(run_folder.root, context.settings, [stage])
+        run_folder.finish([figures_table("Timed continuation", figures)], summary=figures)
         size, sha256 = stage.checkpoint.stat().st_size, stage.files[stage.checkpoint]
         say(f"Weights: {stage.export}. The deadline is in {deadline - clock():.0f} seconds.")
-        say(f"Continue with: parent={workspace.root} {NAME}.parent_sha256={sha256} {NAME}.parent_bytes={size}")
+        say(f"Continue with: parent={run_folder.root} {NAME}.parent_sha256={sha256} {NAME}.parent_bytes={size}")

@@ -12,7 +12,7 @@ from recall.training.schedule import Schedule
 
 
 @dataclass(frozen=True)
-class Stage:
+class StageSpec:
     name: str
     binding: Binding
     schedule: Schedule
@@ -32,7 +32,7 @@ class Stage:
         scaler: ScalerSettings | None = None,
         lineage: Lineage | None = None,
         skips: int = 0,
-    ) -> "Stage":
+    ) -> "StageSpec":
         """With all that an audit needs to rebuild the journal added to its binding."""
         lineage = lineage or Lineage()
         own: dict[str, Any] = {
