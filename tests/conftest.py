@@ -12,7 +12,6 @@ import torch
 from recall import cli
 from recall.callbacks.journal import Journal
 from recall.models.base import load_base
-from recall.models.mamba2.loaders import huggingface
 from recall.models.source import Source
 from recall.models.tokenizer import JsonTokenizer
 from recall.recipes.pretrain.vocabulary import train_tokenizer
@@ -85,7 +84,7 @@ def tokenizer():
 @pytest.fixture(scope="session")
 def base_folder(tmp_path_factory, tokenizer):
     folder = tmp_path_factory.mktemp("base")
-    huggingface.write(folder, random_model(), tokenizer)
+    random_model().save(folder, tokenizer)
     return folder
 
 
@@ -158,7 +157,7 @@ def run(finished, tmp_path):
 @pytest.fixture
 def other_base(tmp_path, tokenizer):
     """A smaller base with the same tokenizer, in `other`."""
-    huggingface.write(tmp_path / "other", random_model(seed=1, layers=1), tokenizer)
+    random_model(seed=1, layers=1).save(tmp_path / "other", tokenizer)
     return tmp_path / "other"
 
 

@@ -11,7 +11,7 @@ from recall.data.examples import Examples
 from recall.data.windows import tokenize
 from recall.evaluation.likelihood import Score, batches, score_rows
 from recall.models.gpt.model import read_gpt
-from recall.models.language import EXACT
+from recall.models.variant import EXACT
 from recall.provenance.documents import VERSIONS, read_rows
 from recall.recipes.drafter.targets import Targets
 from recall.runs.validation import validation_windows

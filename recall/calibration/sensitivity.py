@@ -1,8 +1,7 @@
 """What the state's coordinates and bytes are worth to a model's predictions: the measurements of calibration.
 
-Everything comes from the scan's own backward pass. With a random `dy`, the gradient of C is a random mix of
-the state's rows, so its square is their second moment without any state being formed. With a random `u`, the
-gradient of B does the same for the rows of the loss's gradient to the state, decay and all.
+A sum of the state's rows with random signs has their second moment as its expected square, and a trace gives such
+sums without any state being formed. The same holds for the rows of the loss's gradient to the state.
 """
 
 from collections.abc import Iterable, Iterator
@@ -12,11 +11,10 @@ import torch
 from torch import Tensor
 
 from recall.calibration.allotment import candidates
-from recall.kernels.scan import scan
-from recall.models.mamba2.model import Mamba2, Trace
+from recall.models.interface import RecurrentModel, Trace
 from recall.models.variant import Variant
 from recall.objectives.head import Terms, over_head
-from recall.state.formats import FP32, S16, Tiers
+from recall.state.formats import S16, Tiers
 
 
 class Sample(NamedTuple):
@@ -34,31 +32,24 @@ class Reading(NamedTuple):
     prompt_end: int
 
 
-def readings(model: Mamba2, sample: Sample, seed: int, chunk: int, recompute: bool) -> Iterator[Reading]:
-    """The gradient is of each target's margin over all other tokens. That of its loss would all but ignore
-    the answers that the model is sure of, which are the ones to keep."""
+def readings(model: RecurrentModel, sample: Sample, seed: int, chunk: int, recompute: bool) -> Iterator[Reading]:
+    """Yields each layer's trace, with the gradient of the targets' margins over all other tokens.
+
+    The gradient of the loss would all but ignore the answers that the model is sure of, which are the ones to keep.
+    """
     generator = torch.Generator().manual_seed(seed)
     tokens, first = sample.tokens.to(model.head.device), max(sample.prompt_end, 1)
     output, count = model(tokens[None, :-1], Variant(S16), recompute=recompute, traced=True), len(tokens) - first
     terms = signed_margins(tokens[first:], _signs((count,), generator, tokens.device))
     hidden = output.hidden[0, first - 1 :]
-    margins = over_head(hidden, model.head, terms, {"margin": count}, chunk, bias=model.head_bias).total
+    margins = over_head(hidden, model.head, terms, {"margin": count}, chunk).total
     gradients = torch.autograd.grad(margins, [trace.y for trace in output.traces])
     for layer, (trace, dy) in enumerate(zip(output.traces, gradients, strict=True)):
-        detached = Trace(*(x.detach() for x in trace))
-        yield Reading(layer, detached, dy * (sample.weight / count) ** 0.5, sample.prompt_end)
+        yield Reading(layer, trace.detached(), dy * (sample.weight / count) ** 0.5, sample.prompt_end)
 
 
 def _signs(shape: tuple[int, ...], generator: torch.Generator, device: torch.device) -> Tensor:
     return (2.0 * torch.randint(2, shape, generator=generator) - 1).to(device)
-
-
-def _carried_gradients(trace: Trace, u: Tensor, dy: Tensor) -> tuple[Tensor, Tensor]:
-    """Of B and C, each [G, T, N], without what a token adds to its own output: no rounding touches that."""
-    B, C = (x.clone().requires_grad_() for x in (trace.B, trace.C))
-    dB, dC = torch.autograd.grad(scan(u, trace.decay, B, C, FP32)[0], [B, C], dy)
-    direct = (u * dy).sum(-1).unflatten(2, (B.shape[2], -1)).sum(-1, keepdim=True)
-    return (dB - direct * trace.C)[0].transpose(0, 1).double(), (dC - direct * trace.B)[0].transpose(0, 1).double()
 
 
 def _by_layer(parts: Iterable[tuple[int, Tensor]]) -> Tensor:
@@ -74,7 +65,7 @@ def readout_energies(found: Iterable[Reading]) -> Tensor:
 
     def energy(trace: Trace, dy: Tensor) -> Tensor:
         probe = _signs(dy.shape, generator, dy.device) * dy.square().mean().sqrt()
-        return (_carried_gradients(trace, trace.u, probe)[1] * trace.C[0].transpose(0, 1)).square().sum(1)
+        return (trace.state_rows(probe) * trace.C[0].transpose(0, 1)).square().sum(1)
 
     return _by_layer((layer, energy(trace, dy)) for layer, trace, dy, _ in found)
 
@@ -90,9 +81,7 @@ def gramians(found: Iterable[Reading]) -> Tensor:
         return _signs(x.shape, generator, x.device) * x.square().mean((1, 3), keepdim=True).sqrt()
 
     def moments(trace: Trace, dy: Tensor) -> Tensor:
-        rows = torch.stack(
-            [_carried_gradients(trace, trace.u, like(dy))[1], _carried_gradients(trace, like(trace.u), dy)[0]]
-        )
+        rows = torch.stack([trace.state_rows(like(dy)), trace.gradient_rows(dy, like)])
         return rows.mT @ rows
 
     return _by_layer((layer, moments(trace, dy)) for layer, trace, dy, _ in found)
@@ -108,9 +97,9 @@ def damages(found: Iterable[Reading], variant: Variant) -> list[dict[Tiers, floa
     options = candidates(variant.format)
 
     def each(layer: int, trace: Trace, dy: Tensor, prompt_end: int) -> Tensor:
-        B, C = variant.arrange(layer, trace.B, trace.C)
+        arranged = trace.arranged(variant, layer)
         formats = (variant.format.in_layer(layer, sizes) for sizes in options)
-        outputs = (scan(trace.u, trace.decay, B, C, format, prompt_end=prompt_end)[0] for format in formats)
+        outputs = (arranged.rerun(format, prompt_end=prompt_end)[0] for format in formats)
         return torch.stack([((y - trace.y) * dy).sum(-1).double().square().sum() for y in outputs])
 
     return [dict(zip(options, row, strict=True)) for row in _by_layer((x.layer, each(*x)) for x in found).tolist()]

@@ -7,8 +7,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from recall.kernels.scan import scan
-from recall.models.mamba2.model import Mamba2
+from recall.models.interface import RecurrentModel
 from recall.models.variant import Variant
 from recall.provenance.documents import Document
 from recall.state.formats import FP32
@@ -19,7 +18,7 @@ _FIRST_BAND = 16  # positions; each further band ends at twice the last
 
 
 @torch.no_grad()
-def measure_drift(model: Mamba2, variant: Variant, tokens: Tensor, prompt_end: int, chunk: int) -> Document:
+def measure_drift(model: RecurrentModel, variant: Variant, tokens: Tensor, prompt_end: int, chunk: int) -> Document:
     """KL(exact || arm) is to the unadapted base with an FP32 state, on prose. A layer's error compares its
     scan with an FP32 scan of the very same inputs, so it does not depend on the basis or on other layers."""
     ids, exact = tokens[None].to(model.head.device), Variant(FP32)
@@ -29,9 +28,9 @@ def measure_drift(model: Mamba2, variant: Variant, tokens: Tensor, prompt_end: i
     squares, kl = torch.zeros(len(states), 2, dtype=torch.float64), []
     for piece in ids.split(_PIECE, dim=1):
         output = model(piece, variant, cache, traced=True)
-        for index, (u, decay, B, C, y) in enumerate(output.traces):
-            wanted, states[index] = scan(u, decay, B, C, FP32, states[index])
-            squares[index] += torch.stack([y - wanted, wanted]).square().sum(-1).flatten(1).double().sum(1).cpu()
+        for index, trace in enumerate(output.traces):
+            wanted, states[index] = trace.rerun(FP32, states[index])
+            squares[index] += torch.stack([trace.y - wanted, wanted]).square().sum(-1).flatten(1).double().sum(1).cpu()
         if prose:
             both = (hidden[0].split(chunk) for hidden in (model(piece, exact, reference).hidden, output.hidden))
             for rows in zip(*both, strict=True):

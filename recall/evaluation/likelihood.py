@@ -1,4 +1,4 @@
-"""Scoring given tokens in one forward pass, for a Mamba-2 or a GPT."""
+"""Scoring given tokens in one forward pass."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from recall.data.examples import Example, Rows
-from recall.models.language import LanguageModel, hidden_states
+from recall.models.interface import LanguageModel
 from recall.models.tokenizer import Tokenizer
 from recall.models.variant import Variant
 from recall.objectives.cross_entropy import token_scores
@@ -49,12 +49,12 @@ def batches(examples: Iterable[Example]) -> Iterator[Rows]:
 @torch.no_grad()
 def score_rows(model: LanguageModel, variant: Variant, chunk: int, rows: Rows) -> Score:
     tokens, scored = rows.tokens.to(model.head.device), rows.scored[:, 1:].to(model.head.device)
-    hidden = hidden_states(model, tokens[:, :-1], variant, rows.prompt_ends)
-    losses, hits = token_scores(hidden[scored], model.head, model.head_bias, tokens[:, 1:][scored], chunk)
+    hidden = model(tokens[:, :-1], variant, prompt_end=rows.prompt_ends).hidden
+    losses, hits = token_scores(hidden[scored], model.head, tokens[:, 1:][scored], chunk)
     exact = torch.ones_like(scored).masked_scatter(scored, hits).all(1)
     return Score(math.fsum(losses.tolist()), len(losses), int(exact.sum()), len(exact))
 
 
 def characters(examples: Iterable[Example], tokenizer: Tokenizer) -> int:
-    """That the targets spell."""
+    """Returns how many characters the examples' target tokens decode to."""
     return sum(len(tokenizer.continuation(x[:first].tolist(), x[first:].tolist())) for x, first in examples)

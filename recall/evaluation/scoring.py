@@ -9,7 +9,7 @@ from torch import Tensor
 
 from recall.models.base import Base
 from recall.models.generation import Sampling, generate, length_sorted_batches, prefill
-from recall.models.mamba2.model import Mamba2
+from recall.models.interface import RecurrentModel
 from recall.models.variant import Variant
 from recall.provenance.documents import Document
 from recall.tasks.benchmark import is_correct
@@ -30,7 +30,7 @@ def answer_cases(
 
 
 @torch.no_grad()
-def score_window(model: Mamba2, variant: Variant, index: int, window: Tensor, chunk: int) -> Document:
+def score_window(model: RecurrentModel, variant: Variant, index: int, window: Tensor, chunk: int) -> Document:
     """From a fresh state. No part of a window counts as a prompt."""
     window = window.to(model.head.device)
     hidden = torch.cat(list(prefill(model, variant, window[None, :-1], model.new_cache(variant, 1))), dim=1)[0]

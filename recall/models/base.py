@@ -9,6 +9,7 @@ from torch import Tensor
 
 from recall.errors import InputError
 from recall.models.gpt.model import GPT_MANIFEST
+from recall.models.interface import RecurrentModel
 from recall.models.mamba2.loaders import huggingface, megatron, state_spaces
 from recall.models.mamba2.loaders.layout import EMBEDDING, HEAD, Layout
 from recall.models.mamba2.model import Mamba2
@@ -25,7 +26,7 @@ DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.
 class Base:
     """Not a module, so that neither Lightning nor DDP moves, copies or saves the weights."""
 
-    model: Mamba2
+    model: RecurrentModel
     tokenizer: Tokenizer
     eos: tuple[int, ...]
     origin: dict[str, str | None]  # the arguments that load it again

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from recall.models.mamba2.geometry import Geometry
+from recall.models.shape import Shape
+from recall.models.variant import Variant
 from recall.state.formats import StateFormat
-from recall.state.packing import State
+from recall.state.packing import PromptEnd, State, new_clock
 
 
 @dataclass(frozen=True)
@@ -18,7 +19,7 @@ class LayerCache:
 
     @classmethod
     def zeros(
-        cls, geometry: Geometry, format: StateFormat, batch: int, device: torch.device, clock: Tensor | None
+        cls, geometry: Shape, format: StateFormat, batch: int, device: torch.device, clock: Tensor | None
     ) -> "LayerCache":
         g = geometry
         history = torch.zeros(batch, g.conv_width, g.conv_channels, dtype=format.float_dtype, device=device)
@@ -33,6 +34,14 @@ class Cache:
     layers: list[LayerCache]
     tables: Tensor | None  # shared by all sequences
     torn: bool = False  # a forward pass failed part of the way through the layers
+
+    @classmethod
+    def zeros(
+        cls, geometry: Shape, variant: Variant, batch: int, device: torch.device, prompt_end: PromptEnd = 0
+    ) -> "Cache":
+        clock = new_clock(variant.format, batch, device, prompt_end)
+        formats = map(variant.layer_format, range(geometry.layers))
+        return cls([LayerCache.zeros(geometry, format, batch, device, clock) for format in formats], variant.tables)
 
     @property
     def batch_size(self) -> int:

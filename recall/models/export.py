@@ -17,6 +17,7 @@ from recall.models.adapter import Adapter
 from recall.models.base import Base
 from recall.models.lora import Confidence, Lora
 from recall.models.mamba2.geometry import Geometry
+from recall.models.shape import Shape
 from recall.models.tensors import exported_part, read_safetensors
 from recall.models.variant import Variant
 from recall.provenance.binding import Binding
@@ -88,7 +89,7 @@ def read_export(folder: Path, base: Base) -> Variant:
 def read_variant(folder: Path, manifest: Document, device: torch.device) -> Variant:
     geometry = Geometry(**manifest["geometry"])
 
-    def module(name: str, frozen: Callable[[Geometry, dict[str, Tensor], str], Module]) -> Module | None:
+    def module(name: str, frozen: Callable[[Shape, dict[str, Tensor], str], Module]) -> Module | None:
         if name not in manifest["files"]:
             return None
         tensors = {key: x.to(device, copy=True) for key, x in read_safetensors(folder / name).items()}

@@ -10,14 +10,16 @@ from torch import Tensor
 from recall.errors import InputError
 from recall.models.base import Base
 from recall.models.cache import Cache
-from recall.models.mamba2.model import Mamba2
+from recall.models.interface import RecurrentModel
 from recall.models.variant import Variant
 from recall.provenance.hashing import data_sha256
 
 _PIECE_TOKENS = 2048  # over the batch; this bounds the activations, whatever the prompts' length
 
 
-def prefill(model: Mamba2, variant: Variant, ids: Tensor, cache: Cache, mask: Tensor | None = None) -> Iterator[Tensor]:
+def prefill(
+    model: RecurrentModel, variant: Variant, ids: Tensor, cache: Cache, mask: Tensor | None = None
+) -> Iterator[Tensor]:
     """Advances `cache` over `ids`, yielding the hidden states piece by piece."""
     width = max(_PIECE_TOKENS // len(ids), 1)
     for start in range(0, ids.shape[1], width):

@@ -4,14 +4,14 @@ import torch
 from torch import Tensor, nn
 
 from recall.kernels import rowwise
-from recall.models.mamba2.geometry import Geometry
+from recall.models.shape import Shape
 from recall.models.tensors import assign
 
 
 class Lora(nn.Module):
     """Tensors are FP32, and named `down.{layer}_{projection}` and `up.…`. A fresh one changes no bit."""
 
-    def __init__(self, geometry: Geometry, rank: int, seed: int = 0) -> None:
+    def __init__(self, geometry: Shape, rank: int, seed: int = 0) -> None:
         super().__init__()
         g, generator = geometry, torch.Generator().manual_seed(seed)
         shapes = {"in_proj": (g.inner + g.conv_channels + g.heads, g.d_model), "out_proj": (g.d_model, g.inner)}
@@ -22,7 +22,7 @@ class Lora(nn.Module):
                 self.up[f"{layer}_{name}"] = torch.zeros(outputs, rank)
 
     @classmethod
-    def frozen(cls, geometry: Geometry, tensors: dict[str, Tensor], source: str) -> "Lora":
+    def frozen(cls, geometry: Shape, tensors: dict[str, Tensor], source: str) -> "Lora":
         lora = cls(geometry, len(tensors.get("down.0_in_proj", [None])))
         assign(lora, tensors, source)
         return lora
@@ -40,14 +40,14 @@ class Confidence(nn.Module):
     """The teacher's probability of the drafter's pick, estimated from the drafter's hidden state and its own
     log-probability of that pick. A fresh one returns the drafter's own probability."""
 
-    def __init__(self, geometry: Geometry) -> None:
+    def __init__(self, geometry: Shape) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.zeros(1, geometry.d_model))
         self.own = nn.Parameter(torch.ones(1))
         self.bias = nn.Parameter(torch.zeros(1))
 
     @classmethod
-    def frozen(cls, geometry: Geometry, tensors: dict[str, Tensor], source: str) -> "Confidence":
+    def frozen(cls, geometry: Shape, tensors: dict[str, Tensor], source: str) -> "Confidence":
         assign(head := cls(geometry), tensors, source)
         return head
 

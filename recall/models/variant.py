@@ -1,4 +1,4 @@
-"""One way to run a base."""
+"""A variant: the state format, tables and trained additions that a base is run with."""
 
 from dataclasses import dataclass
 
@@ -8,13 +8,13 @@ from torch import Tensor
 from recall.kernels import rowwise
 from recall.models.adapter import Adapter
 from recall.models.lora import Confidence, Lora
-from recall.state.formats import StateFormat, Tiers
+from recall.state.formats import FP32, StateFormat, Tiers
 
 
 @dataclass(frozen=True)
 class Variant:
     format: StateFormat
-    tables: Tensor | None = None  # see `state.calibration`
+    tables: Tensor | None = None  # see `state.tables`
     adapter: Adapter | None = None
     layers: tuple[Tiers, ...] | None = None  # each layer's own tier sizes, within the bytes of `format`'s
     lora: Lora | None = None
@@ -32,6 +32,9 @@ class Variant:
             return _multiplied(B, table[:, 0]), _multiplied(C, table[:, 1])
         order = table.long().expand_as(B)
         return B.gather(3, order), C.gather(3, order)
+
+
+EXACT = Variant(FP32)
 
 
 def _multiplied(x: Tensor, matrices: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from pydantic import NonNegativeFloat
 from torch import Tensor
 
-from recall.kernels.rowwise import biased
+from recall.models.head import Head
 from recall.objectives.head import Loss, Terms, over_head
 from recall.schema import Schema, Share
 
@@ -24,13 +24,11 @@ class Shaping(Schema):
 
 
 @torch.no_grad()
-def token_scores(
-    hidden: Tensor, head: Tensor, bias: Tensor | None, targets: Tensor, chunk: int
-) -> tuple[Tensor, Tensor]:
+def token_scores(hidden: Tensor, head: Head, targets: Tensor, chunk: int) -> tuple[Tensor, Tensor]:
     """Each target's loss, and whether it is the likeliest token."""
     losses, hits = [], []
     for rows, wanted in zip(hidden.split(chunk), targets.split(chunk), strict=True):
-        logits = biased(F.linear(rows, head), bias)
+        logits = head(rows)
         losses.append(F.cross_entropy(logits, wanted, reduction="none"))
         hits.append(logits.argmax(-1) == wanted)
     return torch.cat(losses), torch.cat(hits)
@@ -40,8 +38,7 @@ def language_loss(
     name: str,
     weight: float,
     hidden: Tensor,
-    head: Tensor,
-    bias: Tensor | None,
+    head: Head,
     targets: Tensor,
     chunk: int,
     scale: float,
@@ -49,7 +46,7 @@ def language_loss(
     shaping: Shaping | None = None,
 ) -> Loss:
     """`name` is always the plain mean. `<name>_shaped` trains in its place, and `<name>_z` is mean(logsumexp²)."""
-    shaped = None if shaping is None else shaping.weights(token_scores(hidden, head, bias, targets, chunk)[0])
+    shaped = None if shaping is None else shaping.weights(token_scores(hidden, head, targets, chunk)[0])
 
     def terms(logits: Tensor, rows: slice) -> dict[str, Tensor]:
         found = {name: F.cross_entropy(logits, targets[rows], reduction="sum")}
@@ -60,7 +57,7 @@ def language_loss(
         return found
 
     weights = {name if shaped is None else f"{name}_shaped": weight} | ({f"{name}_z": weight * z} if z else {})
-    return over_head(hidden, head, terms, weights, chunk, scale, bias)
+    return over_head(hidden, head, terms, weights, chunk, scale)
 
 
 def cross_entropy(name: str, targets: Tensor) -> Terms:

@@ -4,10 +4,9 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from recall.kernels.rowwise import biased
+from recall.models.head import Head
 
 Terms = Callable[[Tensor, slice], dict[str, Tensor]]  # (FP32 logits, their rows) -> each term's sum
 
@@ -38,39 +37,39 @@ class _Known(torch.autograd.Function):
 
 def over_head(
     hidden: Tensor,
-    head: Tensor,
+    head: Head,
     terms: Terms,
     weights: Mapping[str, float],
     chunk: int,
     scale: float = 1.0,
-    bias: Tensor | None = None,
 ) -> Loss:
-    """The weighted sum of the terms' means over `hidden` [rows, d_model].
+    """Returns the weighted sum of the terms' means over `hidden` [rows, d_model].
 
     Each chunk is differentiated at once and its logits dropped. `scale` is the loss scale that backward
     will apply: it has to be applied here already, or small gradients would vanish in an FP16 head.
     A term without a weight is only logged.
     """
     means: dict[str, Tensor] = {}
-    matrix = head.detach().requires_grad_(head.requires_grad)
+    weight, bias, _ = head
+    matrix = weight.detach().requires_grad_(weight.requires_grad)
     offsets = None if bias is None else bias.detach().requires_grad_(bias.requires_grad)
     hidden_gradients = []
     for start in range(0, len(hidden), chunk):
         rows = slice(start, start + chunk)
         piece = hidden[rows].detach().requires_grad_(hidden.requires_grad)
-        sums = terms(biased(F.linear(piece, matrix), offsets), rows)
+        sums = terms(Head(matrix, offsets, head.scale)(piece), rows)
         if hidden.requires_grad:
             factor = scale / len(hidden)
-            torch.stack([sums[name] * (weight * factor) for name, weight in weights.items()]).sum().backward()
+            torch.stack([sums[name] * (share * factor) for name, share in weights.items()]).sum().backward()
             hidden_gradients.append(piece.grad)
         for name, value in sums.items():
             means[name] = means.get(name, 0) + value.detach() / len(hidden)
-    total = torch.stack([means[name] * weight for name, weight in weights.items()]).sum()
+    total = torch.stack([means[name] * share for name, share in weights.items()]).sum()
     if not hidden.requires_grad:
         return Loss(total, means, targets=len(hidden))
     known = [(hidden, torch.cat(hidden_gradients))]  # type: ignore[arg-type]
     if matrix.grad is not None:
-        known.append((head, matrix.grad))
+        known.append((weight, matrix.grad))
     if bias is not None and offsets is not None and offsets.grad is not None:
         known.append((bias, offsets.grad))
     inputs, gradients = zip(*known, strict=True)

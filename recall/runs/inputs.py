@@ -1,5 +1,7 @@
 """The base and the data of a job, loaded, checked and hashed before any folder is made."""
 
+from recall.models.shape import Shape
+
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -31,7 +33,7 @@ def open_base(context: Context, training: bool = False, copies: int = 1) -> Base
     return base
 
 
-def require_preset(model: ModelSettings, geometry: Geometry, weights: str, tokenizer: str) -> None:
+def require_preset(model: ModelSettings, geometry: Shape, weights: str, tokenizer: str) -> None:
     pinned: dict[str, Any] = model.model_dump(include={"geometry", "weights_sha256", "tokenizer_sha256"})
     found = {"geometry": asdict(geometry), "weights_sha256": weights, "tokenizer_sha256": tokenizer}
     given = [key for key, value in pinned.items() if value is not None]

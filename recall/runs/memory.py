@@ -1,5 +1,7 @@
 """What a model will cost, worked out from its geometry alone."""
 
+from recall.models.shape import Shape
+
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -30,7 +32,7 @@ _CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
 @dataclass(frozen=True)
 class MemoryEstimate:
     settings: Settings
-    geometry: Geometry
+    geometry: Shape
     device: torch.device
 
     @classmethod
@@ -40,10 +42,6 @@ class MemoryEstimate:
         estimate = cls(settings, model.geometry or describe(Source(model.source, model.revision)).geometry, device)
         estimate.variant(settings.state)
         return estimate
-
-    def _skeleton(self) -> Mamba2:
-        with torch.device("meta"):
-            return Mamba2(self.geometry)
 
     def variant(self, preset: StatePreset, method: str | None = None) -> Variant:
         """With tables of the size that calibration will give, and no content."""
@@ -55,15 +53,11 @@ class MemoryEstimate:
         return Variant(format, tables, layers=layers)
 
     def cache(self, variant: Variant) -> Cache:
-        return self._skeleton().new_cache(variant, 1)
-
-    @property
-    def parameters(self) -> int:
-        return sum(parameter.numel() for parameter in self._skeleton().parameters())
+        return Cache.zeros(self.geometry, variant, 1, torch.device("meta"))
 
     @property
     def weight_bytes(self) -> int:
-        return self.parameters * compute_dtype(self.settings.model.dtype, self.device).itemsize
+        return self.geometry.parameters * compute_dtype(self.settings.model.dtype, self.device).itemsize
 
     @property
     def _tokens(self) -> int:
@@ -116,7 +110,7 @@ class MemoryEstimate:
             adapter = sum(parameter.numel() for parameter in Adapter(g, 0).parameters())
         say(
             f"{s.model.source}: {g.layers} layers, d_model {g.d_model}, H {g.heads}, P {g.head_dim}, "
-            f"N {g.state_size}, G {g.groups}; {self.parameters:,} parameters, and {adapter:,} in the adapter"
+            f"N {g.state_size}, G {g.groups}; {self.geometry.parameters:,} parameters, and {adapter:,} in the adapter"
         )
         rows = []
         for name, preset in (presets() | {s.state.name: s.state}).items():

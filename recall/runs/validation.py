@@ -18,7 +18,7 @@ from recall.data.windows import evaluation_windows, sliding_windows, tokenize
 from recall.errors import InputError
 from recall.evaluation.likelihood import Score, batches, score_rows
 from recall.jobs.settings import Settings
-from recall.models.language import LanguageModel
+from recall.models.interface import LanguageModel
 from recall.models.tokenizer import Tokenizer
 from recall.provenance.binding import Binding
 from recall.training.module import Hook

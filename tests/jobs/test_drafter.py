@@ -8,7 +8,6 @@ import recall
 from recall.models import speculation
 from recall.models.generation import Sampling, generate_ids
 from recall.models.lora import Confidence
-from recall.models.mamba2.loaders import huggingface
 from recall.models.tokenizer import JsonTokenizer
 from recall.models.variant import Variant
 from recall.provenance.documents import read_rows
@@ -152,5 +151,5 @@ def test_parity_and_the_pilot_can_fail(draft, monkeypatch):
 
 
 def test_another_tokenizer_is_refused(draft, tmp_path):
-    huggingface.write(tmp_path / "other", random_model(), JsonTokenizer(train_tokenizer([prose(5)], 1300).to_str()))
+    random_model().save(tmp_path / "other", JsonTokenizer(train_tokenizer([prose(5)], 1300).to_str()))
     draft("drafter.model=other").refused("has another tokenizer")

@@ -3,7 +3,6 @@ import shutil
 import pytest
 
 from recall.kernels import rowwise
-from recall.models.mamba2.loaders import huggingface
 from recall.provenance.documents import read_document
 from recall.runs import context
 from tests.helpers import contents, edit_json, flip_byte, journal, random_model, report
@@ -73,7 +72,7 @@ def test_an_edited_report_and_a_run_without_an_adapter(parent, tiny):
 
 
 def test_another_base_or_state_cannot_be_accepted(parent, tiny, tokenizer, tmp_path):
-    huggingface.write(tmp_path / "other", random_model(seed=1), tokenizer)
+    random_model(seed=1).save(tmp_path / "other", tokenizer)
     tiny("parent=first", "model.source=other").refused("its own base and state: base was")
     tiny("parent=first", "state=sq3p25_wide").refused("state.int4 was 16 and is now 8")
     tiny("parent=first", "calibration.tokens=9").refused("keeps its parent's calibration")

@@ -14,8 +14,8 @@ from recall.data.corpus import read_corpus
 from recall.data.examples import Example, Rows
 from recall.data.windows import tokenize
 from recall.evaluation.likelihood import score_rows
-from recall.models.language import EXACT
 from recall.models.tokenizer import open_tokenizer
+from recall.models.variant import EXACT
 from recall.reports.sweep import SweepJob, summarize
 from recall.training.checkpoint import Checkpoint, checkpoint_path
 from recall.training.whole_model import WholeModelModule

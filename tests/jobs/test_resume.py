@@ -12,7 +12,6 @@ from filelock import FileLock
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
 from recall.callbacks import saving
-from recall.models.mamba2.loaders import huggingface
 from recall.provenance import durable
 from recall.runs import context
 from recall.training.checkpoint import Checkpoint, saved_checkpoints
@@ -124,7 +123,7 @@ def test_a_finished_stage_is_checked_before_it_is_skipped(stopped, tiny):
 
 def test_resuming_under_anything_changed_names_each_difference(stopped, tiny, corpus, tokenizer, tmp_path, monkeypatch):
     before = contents(stopped)
-    huggingface.write(tmp_path / "other", random_model(seed=1), tokenizer)
+    random_model(seed=1).save(tmp_path / "other", tokenizer)
     (shutil.copytree(corpus, tmp_path / "prose") / "03.txt").write_text("Other text.")
     changed = ["seed=1", "stages.resurface_more.updates=9", "model.source=other", "data.prose=prose", "threads=2"]
     names = ["seed was 0 and is now 1", "updates was 8", "base was", "data.prose.text was", "numerics.threads was 1"]

@@ -10,7 +10,6 @@ import recall
 from recall.models.deployed import Model
 from recall.models.export import write_export
 from recall.models.generation import Sampling
-from recall.models.mamba2.loaders import huggingface
 from recall.models.variant import Variant
 from recall.state.formats import S16
 from recall.state.tables import identity_tables
@@ -98,7 +97,7 @@ def test_an_export_is_told_where_its_base_is_and_refuses_any_other(base_folder, 
     with pytest.raises(recall.RecallError, match="say where it is with base="):
         recall.load(export)
     assert recall.load(export, base=moved).generate(["a"]) == expected
-    huggingface.write(tmp_path / "other", random_model(seed=1), tokenizer)
+    random_model(seed=1).save(tmp_path / "other", tokenizer)
     edit_json(shutil.copytree(moved, tmp_path / "eps") / "config.json", layer_norm_epsilon=0.1)
     edit_json(moved / "tokenizer.json", decoder=None)
     for other, cause in (("other", "weights"), ("eps", "geometry"), ("moved", "tokenizer")):

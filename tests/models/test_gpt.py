@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from recall import RecallError
-from recall.models.gpt.model import Gpt, GptShape, read_gpt, write_gpt
+from recall.models.gpt.model import Gpt, GptShape, read_gpt
 from tests.helpers import random_ids, relative_error
 
 
@@ -17,7 +17,7 @@ def gpt(**options):
 
 def plain(model, ids):
     """One sequence, written from the description, with rotation as a complex product."""
-    s, x, T = model.shape, model.head[ids], len(ids)
+    s, x, T = model.shape, model.head.weight[ids], len(ids)
 
     def normed(x, conv):
         x = x / (x.square().mean(-1, keepdim=True) + 1e-6).sqrt()
@@ -31,7 +31,7 @@ def plain(model, ids):
         attended = (scores.softmax(-1) @ v).transpose(0, 1).flatten(1) @ block.out_proj.weight.T / 2
         up = normed(x if s.parallel else x + attended, block.mlp_conv1d) @ block.up_proj.weight.T
         x = x + attended + (F.silu(up[:, :64]) * up[:, 64:] if s.swiglu else F.gelu(up)) @ block.down_proj.weight.T
-    return F.rms_norm(x, [24], eps=1e-6) @ model.head.T
+    return F.rms_norm(x, [24], eps=1e-6) @ model.head.weight.T
 
 
 @pytest.mark.parametrize("option", [{}, {"swiglu": True}, {"convolution": True}, {"parallel": True}, {"sdpa": "math"}])
@@ -40,11 +40,11 @@ def test_each_option_is_what_it_says(option):
     for name, weight in model.named_parameters():
         if "conv1d" in name:
             weight.data += torch.linspace(-1, 1, 96).view(4, 24)
-    assert relative_error(model.logits(model(ids))[0], plain(model, ids[0])) < 1e-5
+    assert relative_error(model.logits(model(ids).hidden)[0], plain(model, ids[0])) < 1e-5
 
 
 def test_a_fresh_convolution_changes_no_weight_and_no_output():
-    assert torch.equal(gpt(convolution=True)(ids := random_ids(2, 9)), gpt()(ids))
+    assert torch.equal(gpt(convolution=True)(ids := random_ids(2, 9)).hidden, gpt()(ids).hidden)
 
 
 def test_the_back_end_is_forced(monkeypatch):
@@ -62,5 +62,5 @@ def test_the_back_end_is_forced(monkeypatch):
 
 
 def test_an_export_reads_back(tmp_path, tokenizer):
-    write_gpt(tmp_path, model := gpt(swiglu=True), tokenizer)
-    assert torch.equal(read_gpt(tmp_path)[0](ids := random_ids(1, 5)), model(ids))
+    (model := gpt(swiglu=True)).save(tmp_path, tokenizer)
+    assert torch.equal(read_gpt(tmp_path)[0](ids := random_ids(1, 5)).hidden, model(ids).hidden)

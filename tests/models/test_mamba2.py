@@ -4,7 +4,6 @@ import transformers
 
 from recall.models.adapter import Adapter
 from recall.models.mamba2.geometry import Geometry
-from recall.models.mamba2.loaders import huggingface
 from recall.models.mamba2.model import Mamba2
 from recall.models.variant import Variant
 from recall.state.formats import FP32, S16
@@ -28,7 +27,7 @@ def full_variant(model, state):
 @pytest.mark.parametrize("changes", [{"groups": 1}, {"groups": 2}, {"groups": 4}, {"tied": True}, ODD])
 def test_fp32_matches_transformers(changes, tokenizer, tmp_path):
     model, ids = random_model(**changes), random_ids(2, 50)
-    huggingface.write(tmp_path, model, tokenizer)
+    model.save(tmp_path, tokenizer)
     oracle = transformers.Mamba2ForCausalLM.from_pretrained(tmp_path)
     assert relative_error(logits(model, ids, Variant(FP32)), oracle(ids).logits) < 1e-5
 

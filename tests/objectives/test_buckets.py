@@ -2,6 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from recall.models.head import Head
 from recall.objectives.cross_entropy import Shaping, language_loss
 from recall.recipes.drafter.losses import bucket_losses, pick_labels
 from recall.recipes.drafter.targets import Taught
@@ -23,7 +24,7 @@ def taught_by(logits, kept=None):
 def test_chunked_losses_equal_dense_ones_in_value_and_gradient(kind, chunk):
     hidden, head, bias, teacher, weights = drawn((12, 8), (50, 8), (50,), (12, 50), (12,))
     kept = torch.arange(12) % 4 > 0
-    found = bucket_losses(hidden.requires_grad_(), head, bias, taught_by(teacher, kept), kind, chunk, 0.1)
+    found = bucket_losses(hidden.requires_grad_(), Head(head, bias), taught_by(teacher, kept), kind, chunk, 0.1)
     logits, top = (hidden @ head.T + bias).double(), teacher.topk(20).indices
     p, q = (x.softmax(1).gather(1, top) for x in (teacher.double(), logits))
     p, q = (torch.cat([x, 1 - x.sum(1, keepdim=True)], dim=1) for x in (p, q))
@@ -36,7 +37,7 @@ def test_chunked_losses_equal_dense_ones_in_value_and_gradient(kind, chunk):
 def test_a_tail_too_small_for_one_minus_a_sum():
     """The student leaves 30 tokens e^-60 each; the teacher is uniform."""
     head, uniform = torch.cat([torch.zeros(20, 1), torch.full((30, 1), -60.0)]), torch.zeros(1, 50)
-    (loss,) = bucket_losses(torch.ones(1, 1), head, None, taught_by(uniform), "kl", 16, 0.1)
+    (loss,) = bucket_losses(torch.ones(1, 1), Head(head), taught_by(uniform), "kl", 16, 0.1)
     assert float(loss) == pytest.approx(float(F.kl_div(head.T.log_softmax(1), uniform.softmax(1), reduction="sum")))
 
 
@@ -51,7 +52,7 @@ def test_ties_go_to_the_lowest_id_and_a_pick_outside_the_top_has_no_label():
 def test_z_loss_and_shaping_against_their_definitions():
     leaves = hidden, head, bias = [x.requires_grad_() for x in drawn((100, 8), (50, 8), (50,))]
     shaping, targets = Shaping(enabled=True, start=0, high=(0.98, 0.3), low=(0.1, 0.5)), torch.arange(100) % 50
-    loss = language_loss("ce", 0.5, hidden, head, bias, targets, 32, 1.0, z=0.01, shaping=shaping)
+    loss = language_loss("ce", 0.5, hidden, Head(head, bias), targets, 32, 1.0, z=0.01, shaping=shaping)
     logits = hidden @ head.T + bias
     losses = F.cross_entropy(logits, targets, reduction="none")
     shaped = losses.sort().values * torch.tensor([0.5] * 10 + [1.0] * 88 + [0.3] * 2)

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from recall.models.head import Head
 from recall.objectives.cross_entropy import cross_entropy
 from recall.objectives.head import over_head
 from recall.recipes.resurface.losses import closure, distillation
@@ -15,10 +16,10 @@ def test_chunked_losses_equal_dense_ones_in_value_and_gradient(chunk):
     generator = torch.Generator().manual_seed(0)
     hidden, teacher, head = (torch.randn(shape, generator=generator) for shape in ((30, 8), (30, 8), (50, 8)))
     targets, seen = torch.randint(50, (30,), generator=generator), []
-    terms, teacher_log = distillation(targets, teacher, head.clone()), (teacher @ head.T).log_softmax(-1)
+    terms, teacher_log = distillation(targets, teacher, Head(head.clone())), (teacher @ head.T).log_softmax(-1)
     leaves = [hidden.requires_grad_(), head.requires_grad_()]
     watched = lambda logits, rows: seen.append(len(logits)) or terms(logits, rows)  # noqa: E731
-    loss = over_head(hidden, head, watched, {"prose_ce": 0.5, "kl": 2.0}, chunk, scale=1024)
+    loss = over_head(hidden, Head(head), watched, {"prose_ce": 0.5, "kl": 2.0}, chunk, scale=1024)
     log = (hidden @ head.T).log_softmax(-1)
     ce, kl = F.nll_loss(log, targets), F.kl_div(log, teacher_log, log_target=True, reduction="batchmean")
     assert (
@@ -32,7 +33,9 @@ def test_chunked_losses_equal_dense_ones_in_value_and_gradient(chunk):
 def test_the_loss_scale_saves_small_gradients_in_an_fp16_head():
     hidden, head = torch.zeros(4, 2, dtype=torch.float16, requires_grad=True), torch.eye(2, dtype=torch.float16)
     terms = cross_entropy("ce", torch.zeros(4, dtype=torch.long))
-    (gradient,) = torch.autograd.grad(over_head(hidden, head, terms, {"ce": 2**-24}, 2, 2**16).total * 2**16, hidden)
+    (gradient,) = torch.autograd.grad(
+        over_head(hidden, Head(head), terms, {"ce": 2**-24}, 2, 2**16).total * 2**16, hidden
+    )
     assert gradient[0].tolist() == [-(2**-11), 2**-11]
 
 

@@ -13,6 +13,7 @@ from recall.jobs.benchmark import layers, peers, scans
 from recall.jobs.benchmark.race import Race, run_race, timings_table
 from recall.jobs.benchmark.update import measure_updates, update_table
 from recall.models.base import compute_dtype
+from recall.models.mamba2.model import Mamba2
 from recall.provenance.binding import flatten, receipt
 from recall.provenance.documents import Document
 from recall.recipes.resurface.stages import AdapterRun
@@ -39,6 +40,7 @@ def _races(run_folder: RunFolder, inputs: RunInputs) -> Iterator[Race]:
     """Made one after the other, so that only one shape's weights are held."""
     settings, options, device = run_folder.settings, run_folder.settings.benchmark, run_folder.ranks.device
     dtype, base = compute_dtype(settings.model.dtype, device), inputs.base
+    assert isinstance(base.model, Mamba2)
     for shape in options.shapes:
         model = base.model if shape == "base" else layers.random_model(layers.SHAPES[shape], device, dtype)
         format = settings.state.format(model.geometry.state_size)

@@ -127,7 +127,7 @@ def training_race(model: Mamba2, T: int) -> Race:
 
     def ours() -> Tensor:
         hidden = model(inputs, Variant(FP32)).hidden[0]
-        loss = over_head(hidden, model.head, cross_entropy("ce", targets), {"ce": 1}, T, bias=model.head_bias).total
+        loss = over_head(hidden, model.head, cross_entropy("ce", targets), {"ce": 1}, T).total
         torch.autograd.grad(loss, list(model.parameters()))
         return loss.detach()
 
@@ -135,7 +135,7 @@ def training_race(model: Mamba2, T: int) -> Race:
         for layer in twin.layers:
             layer.mixer.chunk_size = chunk
         loss = F.cross_entropy(model.logits(twin(inputs, use_cache=False).last_hidden_state[0]), targets)
-        torch.autograd.grad(loss, [*twin.parameters(), model.head])
+        torch.autograd.grad(loss, [*twin.parameters(), model.head.weight])
         return loss.detach()
 
     rivals: dict[str, Work] = {}

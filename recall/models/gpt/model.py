@@ -10,14 +10,18 @@ import torch.nn.functional as F
 from pydantic import PositiveInt, model_validator
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.checkpoint import checkpoint
 
 from recall.errors import InputError
-from recall.kernels.rowwise import biased
+from recall.models.head import Head
+from recall.models.interface import LanguageModel, Output
 from recall.models.tensors import assign, read_safetensors
 from recall.models.tokenizer import Tokenizer, open_tokenizer
+from recall.models.variant import EXACT, Variant
 from recall.models.weight_files import WEIGHTS, write_weights
 from recall.provenance.documents import read_manifest, write_manifest
 from recall.schema import Schema
+from recall.state.packing import PromptEnd
 
 GPT_MANIFEST = "gpt.json"
 _TAPS, _ROTARY_BASE, _EMBEDDING_STD = 4, 10_000, 0.02
@@ -100,7 +104,7 @@ class GptBlock(nn.Module):
         return attended + self._mlp(x if self.shape.parallel else attended)
 
 
-class Gpt(nn.Module):
+class Gpt(LanguageModel):
     def __init__(self, shape: GptShape, vocabulary: int, head_bias: bool = False) -> None:
         super().__init__()
         self.shape = shape
@@ -110,26 +114,23 @@ class Gpt(nn.Module):
         self.head_bias = nn.Parameter(torch.zeros(vocabulary)) if head_bias else None
 
     @property
-    def head(self) -> Tensor:
-        return self.embeddings.weight
+    def head(self) -> Head:
+        return Head(self.embeddings.weight, self.head_bias)
 
-    def forward(self, ids: Tensor) -> Tensor:
-        """The hidden states, ready for the head."""
+    def forward(
+        self, ids: Tensor, variant: Variant = EXACT, *, recompute: bool = False, prompt_end: PromptEnd = 0
+    ) -> Output:
         if self.shape.sdpa in ("efficient", "cudnn") and not ids.is_cuda:
             raise InputError(f"the {self.shape.sdpa} attention back end needs a GPU")
         x = self.embeddings(ids)
         for block in self.layers:
-            x = block(x)
-        return norm(x)
+            x = checkpoint(block, x, use_reentrant=False) if recompute else block(x)
+        return Output(norm(x), [], [])
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        return biased(F.linear(hidden, self.head), self.head_bias)
-
-
-def write_gpt(folder: Path, model: Gpt, tokenizer: Tokenizer) -> None:
-    write_weights(folder, model, tokenizer)
-    body = {"shape": model.shape.plain(), "vocabulary": len(model.head), "tokenizer": tokenizer.file_name}
-    write_manifest(folder / GPT_MANIFEST, "gpt", body, [folder / WEIGHTS, folder / tokenizer.file_name])
+    def save(self, folder: Path, tokenizer: Tokenizer, eos: int | None = None) -> None:
+        write_weights(folder, self, tokenizer)
+        body = {"shape": self.shape.plain(), "vocabulary": len(self.head.weight), "tokenizer": tokenizer.file_name}
+        write_manifest(folder / GPT_MANIFEST, "gpt", body, [folder / WEIGHTS, folder / tokenizer.file_name])
 
 
 def read_gpt(folder: Path) -> tuple[Gpt, Tokenizer]:

@@ -3,20 +3,13 @@
 from dataclasses import dataclass
 
 from recall.errors import InputError
+from recall.models.shape import Shape
 
 _SIZES = ("layers", "d_model", "heads", "head_dim", "state_size", "groups", "vocabulary", "conv_width")
 
 
 @dataclass(frozen=True)
-class Geometry:
-    layers: int
-    d_model: int
-    heads: int  # H
-    head_dim: int  # P
-    state_size: int  # N
-    groups: int  # G
-    vocabulary: int
-    conv_width: int = 4
+class Geometry(Shape):
     tied: bool = False
     bias: bool = False
     conv_bias: bool = True
@@ -36,14 +29,14 @@ class Geometry:
             raise InputError(f"the dt limits ({self.dt_min}, {self.dt_max}) are in the wrong order")
 
     @property
-    def inner(self) -> int:
-        return self.heads * self.head_dim
-
-    @property
     def conv_channels(self) -> int:
         """x, B and C go through the convolution together."""
         return self.inner + 2 * self.groups * self.state_size
 
     @property
-    def table_shape(self) -> tuple[int, int, int]:
-        return self.layers, self.groups, self.state_size
+    def parameters(self) -> int:
+        projected = self.inner + self.conv_channels + self.heads
+        projections = (projected + self.inner) * self.d_model + self.bias * (projected + self.d_model)
+        convolution = self.conv_channels * (self.conv_width + self.conv_bias)
+        layer = projections + convolution + 3 * self.heads + self.inner + self.d_model
+        return self.layers * layer + (2 - self.tied) * self.vocabulary * self.d_model + self.d_model

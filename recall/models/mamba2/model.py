@@ -4,6 +4,7 @@ Parameters carry the names of a Hugging Face checkpoint. Activations have the ty
 the convolution, the scan and the norms are FP32.
 """
 
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -15,19 +16,15 @@ from recall.kernels.convolution import convolve
 from recall.kernels.norm import rms_norm
 from recall.kernels.scan import require_finite, unchecked_scan
 from recall.models.cache import Cache, LayerCache
+from recall.models.head import Head
+from recall.models.interface import Output, RecurrentModel, Trace
 from recall.models.mamba2.geometry import Geometry
+from recall.models.mamba2.loaders import huggingface
+from recall.models.mamba2.trace import Mamba2Trace
+from recall.models.tokenizer import Tokenizer
 from recall.models.variant import Variant
+from recall.models.weight_files import write_weights
 from recall.state.packing import PromptEnd, new_clock
-
-
-class Trace(NamedTuple):
-    """What one layer's scan read and gave."""
-
-    u: Tensor
-    decay: Tensor
-    B: Tensor
-    C: Tensor
-    y: Tensor
 
 
 class Mixed(NamedTuple):
@@ -35,13 +32,7 @@ class Mixed(NamedTuple):
     present: LayerCache
     finite: bool | Tensor
     gate_logits: Tensor | None
-    trace: Trace
-
-
-class Output(NamedTuple):
-    hidden: Tensor  # [batch, T, d_model], ready for the head
-    gate_logits: list[Tensor]  # [batch, T] for each adapted layer
-    traces: list[Trace]  # for each layer, if asked for
+    trace: Mamba2Trace
 
 
 class Norm(nn.Module):
@@ -98,7 +89,7 @@ class Mixer(nn.Module):
 
         u, decay = dt[..., None] * x, (dt * -self.A_log.exp()).exp()
         y, state, finite = unchecked_scan(u, decay, B, C, state)
-        trace = Trace(u, decay, B, C, y)
+        trace = Mamba2Trace(u, decay, B, C, y)
         y = (y + self.D[:, None] * x).to(v.dtype)
         gate_logits = None
         if variant.adapter is not None:
@@ -129,7 +120,9 @@ class Backbone(nn.Module):
         self.norm_f = Norm(geometry.d_model, geometry.eps)
 
 
-class Mamba2(nn.Module):
+class Mamba2(RecurrentModel):
+    geometry: Geometry
+
     def __init__(self, geometry: Geometry, head_bias: bool = False) -> None:
         super().__init__()
         self.geometry = geometry
@@ -138,20 +131,13 @@ class Mamba2(nn.Module):
         self.lm_head = None if geometry.tied else nn.Linear(geometry.d_model, geometry.vocabulary, bias=False)
 
     @property
-    def head(self) -> Tensor:
-        """[vocabulary, d_model]"""
-        return (self.lm_head or self.backbone.embeddings).weight
+    def head(self) -> Head:
+        return Head((self.lm_head or self.backbone.embeddings).weight, self.head_bias)
 
     @staticmethod
     def in_compute_type(name: str) -> bool:
-        """Projections, embeddings and the head are. Every other parameter is FP32."""
+        """Returns whether a parameter has the compute type, as projections, embeddings and the head do."""
         return "_proj." in name or name in ("backbone.embeddings.weight", "lm_head.weight")
-
-    def new_cache(self, variant: Variant, batch_size: int, prompt_end: PromptEnd = 0) -> Cache:
-        device = self.head.device
-        clock = new_clock(variant.format, batch_size, device, prompt_end)
-        formats = map(variant.layer_format, range(self.geometry.layers))
-        return Cache([LayerCache.zeros(self.geometry, f, batch_size, device, clock) for f in formats], variant.tables)
 
     def forward(
         self,
@@ -163,19 +149,14 @@ class Mamba2(nn.Module):
         prompt_end: PromptEnd = 0,
         traced: bool = False,
     ) -> Output:
-        """`mask` is False on padding, which may only come before a sequence's first token.
-
-        `cache` is advanced layer by layer, so it is never held twice. `recompute` runs each layer again
-        in backward. `prompt_end` is for a pass without a cache. `traced` returns what every scan saw, and
-        makes the output differentiable in it even if all weights are frozen.
-        """
+        """The cache is advanced layer by layer, so it is never held twice."""
         residual = self.backbone.embeddings(ids)
         if self.geometry.residual_in_fp32:
             residual = residual.float()
         if traced and torch.is_grad_enabled():
             residual.requires_grad_()
         clock = None if cache else new_clock(variant.format, len(ids), ids.device, prompt_end)
-        gate_logits, traces, finite = [], [], []
+        gate_logits, traces, finite = [], list[Trace](), []
         for index, block in enumerate(self.backbone.layers):
             if cache is None:
                 past = LayerCache.zeros(self.geometry, variant.layer_format(index), len(ids), ids.device, clock)
@@ -195,5 +176,6 @@ class Mamba2(nn.Module):
             cache.torn = False
         return Output(self.backbone.norm_f(residual).to(self.head.dtype), gate_logits, traces)
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        return rowwise.biased(rowwise.linear(hidden, self.head), self.head_bias)
+    def save(self, folder: Path, tokenizer: Tokenizer, eos: int | None = None) -> None:
+        write_weights(folder, self, tokenizer)
+        huggingface.write_configs(folder, self.geometry, self.head_bias is not None, tokenizer, eos)

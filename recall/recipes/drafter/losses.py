@@ -7,39 +7,37 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from recall.kernels.rowwise import biased
+from recall.models.head import Head
 from recall.recipes.drafter.targets import ABSENT, Taught
 
 Divergence = Literal["kl", "tv", "ace"]
 _NOTHING = -1e30  # a logit that adds nothing to a sum, and unlike -inf leaves every gradient finite
 
 
-def _logits_of(ids: Tensor, hidden: Tensor, head: Tensor, bias: Tensor | None) -> Tensor:
-    """[rows, k] of the `ids`."""
-    logits = biased((head[ids] @ hidden[..., None])[..., 0], None if bias is None else bias[ids])
+def _logits_of(ids: Tensor, hidden: Tensor, head: Head) -> Tensor:
+    """Returns the logits of the `ids`, [rows, k]."""
+    chosen = head.of(ids)
+    logits = chosen.finish((chosen.weight @ hidden[..., None])[..., 0])
     return logits.masked_fill(ids == ABSENT, _NOTHING)
 
 
-def _tail(ids: Tensor, hidden: Tensor, head: Tensor, bias: Tensor | None, chunk: int) -> Tensor:
+def _tail(ids: Tensor, hidden: Tensor, head: Head, chunk: int) -> Tensor:
     """The logsumexp over all other tokens. One minus the top's sum would round a small tail to nothing."""
 
     def part(hidden: Tensor, start: int) -> Tensor:
-        span = slice(start, start + chunk)
-        logits = biased(F.linear(hidden, head[span]), None if bias is None else bias[span])
+        logits = head.of(slice(start, start + chunk))(hidden)
         width = logits.shape[1]
         columns = torch.where((ids >= start) & (ids < start + width), ids - start, width)
         return F.pad(logits, (0, 1)).scatter(1, columns, _NOTHING)[:, :width].logsumexp(1)
 
-    parts = [checkpoint(part, hidden, start, use_reentrant=False) for start in range(0, len(head), chunk)]
+    parts = [checkpoint(part, hidden, start, use_reentrant=False) for start in range(0, len(head.weight), chunk)]
     return torch.stack(parts).logsumexp(0)
 
 
-def bucket_losses(
-    hidden: Tensor, head: Tensor, bias: Tensor | None, taught: Taught, kind: Divergence, chunk: int, fallback: float
-) -> Tensor:
+def bucket_losses(hidden: Tensor, head: Head, taught: Taught, kind: Divergence, chunk: int, fallback: float) -> Tensor:
     """One loss for each row. A row without a top-20 gets `fallback` times the CE on the sampled token."""
-    tail = _tail(taught.ids, hidden, head, bias, chunk)
-    buckets = torch.cat([_logits_of(taught.ids, hidden, head, bias), tail[:, None]], dim=1)
+    tail = _tail(taught.ids, hidden, head, chunk)
+    buckets = torch.cat([_logits_of(taught.ids, hidden, head), tail[:, None]], dim=1)
     total = buckets.logsumexp(1, keepdim=True)
     student = torch.where(taught.known[:, None], buckets - total, 0)
     teacher = torch.cat([taught.log_probabilities.exp(), taught.tail[:, None]], dim=1)
@@ -49,7 +47,7 @@ def bucket_losses(
         losses = (teacher - student.exp()).abs().sum(1) / 2
     else:
         losses = -student[:, 0]
-    sampled = (total - _logits_of(taught.sampled[:, None], hidden, head, bias))[:, 0]
+    sampled = (total - _logits_of(taught.sampled[:, None], hidden, head))[:, 0]
     return torch.where(taught.known, losses, fallback * sampled)
 
 

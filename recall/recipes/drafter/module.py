@@ -8,8 +8,7 @@ from torch import Tensor, nn
 from recall.data.examples import Rows
 from recall.errors import NumericalError
 from recall.models.base import Base
-from recall.models.language import hidden_states
-from recall.models.mamba2.model import Output
+from recall.models.interface import Output
 from recall.models.variant import Variant
 from recall.objectives.head import Loss
 from recall.recipes.drafter.losses import bucket_losses, pick_labels
@@ -23,7 +22,9 @@ from recall.training.spec import StageSpec
 def drafted(base: Base, variant: Variant, rows: Rows, recompute: bool = False) -> Tensor:
     """The training forward: the hidden state before each token that the teacher drew."""
     tokens, scored = rows.tokens.to(base.model.head.device), rows.scored[:, 1:].to(base.model.head.device)
-    return hidden_states(base.model, tokens[:, :-1], variant, rows.scored.int().argmax(1), recompute)[scored]
+    return base.model(tokens[:, :-1], variant, recompute=recompute, prompt_end=rows.scored.int().argmax(1)).hidden[
+        scored
+    ]
 
 
 class _Drafter(TrainingModule[Lesson]):
@@ -61,9 +62,8 @@ class Distilling(_Drafter):
         """The weighted mean over the positions."""
         s, model, size = self.settings, self.base.model, self.base.tokenizer.size
         hidden, taught = drafted(self.base, self.variant, lesson.rows, self.recompute), lesson.taught
-        bias = None if model.head_bias is None else model.head_bias[:size]
         losses = bucket_losses(
-            hidden, model.head[:size], bias, taught.flat(hidden.device), s.loss, s.vocabulary_chunk, s.fallback
+            hidden, model.head.of(slice(size)), taught.flat(hidden.device), s.loss, s.vocabulary_chunk, s.fallback
         )
         weights = losses.new_tensor(s.positions)
         total = (losses.view(-1, len(weights)).mean(0) * weights).sum() / weights.sum()

@@ -19,7 +19,7 @@ from recall.errors import InputError
 from recall.jobs.settings import Settings
 from recall.models.base import find_tokenizer, load_base
 from recall.models.gpt.model import Gpt
-from recall.models.language import LanguageModel, write_model
+from recall.models.interface import LanguageModel
 from recall.models.mamba2.initialization import fresh_model
 from recall.models.mamba2.model import Mamba2
 from recall.models.source import Source
@@ -91,6 +91,7 @@ def _read_data(settings: Settings) -> tuple[Prose, JsonTokenizer, Binding]:
 def with_auxiliary(model: LanguageModel, options: PretrainSettings, seed: int) -> LanguageModel:
     """Drawn after the model and apart from it, so the model's own weights are the same without it."""
     if options.loss.next_but_one.weight:
+        assert isinstance(model, Mamba2 | Gpt)
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(seed + 1)
             model.add_module(AUXILIARY, NextButOne(model).to(model.head.device))
@@ -165,9 +166,9 @@ def prepare(context: Context) -> PretrainRun:
         return Pretraining(spec, stream, model, options, context.ranks)
 
     def export(module: Pretraining, folder: Path) -> None:
-        write_model(folder, module.model, tokenizer)
+        module.model.save(folder, tokenizer)
         if module.averages:
-            write_model(folder.parent / KEPT / "ema", averaged(module), tokenizer)
+            averaged(module).save(folder.parent / KEPT / "ema", tokenizer)
 
     watchers = _watchers(settings, prose, tokenizer)
     return PretrainRun(

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from torch import Tensor
 
 from recall.data.stream import Stream
-from recall.models.language import LanguageModel
+from recall.models.interface import LanguageModel
 from recall.models.tensors import AUXILIARY
 from recall.objectives.head import Loss
 from recall.recipes.pretrain.mixture import PROSE, Microbatch
@@ -20,8 +20,8 @@ class Pretraining(WholeModelModule[list[Microbatch]]):
     def __init__(
         self, spec: StageSpec, stream: Stream[list[Microbatch]], model: LanguageModel, s: PretrainSettings, ranks: Ranks
     ) -> None:
-        if model.head_bias is not None:
-            model.head_bias.requires_grad_(s.loss.unigram_bias == "trained")
+        if model.head.bias is not None:
+            model.head.bias.requires_grad_(s.loss.unigram_bias == "trained")
         optimizers = language_optimizers(model, s.muon if s.optimizer == "muon" else None, s.adam)
         compute = Compute(precision=s.precision, logit_chunk=s.logit_chunk, compile=s.compile)
         super().__init__(spec, stream, model, optimizers, ranks, compute)

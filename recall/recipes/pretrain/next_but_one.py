@@ -6,21 +6,21 @@ from torch import Tensor, nn
 from recall.kernels.scan import require_finite
 from recall.models.cache import LayerCache
 from recall.models.gpt.model import Gpt, GptBlock, norm
-from recall.models.language import EXACT, LanguageModel
-from recall.models.mamba2.model import Block
+from recall.models.mamba2.model import Block, Mamba2
+from recall.models.variant import EXACT
 from recall.state.formats import FP32
 
 
 class NextButOne(nn.Module):
     """One more block of the model's own kind, which sees a hidden state and the token after it."""
 
-    def __init__(self, model: LanguageModel) -> None:
+    def __init__(self, model: Mamba2 | Gpt) -> None:
         super().__init__()
-        width = model.head.shape[1]
+        width = model.head.weight.shape[1]
         self.merge_proj = nn.Linear(2 * width, width, bias=False)
         self.block = GptBlock(model.shape) if isinstance(model, Gpt) else Block(model.geometry, 0)
 
-    def forward(self, model: LanguageModel, hidden: Tensor, following: Tensor) -> Tensor:
+    def forward(self, model: Mamba2 | Gpt, hidden: Tensor, following: Tensor) -> Tensor:
         """Hidden states for the shared head."""
         embed = model.embeddings if isinstance(model, Gpt) else model.backbone.embeddings
         merged = self.merge_proj(torch.cat([norm(hidden), norm(embed(following))], dim=-1)).float()

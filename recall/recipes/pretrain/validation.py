@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import PositiveInt, model_validator
 
 from recall.data.tokens import Tokens
-from recall.models.language import LanguageModel
+from recall.models.interface import LanguageModel
 from recall.runs.validation import score, validation_windows
 from recall.schema import Beta, Schema, Share
 from recall.training.whole_model import WholeModelModule

@@ -16,7 +16,6 @@ from recall.evaluation.likelihood import characters
 from recall.jobs.settings import Settings
 from recall.models.base import describe, load_base, open_vocabulary
 from recall.models.export import MANIFEST, open_export, read_export, write_export
-from recall.models.language import trainable_copy, write_model
 from recall.models.source import Source
 from recall.models.tokenizer import Tokenizer
 from recall.models.weight_files import WEIGHTS
@@ -40,7 +39,7 @@ from recall.tasks.benchmark import make_cases
 from recall.tasks.encoding import case_pairs, encode_pairs
 from recall.training.schedule import Schedule
 from recall.training.spec import StageSpec
-from recall.training.whole_model import Compute
+from recall.training.whole_model import Compute, trainable_copy
 
 NAME, DEPLOYED = "replay_finetune", "deployed"
 
@@ -133,11 +132,13 @@ def dry_run(estimate: MemoryEstimate) -> None:
     task = FinetuneData.prepare(
         _in_fp32(settings), words.tokenizer, words.eos, Prose.of(open_corpus(settings), words.tokenizer)
     )
-    memory = (estimate.needed_bytes(training=True) + (WEIGHT_COPIES - 1) * 4 * estimate.parameters) / GIB
+    memory = (estimate.needed_bytes(training=True) + (WEIGHT_COPIES - 1) * 4 * estimate.geometry.parameters) / GIB
     pairs = settings.replay_finetune.pairs
     hashes = {"weights_sha256": weights, "pairs_sha256": pairs and file_sha256(Path(pairs).expanduser())}
     show_table(
-        *figures_table("Plan", {"parameters": estimate.parameters, **task.sizes(), "memory_gib": memory, **hashes})
+        *figures_table(
+            "Plan", {"parameters": estimate.geometry.parameters, **task.sizes(), "memory_gib": memory, **hashes}
+        )
     )
 
 
@@ -180,7 +181,7 @@ class FinetuneRun:
         compute = Compute(precision=s.precision, logit_chunk=settings.pretrain.logit_chunk, recompute=recompute)
 
         def write(module: Finetuning, folder: Path) -> None:
-            write_model(folder, module.model, base.tokenizer, next(iter(base.eos), None))
+            module.model.save(folder, base.tokenizer, next(iter(base.eos), None))
 
         return Stage(
             spec,

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 
 from recall.data.examples import Rows
-from recall.models.language import LanguageModel
+from recall.models.interface import LanguageModel
 from recall.models.variant import Variant
 from recall.objectives.head import Loss
 from recall.recipes.replay_finetune.pairs import Portion, ReplayStream

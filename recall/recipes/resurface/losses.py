@@ -4,16 +4,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from recall.kernels.rowwise import biased
+from recall.models.head import Head
 from recall.objectives.head import Terms
 
 
-def distillation(targets: Tensor, teacher_hidden: Tensor, head: Tensor, bias: Tensor | None = None) -> Terms:
-    """`prose_ce`, and `kl`: KL(teacher || student) at temperature 1."""
+def distillation(targets: Tensor, teacher_hidden: Tensor, head: Head) -> Terms:
+    """Returns the terms `prose_ce` and `kl`, which is KL(teacher || student) at temperature 1."""
 
     def terms(logits: Tensor, rows: slice) -> dict[str, Tensor]:
         student = logits.log_softmax(-1)
-        teacher = biased(F.linear(teacher_hidden[rows], head), bias).log_softmax(-1)
+        teacher = head(teacher_hidden[rows]).log_softmax(-1)
         return {
             "prose_ce": F.nll_loss(student, targets[rows], reduction="sum"),
             "kl": (teacher.exp() * (teacher - student)).sum(),
@@ -23,7 +23,7 @@ def distillation(targets: Tensor, teacher_hidden: Tensor, head: Tensor, bias: Te
 
 
 def closure(gate_logits: list[Tensor], budget: float, excess_weight: float) -> Tensor:
-    """Keeps the adapter's gates shut on prose."""
+    """Returns the penalty that keeps the adapter's routers shut on prose."""
     logits = torch.stack(gate_logits).flatten(1)  # [layers, tokens]
     excess = F.relu(logits.sigmoid().mean(1) - budget)
     return (F.softplus(logits).mean(1) + excess_weight * excess).mean()

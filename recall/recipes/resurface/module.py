@@ -10,7 +10,7 @@ from torch import Tensor
 from recall.data.examples import Example
 from recall.models.adapter import Adapter
 from recall.models.base import Base
-from recall.models.mamba2.model import Output
+from recall.models.interface import Output
 from recall.models.variant import Variant
 from recall.objectives.cross_entropy import cross_entropy
 from recall.objectives.head import Loss, Terms, over_head
@@ -85,7 +85,7 @@ class Student(TrainingModule[list[CaseAndProse]]):
     def _over_head(self, hidden: Tensor, terms: Terms, *names: str) -> Loss:
         model, weights = self.base.model, {name: getattr(self.settings.objective, name) for name in names}
         chunk, scale = self.settings.logit_chunk, self.scaler_state.scale
-        return over_head(hidden, model.head, terms, weights, chunk, scale, model.head_bias)
+        return over_head(hidden, model.head, terms, weights, chunk, scale)
 
     def _answer_loss(self, example: Example) -> Loss:
         tokens, first = example.tokens.to(self.ranks.device), example.prompt_length
@@ -96,7 +96,7 @@ class Student(TrainingModule[list[CaseAndProse]]):
     def _prose_loss(self, segment: Tensor) -> Loss:
         taught, segment = self.teacher(segment[:-1]), segment.to(self.ranks.device)
         weights, model, ids = self.settings.objective, self.base.model, segment[None, :-1]
-        output, terms = self(ids), distillation(segment[1:], taught, model.head, model.head_bias)
+        output, terms = self(ids), distillation(segment[1:], taught, model.head)
         loss = self._over_head(output.hidden[0], terms, "prose_ce", "kl")
         shut = closure(output.gate_logits, weights.gate_budget, weights.gate_excess)
         logged = {**loss.terms, "closure": shut, "gate_prose": openness(output.gate_logits)}

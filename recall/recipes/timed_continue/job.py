@@ -14,7 +14,7 @@ from recall.errors import InputError
 from recall.jobs.settings import Settings
 from recall.models.base import load_base
 from recall.models.gpt.model import GPT_MANIFEST, read_gpt
-from recall.models.language import LanguageModel, trainable_copy, write_model
+from recall.models.interface import LanguageModel
 from recall.models.source import Source
 from recall.models.tokenizer import Tokenizer
 from recall.models.weight_files import WEIGHTS
@@ -36,6 +36,7 @@ from recall.runs.stage import PARENT, FinishedStage, Rebuild, Stage, run_stage
 from recall.runs.validation import WEIGHT_COPIES, Prose, overflow_rule
 from recall.training.schedule import Schedule
 from recall.training.spec import StageSpec
+from recall.training.whole_model import trainable_copy
 
 NAME = "timed_continue"
 _UNBOUND = {"seconds", "until", "reserve", "train", "validation", "parent_sha256", "parent_bytes"}
@@ -135,7 +136,7 @@ class TimedRun:
             spec,
             build,
             lambda _: self.prose.guards(parent.files if parent else {}),
-            lambda module, folder: write_model(folder, module.model, tokenizer, eos),
+            lambda module, folder: module.model.save(folder, tokenizer, eos),
             WEIGHTS,
             parent,
             lambda folder: [Deadline(deadline, options, options.end, clock), Measuring(validate), ProgressFile(folder)],

@@ -9,10 +9,9 @@ from pydantic import ConfigDict
 from recall.errors import InputError
 from recall.models.mamba2.geometry import Geometry
 from recall.models.mamba2.loaders.layout import Layout, dt_limits, require_options
-from recall.models.mamba2.model import Mamba2
 from recall.models.source import Source
 from recall.models.tokenizer import Tokenizer
-from recall.models.weight_files import read_weights, write_weights
+from recall.models.weight_files import read_weights
 from recall.provenance.durable import write_bytes
 from recall.schema import Schema
 
@@ -92,13 +91,11 @@ def config(g: Geometry, eos: int | None) -> dict[str, Any]:
     return options
 
 
-def write(folder: Path, model: Mamba2, tokenizer: Tokenizer, eos: int | None = None) -> None:
-    """`eos` replaces the tokenizer's own."""
+def write_configs(folder: Path, geometry: Geometry, head_bias: bool, tokenizer: Tokenizer, eos: int | None) -> None:
     eos = tokenizer.eos if eos is None else eos
-    write_weights(folder, model, tokenizer)
     end = None if eos is None else tokenizer.decode([eos])
     for name, data in (
         ("tokenizer_config.json", {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": end}),
-        ("config.json", config(model.geometry, eos) | ({} if model.head_bias is None else {"head_bias": True})),
+        ("config.json", config(geometry, eos) | ({"head_bias": True} if head_bias else {})),
     ):
         write_bytes(folder / name, (json.dumps(data, indent=2) + "\n").encode())

@@ -1,0 +1,101 @@
+"""The interface between a model family and everything that calibrates, trains, scores or deploys it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple, Protocol, Self
+
+from torch import Tensor, nn
+
+from recall.kernels import rowwise
+from recall.models.cache import Cache
+from recall.models.head import Head
+from recall.models.shape import Shape
+from recall.models.tokenizer import Tokenizer
+from recall.models.variant import Variant
+from recall.state.formats import StateFormat
+from recall.state.packing import PromptEnd, State
+
+
+class Trace(Protocol):
+    """What one layer's scan read and gave, which is enough to run it again and to calibrate it."""
+
+    @property
+    def y(self) -> Tensor:
+        """The scan's output, [batch, T, H, P]."""
+
+    @property
+    def C(self) -> Tensor:
+        """The vectors that the state is read with, [batch, T, G, N]."""
+
+    def detached(self) -> Self: ...
+
+    def arranged(self, variant: Variant, layer: int) -> Self:
+        """Returns a trace that was made without tables as it would be with those of `variant`."""
+
+    def rerun(
+        self, format: StateFormat, state: State | None = None, prompt_end: PromptEnd = None
+    ) -> tuple[Tensor, State]:
+        """Returns the output and the last state of a scan of the same inputs in another format."""
+
+    def state_rows(self, probe: Tensor) -> Tensor:
+        """Returns [G, T, N] for one sequence: the carried state's rows, summed with the weights in `probe`."""
+
+    def gradient_rows(self, dy: Tensor, like: Callable[[Tensor], Tensor]) -> Tensor:
+        """Returns the same for the gradient to that state, given the gradient `dy` to the output.
+
+        `like` draws the weights from the values that are written, with their size and random signs.
+        """
+
+
+class Output(NamedTuple):
+    hidden: Tensor  # [batch, T, d_model], ready for the head
+    gate_logits: list[Tensor]  # of the adapter's routers: [batch, T] for each adapted layer
+    traces: list[Trace]  # for each recurrent layer, if asked for
+
+
+class LanguageModel(nn.Module, ABC):
+    """Any causal model. This much is enough to train all of its weights and to score given tokens."""
+
+    @property
+    @abstractmethod
+    def head(self) -> Head: ...
+
+    @abstractmethod
+    def forward(self, ids: Tensor, variant: Variant, *, recompute: bool = False, prompt_end: PromptEnd = 0) -> Output:
+        """`recompute` runs each layer again in backward. `prompt_end` is for a format with an exact prompt."""
+
+    @abstractmethod
+    def save(self, folder: Path, tokenizer: Tokenizer, eos: int | None = None) -> None:
+        """Writes a folder that the family's loader opens. `eos` replaces the tokenizer's own."""
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """Returns FP32 logits, whose bits do not depend on how many tokens are computed together."""
+        head = self.head
+        return head.finish(rowwise.linear(hidden, head.weight))
+
+
+class RecurrentModel(LanguageModel):
+    """A model with a recurrent state, which can be quantized, calibrated, adapted and decoded on a cache."""
+
+    geometry: Shape
+
+    def new_cache(self, variant: Variant, batch_size: int, prompt_end: PromptEnd = 0) -> Cache:
+        return Cache.zeros(self.geometry, variant, batch_size, self.head.device, prompt_end)
+
+    @abstractmethod
+    def forward(
+        self,
+        ids: Tensor,
+        variant: Variant,
+        cache: Cache | None = None,
+        mask: Tensor | None = None,
+        recompute: bool = False,
+        prompt_end: PromptEnd = 0,
+        traced: bool = False,
+    ) -> Output:
+        """`cache` is continued and advanced; `prompt_end` is for a pass without one.
+
+        `mask` is False on padding, which may only come before a sequence's first token. `traced` returns what
+        every scan saw, and makes the output differentiable in it even if all weights are frozen.
+        """
