@@ -21,6 +21,10 @@ class Schema(BaseModel):
             problems = dict.fromkeys(_describe(problem) for problem in error.errors())
             raise InputError(f"{source}: {'; '.join(problems)}") from None
 
+    def changed(self, changes: dict[str, Any], source: str = "bad setting") -> Self:
+        """Returns a checked copy, with the nested `changes` laid over it."""
+        return self.parse(overlaid(self.plain(), changes), source)
+
     def plain(self) -> dict[str, Any]:
         return self.model_dump(mode="json")
 
@@ -32,3 +36,13 @@ def _describe(problem: Any) -> str:
     message = problem["msg"].removeprefix("Value error, ")
     value = "" if isinstance(problem["input"], dict) else f"={problem['input']!r}"
     return f"{key}{value}: {message}" if key else message
+
+
+def overlaid(current: dict[str, Any], stored: dict[str, Any]) -> dict[str, Any]:
+    """Returns `stored` laid over `current`, so that a key which an earlier release lacked keeps today's default."""
+    nested = {
+        k: overlaid(current[k], v)
+        for k, v in stored.items()
+        if isinstance(v, dict) and isinstance(current.get(k), dict)
+    }
+    return current | stored | nested

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["recall.cli", "recall.jobs.audit", "recall.recipes.resurface.job", "torch._dynamo"])
+CONTEXT.set_forkserver_preload(["recall.cli", "torch._dynamo"])
 PATIENCE = 120
 
 

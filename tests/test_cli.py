@@ -7,7 +7,8 @@ import psutil
 import pytest
 from omegaconf import OmegaConf
 
-from recall.jobs.dispatch import JOBS, Request
+from recall.jobs.dispatch import Request
+from recall.jobs.registry import JOBS
 from tests.helpers import ROOT
 from tests.processes import PATIENCE, Process
 

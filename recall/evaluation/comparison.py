@@ -9,7 +9,7 @@ from recall.errors import ProofError
 from recall.evaluation.evidence import Evidence
 from recall.provenance.documents import Document
 from recall.schema import Schema
-from recall.tasks.benchmark import is_correct
+from recall.tasks.interface import Verdict
 
 BASELINE, QUANTIZED, CONTROL = "s16", "quantized", "control"
 _DRAWS_AT_ONCE = 1000
@@ -51,16 +51,17 @@ def gate(comparison: Document, settings: Statistics) -> Document:
     return {"passed": rose and held, "recall_rose": rose, "perplexity_held": held}
 
 
-def _verdicts(rows: list[Document]) -> dict[str, bool]:
-    return {row["id"]: is_correct(row["output"], row["answer"]) for row in rows if not row["removed"]}
+def _verdicts(rows: list[Document], verdict: Verdict) -> dict[str, bool]:
+    return {row["id"]: verdict(row["output"], row["answer"]) for row in rows if not row["removed"]}
 
 
-def results(arms: dict[str, Evidence], settings: Statistics) -> Document:
-    """Every arm against each one before it. Gates apply to adapted arms against quantized ones."""
-    scores = {name: evidence.scores() for name, evidence in arms.items()}
-    verdicts = {name: _verdicts(evidence.cases) for name, evidence in arms.items()}
+def results(arms: dict[str, Evidence], settings: Statistics, verdict: Verdict) -> Document:
+    """Compares every arm with each one before it. Gates apply to adapted arms against quantized ones."""
+    scores = {name: evidence.scores(verdict) for name, evidence in arms.items()}
+    verdicts = {name: _verdicts(evidence.cases, verdict) for name, evidence in arms.items()}
     suites = {
-        name: {suite: _verdicts(rows) for suite, rows in evidence.suites().items()} for name, evidence in arms.items()
+        name: {suite: _verdicts(rows, verdict) for suite, rows in evidence.suites().items()}
+        for name, evidence in arms.items()
     }
     comparisons, gates = {}, {}
     for reference, candidate in combinations(arms, 2):

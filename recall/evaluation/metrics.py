@@ -6,8 +6,6 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 
-from recall.tasks.benchmark import is_correct
-
 
 class Perplexity(Metric):
     """exp(summed NLL / targets), accumulated in FP64."""
@@ -31,7 +29,7 @@ class Perplexity(Metric):
 
 
 class Recall(Metric):
-    """The share of outputs whose first standalone six-digit number is the answer."""
+    """The share of outputs that the task judges right."""
 
     higher_is_better = True
     full_state_update = False
@@ -43,8 +41,8 @@ class Recall(Metric):
         self.add_state("correct", torch.zeros((), dtype=torch.int64), "sum")
         self.add_state("count", torch.zeros((), dtype=torch.int64), "sum")
 
-    def update(self, output: str, answer: str) -> None:
-        self.correct += is_correct(output, answer)
+    def update(self, correct: bool) -> None:
+        self.correct += correct
         self.count += 1
 
     def compute(self) -> Tensor:

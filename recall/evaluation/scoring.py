@@ -12,8 +12,7 @@ from recall.models.generation import Sampling, generate, length_sorted_batches, 
 from recall.models.interface import RecurrentModel
 from recall.models.variant import Variant
 from recall.provenance.documents import Document
-from recall.tasks.benchmark import is_correct
-from recall.tasks.interface import Case
+from recall.tasks.interface import Case, Verdict
 
 
 def case_batches(cases: list[Case], base: Base, size: int) -> list[list[tuple[Case, list[int]]]]:
@@ -22,16 +21,16 @@ def case_batches(cases: list[Case], base: Base, size: int) -> list[list[tuple[Ca
 
 
 def answer_cases(
-    base: Base, variant: Variant, batch: list[tuple[Case, list[int]]], max_new_tokens: int
+    base: Base, variant: Variant, batch: list[tuple[Case, list[int]]], max_new_tokens: int, verdict: Verdict
 ) -> Iterator[Document]:
     outputs = generate(base, variant, [prompt for _, prompt in batch], max_new_tokens, Sampling())
     for (case, _), output in zip(batch, outputs, strict=True):
-        yield vars(case) | {"output": output, "correct": is_correct(output, case.answer)}
+        yield vars(case) | {"output": output, "correct": verdict(output, case.answer)}
 
 
 @torch.no_grad()
 def score_window(model: RecurrentModel, variant: Variant, index: int, window: Tensor, chunk: int) -> Document:
-    """From a fresh state. No part of a window counts as a prompt."""
+    """Returns the loss of a window that is read from a fresh state. No part of a window counts as a prompt."""
     window = window.to(model.head.device)
     hidden = torch.cat(list(prefill(model, variant, window[None, :-1], model.new_cache(variant, 1))), dim=1)[0]
     losses = [

@@ -1,1 +1,1 @@
-"""One file per job, and the parts that jobs share."""
+"""The jobs that train nothing, the registry of all jobs, and how one is started."""

@@ -6,10 +6,15 @@ from recall.runs.calibration import Calibration
 from recall.runs.context import Context
 from recall.runs.folder import open_run_folder
 from recall.runs.inputs import RunInputs
+from recall.runs.job import RESUMABLE, SCORING, Job
+from recall.runs.settings import RunSettings
 
 
-def run(context: Context) -> None:
+def run(context: Context[RunSettings]) -> None:
     inputs = RunInputs.prepare(context)
     calibration = Calibration.prepare(context, inputs)
     with open_run_folder(context, inputs.binding | calibration.binding | inputs.eval_set.binding) as run_folder:
         report_arms(run_folder, inputs.base, inputs.eval_set, {QUANTIZED: calibration.store(run_folder)})
+
+
+JOB = Job(run=run, takes=(*RESUMABLE, "dry_run"), reads=SCORING)

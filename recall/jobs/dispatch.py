@@ -5,25 +5,17 @@ import sys
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
-from importlib import import_module
-from types import ModuleType
 from typing import Any
 
 import torch
 
 from recall.errors import InputError, Interrupted, RecallError
+from recall.jobs.registry import JOBS
 from recall.jobs.settings import Settings
 from recall.provenance.binding import flatten
 from recall.runs.context import open_context
 from recall.runs.folder import check_out
 from recall.runs.memory import MemoryEstimate
-
-
-@dataclass(frozen=True)
-class Job:
-    module: str
-    takes: tuple[str, ...]  # of the keys below
-
 
 # Keys that only some jobs act on, with the value that asks for nothing. Elsewhere they are refused.
 _OPTIONAL: dict[str, Any] = {
@@ -38,22 +30,6 @@ _OPTIONAL: dict[str, Any] = {
     "prompt": None,
     "prompts": None,
     "control": False,
-}
-_RESUMABLE = ("out", "resume", "trainer.devices", "trainer.num_nodes")
-JOBS = {
-    "resurface_more": Job("resurface", (*_RESUMABLE, "dry_run", "parent.run", "parent.allow_changed", "control")),
-    "resurface": Job("resurface", (*_RESUMABLE, "dry_run", "control")),
-    "resurface_best": Job("resurface", (*_RESUMABLE, "dry_run", "control")),
-    "calibrate": Job("calibrate", (*_RESUMABLE, "dry_run")),
-    "evaluate": Job("evaluate", (*_RESUMABLE, "dry_run", "run")),
-    "pretrain": Job("pretrain", _RESUMABLE),
-    "timed_continue": Job("timed_continue", (*_RESUMABLE, "parent.run")),
-    "replay_finetune": Job("replay_finetune", (*_RESUMABLE, "dry_run")),
-    "drafter": Job("drafter", _RESUMABLE),
-    "generate": Job("generate", ("out", "dry_run", "run", "prompt", "prompts")),
-    "import_adapter": Job("import_adapter", ("out",)),
-    "audit": Job("audit", ("run", "trainer.devices", "trainer.num_nodes")),
-    "benchmark": Job("benchmark", ("out",)),
 }
 
 
@@ -84,20 +60,15 @@ class Request:
         return settings
 
 
-def job_module(job: str) -> ModuleType:
-    """It has `run`. One that trains has `rebuild` too, and may have `summary` and `dry_run`."""
-    return import_module(f"recall.jobs.{JOBS[job].module}")
-
-
 def run_job(request: Request) -> None:
     settings = request.settings()
     if settings.dry_run:  # for the device that is asked for, whether or not this machine has it
         estimate = MemoryEstimate.make(settings, torch.device(settings.trainer.device_type))
-        getattr(job_module(settings.job), "dry_run", MemoryEstimate.show)(estimate)
+        JOBS[settings.job].dry_run(settings, estimate)
         return
     with open_context(settings, request.program, request.overrides, request.started) as context:
         context.ranks.on_rank0(lambda: check_out(settings))
-        job_module(settings.job).run(context)
+        JOBS[settings.job].run(context)
 
 
 def complain(message: str) -> None:

@@ -10,9 +10,11 @@ from recall.runs.earlier import Earlier
 from recall.runs.eval_set import EvalSet
 from recall.runs.folder import open_run_folder
 from recall.runs.inputs import open_base, open_corpus
+from recall.runs.job import RESUMABLE, SCORING, Job
+from recall.runs.settings import RunSettings
 
 
-def run(context: Context) -> None:
+def run(context: Context[RunSettings]) -> None:
     if context.settings.run is None:
         calibrate.run(context)
         return
@@ -32,3 +34,11 @@ def run(context: Context) -> None:
     binding |= {"base": base.sha256, "tokenizer": base.tokenizer_sha256}
     with open_run_folder(context, binding | eval_set.binding | context.numerics()) as run_folder:
         report_arms(run_folder, base, eval_set, earlier.exports)
+
+
+JOB = Job(
+    run=run,
+    takes=(*RESUMABLE, "dry_run", "run"),
+    reads=SCORING,
+    ignores=lambda context: ("calibration", "data.window", "data.windows") if context.settings.run else (),
+)

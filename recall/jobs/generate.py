@@ -5,6 +5,7 @@ from pathlib import Path
 
 from recall.data.prompts import read_prompts
 from recall.errors import InputError
+from recall.jobs.settings import Settings
 from recall.models.deployed import Model, uncalibrated
 from recall.models.export import MANIFEST, read_export
 from recall.provenance.binding import flatten
@@ -14,9 +15,10 @@ from recall.runs.context import Context
 from recall.runs.earlier import Earlier
 from recall.runs.folder import open_run_folder
 from recall.runs.inputs import open_base
+from recall.runs.job import Job
 
 
-def run(context: Context) -> None:
+def run(context: Context[Settings]) -> None:
     settings = context.settings
     if (settings.prompt is None) == (settings.prompts is None):
         raise InputError("give either prompt='some text' or prompts=FILE")
@@ -46,3 +48,6 @@ def run(context: Context) -> None:
             write_rows(path := run_folder.root / "generations.jsonl", rows)
             run_folder.keep(path)
             run_folder.finish()
+
+
+JOB = Job(run=run, takes=("out", "dry_run", "run", "prompt", "prompts"), reads=("model", "state", "generate", "seed"))

@@ -5,15 +5,17 @@ from pathlib import Path
 
 from recall.display import say
 from recall.errors import InputError
+from recall.jobs.settings import Settings
 from recall.models.export import MANIFEST, open_export, write_export
 from recall.models.published import Published
 from recall.provenance.hashing import file_sha256
 from recall.runs.context import Context
 from recall.runs.folder import open_run_folder
 from recall.runs.inputs import open_base
+from recall.runs.job import Job
 
 
-def run(context: Context) -> None:
+def run(context: Context[Settings]) -> None:
     settings, files = context.settings, context.settings.published
     if files.adapter is None or files.calibration is None:
         raise InputError("give published.adapter=FILE and published.calibration=FILE")
@@ -41,3 +43,6 @@ def run(context: Context) -> None:
             run_folder.exports[arm] = name
         run_folder.finish()
         say(f"Export: {folder}")
+
+
+JOB = Job(run=run, takes=("out",), reads=("model", "state", "published"))

@@ -1,21 +1,15 @@
-"""The whole configuration, typed and checked. Every default lives in `conf/`."""
+"""The whole configuration: the shared keys, those of each recipe, and those of the jobs that train nothing."""
 
-from typing import Annotated, Literal
+from typing import Literal
 
-import torch
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
-from recall.data.corpus import Dataset
-from recall.evaluation.comparison import Statistics
 from recall.models.mamba2.geometry import Geometry
-from recall.recipes.drafter.settings import DrafterSettings
-from recall.recipes.pretrain.settings import PretrainSettings
-from recall.recipes.replay_finetune.settings import FinetuneSettings
-from recall.recipes.resurface.settings import Stages, TrainingSettings
-from recall.recipes.timed_continue.settings import TimedSettings
+from recall.recipes.drafter.settings import DrafterRunSettings
+from recall.recipes.replay_finetune.settings import FinetuneRunSettings
+from recall.recipes.resurface.settings import AdapterRunSettings
+from recall.recipes.timed_continue.settings import TimedRunSettings
 from recall.schema import Schema
-from recall.state.presets import StatePreset
-from recall.tasks.benchmark import Split
 
 # Paths and prompts, which the command line takes as typed.
 TEXT_KEYS = (
@@ -26,106 +20,6 @@ TEXT_KEYS = (
     *(f"replay_finetune.{name}" for name in ("pairs", "validation", "pairs_sha256")),
     *(f"drafter.{name}" for name in ("model", "prompts", "targets", "start", "plan", "receipts")),
 )
-
-
-class Tuned(Schema):
-    weights_sha256: str
-    rate_multiplier: PositiveFloat
-
-
-class ModelSettings(Schema):
-    source: str
-    revision: str | None
-    tokenizer: str | None
-    dtype: Literal["auto", "float32", "float16", "bfloat16"]
-    geometry: Geometry | None
-    weights_sha256: str | None
-    tokenizer_sha256: str | None
-    dataset: Dataset | None
-    tuned: Tuned | None
-
-
-class Splits(Schema):
-    train: Split
-    dev: Split
-    confirm: Split
-
-    @model_validator(mode="after")
-    def _evaluation_is_unseen(self) -> "Splits":
-        for name, split in (("dev", self.dev), ("confirm", self.confirm)):
-            if split.control is None:
-                raise ValueError(f"{name} needs control bases")
-            if max(split.keys[0], self.train.keys[0]) < min(split.keys[1], self.train.keys[1]):
-                raise ValueError(f"the keys of {name} overlap those of train")
-        if self.train.control is not None:
-            raise ValueError("train has no controls")
-        return self
-
-
-class DataSettings(Schema):
-    prose: str | None
-    window: PositiveInt
-    windows: PositiveInt
-    cases: Splits
-
-
-class CalibrationSettings(Schema):
-    method: Literal["magnitude", "readout", "balanced"]
-    windows: PositiveInt
-    tokens: int = Field(ge=2)
-    cases: NonNegativeInt
-    prompts: str | None
-    answer_tokens: PositiveInt
-    prose_weight: NonNegativeFloat
-    max_condition: float = Field(ge=1, le=100)
-    allot: bool
-
-    @model_validator(mode="after")
-    def _prompts_are_used(self) -> "CalibrationSettings":
-        if self.method == "magnitude" and not self.allot and (self.cases or self.prompts):
-            raise ValueError("magnitude ranks on prose alone; cases and prompts need another method, or allot=true")
-        if not (self.prose_weight or self.cases or self.prompts):
-            raise ValueError("prose_weight=0 leaves nothing to calibrate on without cases or prompts")
-        return self
-
-
-class EvaluationSettings(Schema):
-    split: Literal["dev", "confirm"]
-    samples: PositiveInt | None
-    windows: PositiveInt
-    window: PositiveInt
-    max_new_tokens: PositiveInt
-    batch_size: PositiveInt
-    drift: PositiveInt
-    distances: list[Annotated[int, Field(ge=0, le=2**17)]]
-    unseen_forms: bool
-    suite_samples: PositiveInt
-    own_cases: str | None
-    statistics: Statistics
-
-
-class ParentSettings(Schema):
-    run: str | None
-    allow_changed: list[str]
-
-
-class TrainerSettings(Schema):
-    accelerator: Literal["cpu", "gpu", "cuda", "auto"]
-    strategy: Literal["auto", "ddp"]  # the same thing: DDP whenever there are several ranks
-    devices: int = Field(ge=1, le=64)
-    num_nodes: PositiveInt
-    log_every_n_steps: PositiveInt
-    enable_progress_bar: bool
-
-    @property
-    def device_type(self) -> str:
-        on_gpu = torch.cuda.is_available() if self.accelerator == "auto" else self.accelerator != "cpu"
-        return "cuda" if on_gpu else "cpu"
-
-
-class CheckpointSettings(Schema):
-    every: PositiveInt
-    seconds: PositiveFloat
 
 
 class GenerateSettings(Schema):
@@ -156,49 +50,10 @@ class BenchmarkSettings(Schema):
     seconds: NonNegativeFloat
 
 
-class Settings(Schema):
-    job: str
-    out: str | None
-    resume: bool
-    run: str | None
-    parent: ParentSettings
-    seed: int = Field(ge=0, lt=2**63)
-    threads: int | None = Field(ge=1, le=1024)
-    dry_run: bool
-    check_memory: bool
-    control: bool
-    report_html: bool
-    max_skips: PositiveInt
-    trainer: TrainerSettings
-    checkpoint: CheckpointSettings
-    model: ModelSettings
-    state: StatePreset
-    calibration: CalibrationSettings
-    data: DataSettings
-    training: TrainingSettings
-    stages: Stages
-    evaluation: EvaluationSettings
-    pretrain: PretrainSettings
-    timed_continue: TimedSettings
-    replay_finetune: FinetuneSettings
-    drafter: DrafterSettings
+class Settings(AdapterRunSettings, TimedRunSettings, FinetuneRunSettings, DrafterRunSettings):
     prompt: str | None
     prompts: str | None
     generate: GenerateSettings
     published: PublishedSettings
     audit: AuditSettings
     benchmark: BenchmarkSettings
-
-    @model_validator(mode="after")
-    def _everything_fits_in_a_window(self) -> "Settings":
-        for key, size, limit_key, limit in (
-            ("training.order.segment", self.training.order.segment, "data.window", self.data.window),
-            ("training.probe_tokens", self.training.probe_tokens, "data.window", self.data.window),
-            ("calibration.tokens", self.calibration.tokens, "data.window", self.data.window),
-            ("calibration.windows", self.calibration.windows, "data.windows", self.data.windows),
-        ):
-            if size > limit:
-                raise ValueError(f"{key}={size} is more than {limit_key}={limit}")
-        if self.state.layers is not None and self.calibration.allot:
-            raise ValueError("state.layers gives the layers' tier sizes, so set calibration.allot=false")
-        return self

@@ -1,5 +1,7 @@
 """Scoring a run's arms from its exports on disk, and ending the run with its report."""
 
+from recall.runs.settings import RunSettings
+
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
@@ -38,14 +40,14 @@ class _Work(NamedTuple):
 
 
 def report_arms(
-    run_folder: RunFolder,
+    run_folder: RunFolder[RunSettings],
     base: Base,
     eval_set: EvalSet,
     exports: dict[str, Path],
     tables: Sequence[Table] = (),
     summary: Document | None = None,
 ) -> None:
-    """The baseline, each export, then the baseline again: nothing in between may have changed it."""
+    """Scores the baseline and each export, then the baseline again to show that nothing changed it."""
     variants = {BASELINE: Variant(S16)} | {arm: read_export(folder, base) for arm, folder in exports.items()}
     arms = {arm: _evidence(run_folder, base, eval_set, arm, variant) for arm, variant in variants.items()}
     require_repeat(arms[BASELINE], _evidence(run_folder, base, eval_set, REPEAT, Variant(S16)))
@@ -54,7 +56,7 @@ def report_arms(
         arm: {"format": x.format.plain(), "layers": x.layers, "table_microseconds": _table_microseconds(base, x)}
         for arm, x in variants.items()
     }
-    found = results(arms, run_folder.settings.evaluation.statistics) | ({"summary": summary} if summary else {})
+    found = results(arms, run_folder.settings.evaluation.statistics, run_folder.settings.task.is_correct) | ({"summary": summary} if summary else {})
     show_results(run_folder.finish(tables, **found, states=states))
 
 
@@ -66,7 +68,7 @@ def require_repeat(first: Evidence, again: Evidence) -> None:
 
 
 def _table_microseconds(base: Base, variant: Variant) -> float | None:
-    """What putting B and C in tier order adds to a token of a prefill, over all layers."""
+    """Returns the time that putting B and C in tier order adds to a token of a prefill, over all layers."""
     if variant.tables is None:
         return None
     g, times = base.model.geometry, []
@@ -80,7 +82,7 @@ def _table_microseconds(base: Base, variant: Variant) -> float | None:
     return 1e6 * min(times) / _TIMED_TOKENS
 
 
-def _evidence(run_folder: RunFolder, base: Base, eval_set: EvalSet, arm: str, variant: Variant) -> Evidence:
+def _evidence(run_folder: RunFolder[RunSettings], base: Base, eval_set: EvalSet, arm: str, variant: Variant) -> Evidence:
     folder = run_folder.root / "evaluation" / arm
     if not run_folder.ranks.on_rank0((folder / SCORES).exists):
         tasks = [x for x in _works(run_folder, base, eval_set, variant) if arm != REPEAT or x.part in ("cases", "windows")]
@@ -92,12 +94,12 @@ def _evidence(run_folder: RunFolder, base: Base, eval_set: EvalSet, arm: str, va
             rows_by_id = {row["id"]: row for row in parts[part]}
             parts[part] = [rows_by_id[case.id] for case in cases] if rows_by_id else []
         evidence = Evidence(sizes=cache_sizes(base.model.new_cache(variant, 1)), **parts)
-        run_folder.ranks.on_rank0(lambda: evidence.write(folder))
+        run_folder.ranks.on_rank0(lambda: evidence.write(folder, run_folder.settings.task.is_correct))
     run_folder.keep(folder / SCORES, read_document(folder / SCORES, "scores"))
     return Evidence.read(folder)
 
 
-def _works(run_folder: RunFolder, base: Base, eval_set: EvalSet, variant: Variant) -> Iterator[_Work]:
+def _works(run_folder: RunFolder[RunSettings], base: Base, eval_set: EvalSet, variant: Variant) -> Iterator[_Work]:
     options, chunk = run_folder.settings.evaluation, run_folder.settings.training.logit_chunk
 
     def one(measure: Callable[..., Document], *arguments: object) -> list[Document]:
@@ -107,7 +109,7 @@ def _works(run_folder: RunFolder, base: Base, eval_set: EvalSet, variant: Varian
         yield _Work("windows", len(window), partial(one, score_window, index, window))
     for part, cases in (("cases", eval_set.cases), ("extra", eval_set.extra)):
         for batch in case_batches(cases, base, options.batch_size):
-            answers = partial(answer_cases, base, variant, batch, options.max_new_tokens)
+            answers = partial(answer_cases, base, variant, batch, options.max_new_tokens, run_folder.settings.task.is_correct)
             yield _Work(part, sum(len(ids) for _, ids in batch), answers)
     for index in evenly_spaced(len(eval_set.windows), options.drift):
         yield _Work("drift", len(eval_set.windows[index]), partial(one, measure_drift, eval_set.windows[index][:-1], 0))

@@ -24,10 +24,11 @@ class Claims:
     describe: Callable[[int], dict[str, Any]]  # the data of an update
     totals: Callable[[Progress], dict[str, int]]
     receipts: tuple[str, ...]  # beside those of every stage
+    continues: bool  # whether its lineage must be that of the stage before it, or empty if there is none
 
 
 def bound_claims(stage: FinishedStage, order: Callable[..., Order]) -> Claims:
-    """Of any stage that `Stage.bound` made."""
+    """Returns the claims of a stage whose spec `StageSpec.bound` made, with an order of this class."""
     binding = stage.record["binding"]
     scaler = group(binding, "rule.scaler")
     return Claims(
@@ -38,4 +39,5 @@ def bound_claims(stage: FinishedStage, order: Callable[..., Order]) -> Claims:
         order(**group(binding, "order")).describe,
         Lineage(**stage.record["lineage"]).totals_after,
         DEPLOYED_RECEIPTS if stage.export / MANIFEST in stage.files else (),
+        bool(stage.record["lineage"]["ancestors"]),
     )

@@ -1,4 +1,6 @@
-"""What every job is handed, and the numerical mode that it runs in."""
+"""The context that every job is handed, and the numerical mode that it runs in."""
+
+from typing import Generic, TypeVar, cast
 
 import os
 import shlex
@@ -11,7 +13,7 @@ from pathlib import Path
 import torch
 
 from recall import display
-from recall.jobs.settings import Settings
+from recall.runs.settings import RunSettings
 from recall.kernels.scan import device_backend, find_backend
 from recall.models.base import compute_dtype
 from recall.provenance.binding import Binding, flatten, under
@@ -20,16 +22,20 @@ from recall.training.ranks import Ranks
 from recall.training.ranks import join
 
 
+S = TypeVar("S", bound=RunSettings)
+S_co = TypeVar("S_co", bound=RunSettings, covariant=True)
+
+
 @dataclass(frozen=True)
-class Context:
-    settings: Settings
+class Context(Generic[S_co]):
+    settings: S_co
     ranks: Ranks
     program: list[str]  # how the user calls Recall
     overrides: list[str]  # and what they typed after it
     started: float  # when the job was launched, in Unix time
 
-    def with_settings(self, settings: Settings) -> "Context":
-        return replace(self, settings=settings)
+    def with_settings(self, settings: S) -> "Context[S]":
+        return replace(cast("Context[S]", self), settings=settings)
 
     @property
     def given(self) -> list[str]:
@@ -45,7 +51,7 @@ class Context:
         return shlex.join([*self.program, *kept, f"out={out}", "resume=true"])
 
     def numerics(self) -> Binding:
-        """How this process computes, for a binding."""
+        """Returns how this process computes, for a binding."""
         device = self.ranks.device
         numerics = {
             "device": device.type,
@@ -67,8 +73,8 @@ def _key(override: str) -> str:
 
 
 @contextmanager
-def open_context(settings: Settings, program: list[str], overrides: list[str], started: float) -> Iterator[Context]:
-    """Whatever is changed for the whole process is put back afterwards."""
+def open_context(settings: S, program: list[str], overrides: list[str], started: float) -> Iterator[Context[S]]:
+    """Joins the other ranks and sets torch's global modes, which are put back afterwards."""
     trainer = settings.trainer
     threads, precision = torch.get_num_threads(), torch.get_float32_matmul_precision()
     deterministic, quiet = torch.are_deterministic_algorithms_enabled(), display.console.quiet

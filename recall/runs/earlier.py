@@ -1,27 +1,23 @@
 """What `run=` names, a finished run or a single export, and the settings that come with it."""
 
+from recall.runs.settings import RunSettings
+
+from recall.runs.context import S
+
+from recall.runs.settings import RunSettings
+
+
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from recall.errors import InputError
 from recall.evaluation.comparison import CONTROL, QUANTIZED
-from recall.runs.context import Context
-from recall.jobs.settings import Settings
-from recall.runs.folder import finished_report
 from recall.models.export import ADAPTER, LORA, MANIFEST, base_origin, open_export, trained_dtype
 from recall.provenance.documents import Document
+from recall.runs.context import Context
+from recall.runs.folder import finished_report
+from recall.runs.settings import RunSettings
 from recall.state.formats import StateFormat
-
-
-def overlaid(current: dict[str, Any], stored: dict[str, Any]) -> dict[str, Any]:
-    """`stored` over `current`, so that a key which an earlier release lacked keeps today's default."""
-    nested = {
-        k: overlaid(current[k], v)
-        for k, v in stored.items()
-        if isinstance(v, dict) and isinstance(current.get(k), dict)
-    }
-    return current | stored | nested
 
 
 @dataclass(frozen=True)
@@ -45,9 +41,15 @@ class Earlier:
         last = [folder for arm, folder in exports.items() if arm != CONTROL][-1]
         return cls(exports, last, open_export(last), report)
 
-    def adopt(self, context: Context) -> Context:
-        """Its base, state and prose, except where the command line says that they are now elsewhere."""
-        settings, origin = context.settings.plain(), base_origin(self.last, self.manifest)
+    def located(self, context: Context[RunSettings]) -> Document:
+        """Returns the `model` keys that say where its base and tokenizer are, unless the user says so."""
+        origin = base_origin(self.last, self.manifest)
+        place = ("source", "revision") if {"model", "model.source"}.isdisjoint(context.given) else ()
+        return {key: origin[key] for key in place} | {"tokenizer": context.settings.model.tokenizer or origin["tokenizer"]}
+
+    def adopt(self, context: Context[S]) -> Context[S]:
+        """Returns the context with this run's base, state and prose, except where the user says that they are now elsewhere."""
+        settings = context.settings.plain()
         format, size = StateFormat(**self.manifest["state"]), self.manifest["geometry"]["state_size"]
         asked, made = context.settings.state, self.manifest.get("layers")
         if context.gave("state") and (asked.format(size) != format or asked.plain()["layers"] not in (None, made)):
@@ -61,10 +63,7 @@ class Earlier:
             )
             if not context.gave("data.prose"):
                 settings["data"]["prose"] = stored["data"]["prose"]
-        model = settings["model"]
-        if {"model", "model.source"}.isdisjoint(context.given):
-            model |= {"source": origin["source"], "revision": origin["revision"]}
-        model["tokenizer"] = model["tokenizer"] or origin["tokenizer"]
+        model = settings["model"] = settings["model"] | self.located(context)
         if model["dtype"] == "auto":
             model["dtype"] = trained_dtype(self.manifest, context.ranks.device)
-        return context.with_settings(Settings.parse(settings, str(context.settings.run)))
+        return context.with_settings(context.settings.parse(settings, str(context.settings.run)))

@@ -1,4 +1,4 @@
-"""What arms are scored on."""
+"""The evaluation set: the cases and the windows of prose that every arm of a run is scored on."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,18 +15,17 @@ from recall.tasks.suites import unseen_form_cases
 from recall.data.tokens import Tokens
 from recall.data.windows import evaluation_windows, tokenize
 from recall.errors import InputError
-from recall.jobs.settings import Settings
+from recall.runs.settings import RunSettings
 from recall.models.tokenizer import Tokenizer
 from recall.provenance.binding import Binding, flatten
 from recall.provenance.hashing import tensors_sha256
 
 
-def evaluation_cases(settings: Settings) -> list[Case]:
-    split = getattr(settings.data.cases, settings.evaluation.split)
-    return make_cases(settings.evaluation.split, split, settings.evaluation.samples)
+def evaluation_cases(settings: RunSettings) -> list[Case]:
+    return settings.task.cases(settings.evaluation.split, settings.evaluation.samples)
 
 
-def _suites(settings: Settings, prose: Tokens, tokenizer: Tokenizer) -> list[Case]:
+def _suites(settings: RunSettings, prose: Tokens, tokenizer: Tokenizer) -> list[Case]:
     options, cases = settings.evaluation, []
     drawn = (options.split, getattr(settings.data.cases, options.split), options.suite_samples)
     if options.distances:
@@ -46,11 +45,11 @@ class EvalSet:
     binding: Binding
 
     @classmethod
-    def prepare(cls, settings: Settings, corpus: Corpus, tokenizer: Tokenizer) -> "EvalSet":
+    def prepare(cls, settings: RunSettings, corpus: Corpus, tokenizer: Tokenizer) -> "EvalSet":
         return cls.on(settings, tokenize(corpus.evaluation, tokenizer), corpus.split, tokenizer)
 
     @classmethod
-    def on(cls, settings: Settings, tokens: Tokens, origin: str, tokenizer: Tokenizer) -> "EvalSet":
+    def on(cls, settings: RunSettings, tokens: Tokens, origin: str, tokenizer: Tokenizer) -> "EvalSet":
         options = settings.evaluation
         least = min(options.window, settings.training.order.segment)
         if len(tokens) <= least:

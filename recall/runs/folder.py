@@ -1,5 +1,10 @@
 """A run folder: claimed by one process, bound to one configuration, and closed by its report."""
 
+from typing import Generic
+from recall.runs.context import S, S_co
+
+from recall.runs.settings import RunSettings
+
 import platform
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
@@ -15,7 +20,7 @@ from filelock import FileLock, Timeout
 from recall.display import progress, say, show_table
 from recall.errors import InputError, Interrupted, StorageError
 from recall.runs.context import Context
-from recall.jobs.settings import Settings
+from recall.runs.settings import RunSettings
 from recall.provenance.binding import Binding, describe, differences
 from recall.provenance.documents import Document, read_document, read_manifest, write_manifest
 from recall.provenance.durable import make_folder, write_bytes, writing
@@ -28,8 +33,8 @@ REPORT = "report.json"
 _RUNS = Path("runs")
 
 
-def check_out(settings: Settings) -> None:
-    """Called before anything slow, and again by the claim itself."""
+def check_out(settings: RunSettings) -> None:
+    """Refuses an `out` that cannot be started or resumed. It is called before anything slow, and again by the claim."""
     if settings.out is None:
         if settings.resume:
             raise InputError("resume needs out=DIR, the run to resume")
@@ -44,7 +49,7 @@ def check_out(settings: Settings) -> None:
 
 
 def finished_report(folder: Path) -> Document:
-    """The report of a complete run, once every file that it lists is found unchanged."""
+    """Returns the report of a complete run, once every file that it lists is found unchanged."""
     if not (folder / REPORT).is_file():
         raise InputError(f"{folder} is not a run: it has no {REPORT}")
     report = read_manifest(folder / REPORT, "report")
@@ -53,8 +58,8 @@ def finished_report(folder: Path) -> Document:
     return report
 
 
-class RunFolder:
-    def __init__(self, context: Context, root: Path, binding: Binding, stop: StopRequest) -> None:
+class RunFolder(Generic[S_co]):
+    def __init__(self, context: Context[S_co], root: Path, binding: Binding, stop: StopRequest) -> None:
         self.context, self.root, self.binding, self.stop = context, root, binding, stop
         self.settings, self.ranks = context.settings, context.ranks
         self.checks: dict[str, Document] = {}
@@ -63,7 +68,7 @@ class RunFolder:
         self._files: set[Path] = set()
 
     def keep(self, path: Path, listed: Document | None = None) -> None:
-        """Have the report vouch for a file, and for the files of the manifest `listed` that it holds."""
+        """Lists a file's hash in the report. If the file is a manifest, `listed` is its content, whose files are listed too."""
         self._files |= {path, *(path.parent / name for name in (listed or {}).get("files", ()))}
 
     def stop_if_asked(self) -> None:
@@ -130,7 +135,7 @@ class RunFolder:
         return False
 
 
-def _claim(settings: Settings, held: ExitStack) -> Path:
+def _claim(settings: RunSettings, held: ExitStack) -> Path:
     check_out(settings)
     if settings.out is None:
         make_folder(_RUNS)
@@ -151,8 +156,8 @@ def _claim(settings: Settings, held: ExitStack) -> Path:
 
 
 @contextmanager
-def open_run_folder(context: Context, binding: Binding) -> Iterator[RunFolder]:
-    """Until `finish`, the report says `complete: false`, and why."""
+def open_run_folder(context: Context[S], binding: Binding) -> Iterator[RunFolder[S]]:
+    """Claims the folder. Until `finish` is called, its report says `complete: false`, and why."""
     ranks = context.ranks
     with ExitStack() as held:
         stop = held.enter_context(StopRequest().installed())

@@ -1,5 +1,7 @@
 """The base and the data of a job, loaded, checked and hashed before any folder is made."""
 
+from recall.runs.settings import RunSettings
+
 from recall.models.shape import Shape
 
 from dataclasses import asdict, dataclass
@@ -15,7 +17,8 @@ from recall.errors import InputError
 from recall.runs.eval_set import EvalSet
 from recall.runs.memory import MemoryEstimate
 from recall.runs.context import Context
-from recall.jobs.settings import ModelSettings, Settings
+from recall.runs.settings import ModelSettings
+from recall.runs.settings import RunSettings
 from recall.models.base import Base, load_base
 from recall.models.mamba2.geometry import Geometry
 from recall.models.source import Source
@@ -24,7 +27,7 @@ from recall.provenance.hashing import tensors_sha256
 from recall.state.formats import StateFormat
 
 
-def open_base(context: Context, training: bool = False, copies: int = 1) -> Base:
+def open_base(context: Context[RunSettings], training: bool = False, copies: int = 1) -> Base:
     """Refuses a base that does not fit in memory, or is not the one that its preset pins."""
     model = context.settings.model
     MemoryEstimate.make(context.settings, context.ranks.device).require_memory(training, copies)
@@ -41,7 +44,7 @@ def require_preset(model: ModelSettings, geometry: Shape, weights: str, tokenize
         raise InputError(f"{model.source} is not the model that its preset describes: {describe(changes)}")
 
 
-def open_corpus(settings: Settings, train_only: bool = False) -> Corpus:
+def open_corpus(settings: RunSettings, train_only: bool = False) -> Corpus:
     corpus = read_corpus(settings.data.prose, settings.model.dataset, train_only)
     if corpus.repeats:
         say(f"{corpus.repeats} training line(s) also stand in the evaluation text, and are left out of training.")
@@ -59,7 +62,7 @@ class RunInputs:
     binding: Binding  # without the exam's, which a continuation is free to change
 
     @classmethod
-    def prepare(cls, context: Context, training: bool = False, copies: int = 1) -> "RunInputs":
+    def prepare(cls, context: Context[RunSettings], training: bool = False, copies: int = 1) -> "RunInputs":
         settings, data = context.settings, context.settings.data
         corpus = open_corpus(settings)
         base = open_base(context, training, copies)

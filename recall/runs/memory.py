@@ -10,7 +10,7 @@ import torch
 
 from recall.display import say, show_table
 from recall.errors import InputError
-from recall.jobs.settings import Settings
+from recall.runs.settings import RunSettings
 from recall.models.adapter import Adapter
 from recall.models.base import compute_dtype, describe
 from recall.models.cache import Cache
@@ -25,18 +25,17 @@ from recall.state.presets import StatePreset, presets
 GIB = 2**30
 _RUNTIME = 0.7 * GIB  # the interpreter, torch, the compiled kernels and the corpus
 _KEEP_ACTIVATIONS = 0.25 * GIB  # past this, layers are recomputed in backward
-_TOKENS_A_RECORD = 20  # a tokenizer that spells numbers digit by digit
 _CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
 @dataclass(frozen=True)
 class MemoryEstimate:
-    settings: Settings
+    settings: RunSettings
     geometry: Shape
     device: torch.device
 
     @classmethod
-    def make(cls, settings: Settings, device: torch.device) -> "MemoryEstimate":
+    def make(cls, settings: RunSettings, device: torch.device) -> "MemoryEstimate":
         """A preset carries its geometry, so it needs no download."""
         model = settings.model
         estimate = cls(settings, model.geometry or describe(Source(model.source, model.revision)).geometry, device)
@@ -62,7 +61,7 @@ class MemoryEstimate:
     @property
     def _tokens(self) -> int:
         s = self.settings
-        return max(s.training.order.segment, _TOKENS_A_RECORD * max(s.data.cases.train.records))
+        return max(s.training.order.segment, s.task.longest)
 
     @property
     def _layer_bytes(self) -> float:
@@ -70,17 +69,6 @@ class MemoryEstimate:
         g = self.geometry
         states = g.state_size / 32
         return 4 * self._tokens * (3 * g.d_model + 3 * g.conv_channels + (8 + states) * g.inner)
-
-    @property
-    def _taught_bytes(self) -> int:
-        s, stages = self.settings, self.settings.stages
-        read = (
-            (stages.resurface.updates + stages.resurface_more.updates)
-            * s.training.order.pairs
-            * s.training.order.segment
-        )
-        tokens = min(read, s.data.windows * s.data.window)
-        return min(4 * tokens * self.geometry.d_model, s.training.teacher_cache_mib * 2**20)
 
     @property
     def recompute(self) -> bool:
@@ -96,7 +84,7 @@ class MemoryEstimate:
         )
         if training:
             kept = 4 * self._tokens * g.d_model if self.recompute else self._layer_bytes
-            working = max(working, g.layers * kept + 2 * self._layer_bytes) + self._taught_bytes
+            working = max(working, g.layers * kept + 2 * self._layer_bytes) + s.kept_bytes(g.d_model)
         return int(_RUNTIME + self.weight_bytes + logits + working)
 
     def require_memory(self, training: bool, copies: int = 1) -> None:
@@ -125,7 +113,7 @@ class MemoryEstimate:
         )
 
 
-def require_room(settings: Settings, device: torch.device, what: str, needed: int) -> None:
+def require_room(settings: RunSettings, device: torch.device, what: str, needed: int) -> None:
     needed, free = needed * (settings.trainer.devices if device.type == "cpu" else 1), available_bytes(device)
     if settings.check_memory and needed > free:
         raise InputError(

@@ -1,5 +1,7 @@
 """Running one stage of any recipe: smoke run, start or resume, guards, export, and the stage's record."""
 
+from recall.runs.settings import RunSettings
+
 import math
 import shutil
 from collections.abc import Callable
@@ -36,7 +38,7 @@ PARENT = "parent"  # the folder of a copy of the stage that a run continues
 
 
 def copy_listed(path: Path, manifest: Document, target: Path) -> None:
-    """A manifest's files, and then the manifest."""
+    """Copies the files that a manifest lists into `target`, and then the manifest."""
     for name in (*manifest["files"], path.name):
         write_bytes(target / name, read_bytes(path.parent / name))
 
@@ -74,7 +76,7 @@ class FinishedStage:
 
     @property
     def training_seconds(self) -> float:
-        """Of the attempts alone: the clock stops for measuring and saving."""
+        """The time of the attempts alone: the clock stops for measuring and saving."""
         return math.fsum(row["seconds"] for row in read_rows(self.folder / JOURNAL))
 
     @property
@@ -82,14 +84,14 @@ class FinishedStage:
         """What a stage that continues this one inherits."""
         return Lineage([*self.record["lineage"]["ancestors"], self.files[self.checkpoint]], self.record["totals"])
 
-    def copied_into(self, run_folder: RunFolder, name: str) -> "FinishedStage":
-        """So that a run which continues it stands alone."""
+    def copied_into(self, run_folder: RunFolder[RunSettings], name: str) -> "FinishedStage":
+        """Copies this stage into a run that continues it, which then no longer needs the original."""
         run_folder.ranks.on_rank0(lambda: copy_listed(self.folder / RECORD, self.record, run_folder.root / name))
         copied = FinishedStage(run_folder.root / name, self.record)
         copied.add_to(run_folder)
         return copied
 
-    def add_to(self, run_folder: RunFolder) -> None:
+    def add_to(self, run_folder: RunFolder[RunSettings]) -> None:
         run_folder.keep(self.folder / RECORD, self.record)
         run_folder.stages.append(place := self.folder.relative_to(run_folder.root).as_posix())
         run_folder.checks |= {f"{place}.{name}": x for name, x in self.record["receipts"].items()}
@@ -97,7 +99,7 @@ class FinishedStage:
 
 @dataclass(frozen=True)
 class Stage:
-    """What a job says about a stage."""
+    """A stage that is ready to run: its spec, and how its module is built, guarded and exported."""
 
     spec: StageSpec
     build: Callable[[], TrainingModule[Any]]
@@ -116,10 +118,7 @@ class Stage:
         return module
 
 
-Rebuild = Callable[[FinishedStage, FinishedStage | None], Stage]  # from a stored stage, and the one before it
-
-
-def run_stage(run_folder: RunFolder, stage: Stage) -> FinishedStage:
+def run_stage(run_folder: RunFolder[RunSettings], stage: Stage) -> FinishedStage:
     spec, ranks = stage.spec, run_folder.ranks
     folder = run_folder.root / spec.name
     latest = ranks.on_rank0(lambda: _latest_checkpoint(folder))
@@ -152,7 +151,7 @@ def _latest_checkpoint(folder: Path) -> Path | None:
     return None
 
 
-def _train(run_folder: RunFolder, stage: Stage, folder: Path, latest: Path | None) -> None:
+def _train(run_folder: RunFolder[RunSettings], stage: Stage, folder: Path, latest: Path | None) -> None:
     spec, options = stage.spec, run_folder.settings.trainer
     if latest is None:
         evidence = _smoke_run(run_folder, stage)
@@ -185,7 +184,7 @@ def _train(run_folder: RunFolder, stage: Stage, folder: Path, latest: Path | Non
     run_folder.ranks.on_rank0(write)
 
 
-def stage_hooks(run_folder: RunFolder, stage: Stage, module: TrainingModule[Any], root: Path) -> list[Hook]:
+def stage_hooks(run_folder: RunFolder[RunSettings], stage: Stage, module: TrainingModule[Any], root: Path) -> list[Hook]:
     """Recorders come before guards, so that a faulty attempt is in the journal."""
     options, folder = run_folder.settings.trainer, root / stage.spec.name
     saving, recorders = _saving(run_folder, folder), list[Hook]()
@@ -196,7 +195,7 @@ def stage_hooks(run_folder: RunFolder, stage: Stage, module: TrainingModule[Any]
     return [Stopping(run_folder.stop, saving), *recorders, *guarded, *stage.watchers(folder)]
 
 
-def _saving(run_folder: RunFolder, folder: Path) -> Saving:
+def _saving(run_folder: RunFolder[RunSettings], folder: Path) -> Saving:
     return Saving(folder, run_folder.settings.checkpoint.every, run_folder.settings.checkpoint.seconds)
 
 
@@ -211,8 +210,8 @@ def _guarded(stage: Stage, module: TrainingModule[Any], folder: Path, saving: Sa
     return [*hooks, *stage.guards(export), saving, FinalState(folder, export / stage.masters_file)]
 
 
-def _smoke_run(run_folder: RunFolder, stage: Stage) -> dict[str, Any]:
-    """One update under every guard, in a folder that is thrown away."""
+def _smoke_run(run_folder: RunFolder[RunSettings], stage: Stage) -> dict[str, Any]:
+    """Makes one update under every guard, in a folder that is thrown away."""
     folder, module = run_folder.root / ".smoke", stage.module()
     module.limit, saving = 1, _saving(run_folder, folder)
     try:

@@ -17,7 +17,7 @@ from recall.data.tokens import Tokens
 from recall.data.windows import evaluation_windows, sliding_windows, tokenize
 from recall.errors import InputError
 from recall.evaluation.likelihood import Score, batches, score_rows
-from recall.jobs.settings import Settings
+from recall.runs.settings import RunSettings
 from recall.models.interface import LanguageModel
 from recall.models.tokenizer import Tokenizer
 from recall.provenance.binding import Binding
@@ -47,7 +47,7 @@ class Prose:
         return [Provenance(self.files | files, dict), FiniteMasters(torch.float32)]
 
 
-def overflow_rule(settings: Settings, fp16: bool) -> dict[str, Any]:
+def overflow_rule(settings: RunSettings, fp16: bool) -> dict[str, Any]:
     """For `Stage.bound`. A growing loss scale overflows again and again in a long run, so batches are skipped."""
     return {"scaler": settings.training.scaler, "skips": settings.max_skips} if fp16 else {}
 

@@ -2,12 +2,13 @@
 
 import random
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from recall.data.stream import derive_seed
 from recall.data.windows import evenly_spaced
+from recall.provenance.binding import Binding
 from recall.schema import Schema
 from recall.tasks.interface import Case
 
@@ -19,6 +20,7 @@ FORMS = (
     ("Key {k} has value {v}.", "{records}\n\nQuestion: What is the value of key {key}?\nAnswer:"),
     ("{k} -> {v}", "Dictionary:\n{records}\n\nReturn the stored value.\n{key} ->"),
 )
+_TOKENS_A_RECORD = 20  # under a tokenizer that spells numbers digit by digit
 SIX_DIGITS = range(100_000, 1_000_000)
 _STANDALONE = re.compile(r"(?<!\d)\d{6}(?!\d)")
 
@@ -113,3 +115,43 @@ def is_correct(output: str, answer: str) -> bool:
         return re.match(rf"{re.escape(answer)}(?!\w|(?<=\d)[.,]\d)", output.lstrip()) is not None
     first = _STANDALONE.search(output)
     return first is not None and first.group() == answer
+
+
+class Benchmark(Schema):
+    """The benchmark as a `Task`, and the `data.cases` group of the configuration."""
+
+    train: Split
+    dev: Split
+    confirm: Split
+
+    @model_validator(mode="after")
+    def _evaluation_is_unseen(self) -> "Benchmark":
+        for name, split in (("dev", self.dev), ("confirm", self.confirm)):
+            if split.control is None:
+                raise ValueError(f"{name} needs control bases")
+            if max(split.keys[0], self.train.keys[0]) < min(split.keys[1], self.train.keys[1]):
+                raise ValueError(f"the keys of {name} overlap those of train")
+        if self.train.control is not None:
+            raise ValueError("train has no controls")
+        return self
+
+    def cases(self, split: str, samples: int | None = None) -> list[Case]:
+        return make_cases(split, getattr(self, split), samples)
+
+    def fresh(self, seed: int) -> Callable[[int], Case]:
+        return FreshCases(self.train, seed)
+
+    def is_correct(self, output: str, answer: str) -> bool:
+        return is_correct(output, answer)
+
+    @property
+    def longest(self) -> int:
+        return _TOKENS_A_RECORD * max(self.train.records)
+
+    @property
+    def binding(self) -> Binding:
+        return {"data.cases.samples": self.train.samples, "data.cases.records": self.train.records}
+
+    def training_ids(self, binding: Binding, fresh: bool) -> tuple[int, Callable[[int], str]]:
+        ids = case_ids("train", binding["data.cases.records"], binding["data.cases.samples"])
+        return len(ids), fresh_id if fresh else ids.__getitem__

@@ -11,6 +11,7 @@ from recall.evaluation.scoring import score_window
 from recall.models.variant import Variant
 from recall.runs.arms import require_repeat
 from recall.state.formats import S16
+from recall.tasks.benchmark import is_correct
 from tests.helpers import random_ids, random_model
 
 STATISTICS = Statistics(draws=10_000, seed=20260928, confidence=0.95, perplexity_margin=0.01)
@@ -32,7 +33,7 @@ def evidence(correct, perplexity=10.0):
 
 def test_perplexity_is_summed_nll_over_targets():
     windows = [{"targets": 1, "nll": 4.0}, {"targets": 3, "nll": 4.0}]
-    scores = Evidence(evidence(range(7)).cases, windows, {"cache_bytes": 64}).scores()
+    scores = Evidence(evidence(range(7)).cases, windows, {"cache_bytes": 64}).scores(is_correct)
     assert scores["perplexity"] == pytest.approx(math.exp(2))
     assert (scores["recall"], scores["removed"]) == ({"correct": 7, "count": 100}, {"correct": 1, "count": 100})
 
@@ -73,7 +74,7 @@ def test_the_interval_is_the_specified_bootstrap():
 def test_gates(correct, perplexity, rose, held):
     arms = {"s16": evidence(range(80)), "quantized": evidence(range(40)), "resurface": evidence(correct, perplexity)}
     gate = {"passed": rose and held, "recall_rose": rose, "perplexity_held": held}
-    assert results(arms, STATISTICS)["gates"] == {"resurface_vs_quantized": gate}
+    assert results(arms, STATISTICS, is_correct)["gates"] == {"resurface_vs_quantized": gate}
 
 
 def test_unpaired_arms_and_a_baseline_that_does_not_repeat_are_caught():

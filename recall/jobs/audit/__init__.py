@@ -1,5 +1,7 @@
 """`+experiment=audit`: check a finished run from its files alone, and stop at the first thing that is wrong."""
 
+from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 
 from recall.display import say
@@ -7,22 +9,21 @@ from recall.errors import InputError
 from recall.jobs.audit.replay import replay
 from recall.jobs.audit.scores import audit_scores
 from recall.jobs.audit.stages import audit_stage
-from recall.jobs.dispatch import job_module
-from recall.jobs.settings import Settings
+from recall.jobs.settings import TEXT_KEYS, Settings
 from recall.models.export import open_export
 from recall.provenance.compare import require_same
 from recall.runs.context import Context
-from recall.runs.earlier import overlaid
 from recall.runs.folder import REPORT, finished_report
+from recall.runs.job import Job, Recipe
 from recall.runs.stage import FinishedStage
 
 
-def run(context: Context) -> None:
+def run(recipes: Mapping[str, Recipe[Settings]], context: Context[Settings]) -> None:
     if context.settings.run is None:
         raise InputError("give the run to audit as run=DIR")
     root = Path(context.settings.run).expanduser()
     report = finished_report(root)
-    settings = Settings.parse(overlaid(context.settings.plain(), report["settings"]), f"{root}, stored settings")
+    settings = context.settings.changed(report["settings"], f"{root}, stored settings")
     for folder in report["exports"].values():
         open_export(root / folder)
     say(f"ok: the report's seal and the hashes of {len(report['files'])} files")
@@ -32,15 +33,27 @@ def run(context: Context) -> None:
         for before, stage in zip([None, *stages], stages, strict=False)
     ]
     for name, (parent, stage) in zip(report["stages"], lineage, strict=True):
-        audit_stage(report, settings, name, stage, parent)
+        audit_stage(report, recipes[report["job"]].claims(settings, stage, parent), name, stage, parent)
         say(f"ok: {name}: lineage, receipts, schedule, data order, scaler trace, checkpoints, export")
     if "arms" in report:
         audit_scores(root, report, settings)
         say(f"ok: scores, intervals and gates of {', '.join(report['arms'])}, and the baseline's repeat")
     if "summary" in report:
-        figures = job_module(report["job"]).summary(root, settings, stages)
+        figures = recipes[report["job"]].summary(root, settings, stages)
         require_same(f"{root / REPORT}: summary", report["summary"], figures)
         say("ok: the summary follows from the stages and the evidence")
     if context.settings.audit.replay:
-        replay(context, report, settings, lineage)
+        if not lineage:
+            raise InputError(f"a {report['job']} run trains nothing, so there is nothing to replay")
+        replay(context, recipes[report["job"]], report, settings, lineage)
     say(f"Audit passed: {root}")
+
+
+def job(recipes: Mapping[str, Recipe[Settings]]) -> Job[Settings]:
+    """A replay also reads the paths of files that have moved."""
+    return Job(
+        run=partial(run, recipes),
+        takes=("run", "trainer.devices", "trainer.num_nodes"),
+        reads=("audit", *TEXT_KEYS),
+        ignores=lambda context: () if context.settings.audit.replay else TEXT_KEYS,
+    )

@@ -10,11 +10,11 @@ from recall.callbacks.journal import JOURNAL
 from recall.callbacks.progress_bar import ProgressBar
 from recall.display import say
 from recall.errors import InputError, ProofError
-from recall.jobs.dispatch import job_module
 from recall.jobs.settings import TEXT_KEYS, Settings
 from recall.provenance.binding import describe, differences, flatten
 from recall.provenance.documents import Document, read_rows
 from recall.runs.context import Context
+from recall.runs.job import Recipe
 from recall.runs.stage import PARENT, FinishedStage
 from recall.training.checkpoint import Checkpoint, saved_checkpoints
 from recall.training.fit import fit
@@ -32,7 +32,7 @@ class _AgainstJournal(Hook):
             raise ProofError(f"replay: {self.path}, line {row['attempt']}: {describe(changes)}")
 
 
-def _relocated(auditor: Context, stored: Settings) -> Settings:
+def _relocated(auditor: Context[Settings], stored: Settings) -> Settings:
     """The run's own settings, with the paths that the auditor gives for what has moved."""
     settings, given = stored.plain(), flatten(auditor.settings.plain())
     for key in {"run", *auditor.given} & set(TEXT_KEYS):
@@ -42,17 +42,19 @@ def _relocated(auditor: Context, stored: Settings) -> Settings:
 
 
 def replay(
-    auditor: Context, report: Document, settings: Settings, lineage: list[tuple[FinishedStage | None, FinishedStage]]
+    auditor: Context[Settings],
+    recipe: Recipe[Settings],
+    report: Document,
+    settings: Settings,
+    lineage: list[tuple[FinishedStage | None, FinishedStage]],
 ) -> None:
-    if not lineage:
-        raise InputError(f"a {report['job']} run trains nothing, so there is nothing to replay")
     torch.set_num_threads(report["binding"]["numerics.threads"])
     root = lineage[0][1].folder.parent
-    rebuilt = job_module(report["job"]).rebuild(auditor.with_settings(_relocated(auditor, settings)), root)
+    rebuilt = recipe.rebuild(auditor.with_settings(_relocated(auditor, settings)), root)
     for parent, stage in lineage:
         if stage.folder.name == PARENT:
             continue
-        binding, training = stage.record["binding"], rebuilt(stage, parent)
+        binding, training = stage.record["binding"], rebuilt(stage.record, parent)
         if changes := differences(binding, training.spec.binding):
             raise InputError(f"{stage.folder} cannot be replayed here: {describe(changes)}")
         earlier = [path for path in saved_checkpoints(stage.folder) if path < stage.checkpoint]

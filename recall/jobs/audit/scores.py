@@ -17,32 +17,31 @@ from recall.runs.eval_set import evaluation_cases
 from recall.runs.folder import REPORT
 from recall.runs.memory import MemoryEstimate
 from recall.state.formats import S16
-from recall.tasks.benchmark import is_correct
-from recall.tasks.interface import Case, cases_sha256
+from recall.tasks.interface import Case, Verdict, cases_sha256
 
 
-def _audit_rows(path: Path, rows: list[Document], cases: list[Case]) -> None:
+def _audit_rows(path: Path, rows: list[Document], cases: list[Case], verdict: Verdict) -> None:
     require_same(f"{path}: the number of cases", len(rows), len(cases))
     for line, (row, case) in enumerate(zip(rows, cases, strict=True), start=1):
-        expected = vars(case) | {"correct": is_correct(row["output"], case.answer)}
+        expected = vars(case) | {"correct": verdict(row["output"], case.answer)}
         require_part(f"{path}, line {line}", {"groups": case.groups} | row, expected)  # version 1 has no groups
 
 
 def audit_scores(root: Path, report: Document, settings: Settings) -> None:
     cases, binding, cpu = evaluation_cases(settings), report["binding"], torch.device("cpu")
     require_part(f"{root / REPORT}: binding", binding, {"evaluation.cases": cases_sha256(cases)})
-    arms = {}
+    arms, verdict = {}, settings.task.is_correct
     for arm in [*report["arms"], REPEAT]:
         folder = root / "evaluation" / arm
         arms[arm] = evidence = Evidence.read(folder)
-        _audit_rows(folder / CASES, evidence.cases, cases)
+        _audit_rows(folder / CASES, evidence.cases, cases, verdict)
         if arm != REPEAT:  # the suites come from text that an audit does not have, so their hash stands for them
             extra = [Case(x["id"], x["prompt"], x["answer"], x["removed"], x["groups"]) for x in evidence.extra]
             require_same(
                 f"{folder / EXTRA}: the hash", cases_sha256(extra) if extra else None, binding.get("evaluation.suites")
             )
-            _audit_rows(folder / EXTRA, evidence.extra, extra)
-        scores = evidence.scores()
+            _audit_rows(folder / EXTRA, evidence.extra, extra, verdict)
+        scores = evidence.scores(verdict)
         require_same(f"{folder / WINDOWS}: the number of targets", scores["targets"], binding["evaluation.targets"])
         require_part(str(folder / SCORES), read_document(folder / SCORES, "scores"), scores)
     require_repeat(arms[BASELINE], arms.pop(REPEAT))
@@ -52,4 +51,4 @@ def audit_scores(root: Path, report: Document, settings: Settings) -> None:
         for each, variant in ((arm, read_variant(root / name, manifest, cpu)), (BASELINE, Variant(S16))):
             sizes = cache_sizes(estimate.cache(variant))
             require_same(f"the cache of {each}", arms[each].sizes, {key: sizes.get(key) for key in arms[each].sizes})
-    require_part(str(root / REPORT), report, results(arms, settings.evaluation.statistics))
+    require_part(str(root / REPORT), report, results(arms, settings.evaluation.statistics, verdict))

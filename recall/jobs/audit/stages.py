@@ -6,14 +6,11 @@ from recall.callbacks.final_state import require_cast_equals_export
 from recall.callbacks.journal import JOURNAL
 from recall.errors import ProofError
 from recall.evaluation.comparison import CONTROL
-from recall.jobs.settings import Settings
-from recall.models.export import ADAPTER
 from recall.provenance.binding import flatten, require_receipts
 from recall.provenance.compare import require_part, require_same
 from recall.provenance.documents import Document, read_rows
 from recall.provenance.hashing import data_sha256
-from recall.recipes.resurface.audit import adapter_claims, audit_adapter_export
-from recall.runs.claims import Claims, bound_claims
+from recall.runs.claims import Claims
 from recall.runs.stage import PARENT, RECORD, FinishedStage
 from recall.state.formats import S16
 from recall.training.checkpoint import Checkpoint, saved_checkpoints
@@ -24,19 +21,17 @@ _RECEIPTS = ("smoke", "provenance", "finite_masters", "final_state")
 
 
 def audit_stage(
-    report: Document, settings: Settings, name: str, stage: FinishedStage, parent: FinishedStage | None
+    report: Document, claims: Claims, name: str, stage: FinishedStage, parent: FinishedStage | None
 ) -> None:
     """`parent` is the stage before it, whether or not it continues that one."""
     record, binding, place = stage.record, stage.record["binding"], str(stage.folder / RECORD)
-    adapter, copied = stage.exported_masters.name == ADAPTER, stage.folder.name == PARENT
     continued = bool(record["lineage"]["ancestors"])
-    if not copied:  # a copied parent had settings and ancestors of its own
+    if stage.folder.name != PARENT:  # a copied parent had settings and ancestors of its own
         run = report["binding"] | (flatten({"state": S16.plain()}) if name.startswith(f"{CONTROL}/") else {})
         require_part(f"{place}: binding", binding, {k: v for k, v in run.items() if k in binding})
-        if adapter or continued:
+        if claims.continues:
             require_same(f"{place}: lineage", record["lineage"], asdict(parent.lineage if parent else Lineage()))
     require_same(f"{place}: the hash of its lineage", binding["parent.lineage"], data_sha256(record["lineage"]))
-    claims = adapter_claims(stage, None if copied else settings, parent) if adapter else bound_claims(stage)
     require_same(f"{place}: schedule", record["schedule"], claims.schedule.plain())
     needed = [*_RECEIPTS, *claims.receipts, *["scaler"] * bool(claims.scaler), *["continuation"] * continued]
     require_receipts(record["receipts"], needed, binding, place)
@@ -52,8 +47,6 @@ def audit_stage(
     last = Checkpoint.read(stage.checkpoint)
     require_same(f"{place}: notes", record.get("notes", {}), last.record["notes"])
     require_cast_equals_export(place, last, stage.exported_masters)
-    if adapter:
-        audit_adapter_export(stage, parent)
 
 
 def _require_progress(place: str, stored: Document, rebuilt: Progress) -> None:

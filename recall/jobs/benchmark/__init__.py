@@ -12,6 +12,7 @@ from recall.display import say
 from recall.jobs.benchmark import layers, peers, scans
 from recall.jobs.benchmark.race import Race, run_race, timings_table
 from recall.jobs.benchmark.update import measure_updates, update_table
+from recall.jobs.settings import Settings
 from recall.models.base import compute_dtype
 from recall.models.mamba2.model import Mamba2
 from recall.provenance.binding import flatten, receipt
@@ -20,6 +21,7 @@ from recall.recipes.resurface.stages import AdapterRun
 from recall.runs.context import Context
 from recall.runs.folder import RunFolder, open_run_folder
 from recall.runs.inputs import RunInputs
+from recall.runs.job import Job
 
 
 def hardware(device: torch.device) -> Document:
@@ -36,7 +38,7 @@ def hardware(device: torch.device) -> Document:
     }
 
 
-def _races(run_folder: RunFolder, inputs: RunInputs) -> Iterator[Race]:
+def _races(run_folder: RunFolder[Settings], inputs: RunInputs) -> Iterator[Race]:
     """Made one after the other, so that only one shape's weights are held."""
     settings, options, device = run_folder.settings, run_folder.settings.benchmark, run_folder.ranks.device
     dtype, base = compute_dtype(settings.model.dtype, device), inputs.base
@@ -53,7 +55,7 @@ def _races(run_folder: RunFolder, inputs: RunInputs) -> Iterator[Race]:
     yield layers.prefill_race(base.model, inputs.format, options.prefill)
 
 
-def run(context: Context) -> None:
+def run(context: Context[Settings]) -> None:
     settings, device = context.settings, context.ranks.device
     for shape in settings.benchmark.shapes:
         if shape != "base":
@@ -69,3 +71,6 @@ def run(context: Context) -> None:
         title = f"{machine['gpu'] or machine['processor']} ({machine['vectors']}), {machine['threads']} threads"
         tables = [timings_table(f"{title}; state {settings.state.name}", timings), update_table(measured)]
         run_folder.finish(tables, hardware=machine, peers=found, timings=timings, updates=measured)
+
+
+JOB = Job(run=run, takes=("out",), reads=("model", "state", "data", "training", "benchmark", "seed", "checkpoint"))

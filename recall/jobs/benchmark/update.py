@@ -11,6 +11,7 @@ import torch
 
 from recall.display import say
 from recall.jobs.benchmark.layers import random_model
+from recall.jobs.settings import Settings
 from recall.models.base import compute_dtype
 from recall.models.export import write_export
 from recall.provenance.documents import Document
@@ -36,7 +37,7 @@ class _Stopwatch(Hook):
         self.laps.append((time.perf_counter(), row["seconds"]))
 
 
-def measure_updates(run_folder: RunFolder, prepared: AdapterRun) -> list[Document]:
+def measure_updates(run_folder: RunFolder[Settings], prepared: AdapterRun) -> list[Document]:
     """On the base, and on a GPU also on random weights of `benchmark.gpu_geometry`."""
     settings, device = run_folder.settings, run_folder.ranks.device
     found = [{"model": "base", **_measure(run_folder, prepared)}]
@@ -57,7 +58,7 @@ def measure_updates(run_folder: RunFolder, prepared: AdapterRun) -> list[Documen
     return found
 
 
-def _measure(run_folder: RunFolder, prepared: AdapterRun) -> Document:
+def _measure(run_folder: RunFolder[Settings], prepared: AdapterRun) -> Document:
     settings, device, base = run_folder.settings, run_folder.ranks.device, prepared.inputs.base
     root, watch = run_folder.root / ".updates", _Stopwatch()
     try:

@@ -9,7 +9,6 @@ import torch
 from recall.data.examples import Example, Rows
 from recall.data.windows import evenly_spaced
 from recall.errors import InputError, ProofError
-from recall.jobs.settings import Settings
 from recall.models.base import Base
 from recall.models.generation import Sampling, decode
 from recall.models.lora import Lora
@@ -18,11 +17,12 @@ from recall.models.variant import Variant
 from recall.provenance.binding import Binding, describe, differences, flatten, require_receipts, under
 from recall.provenance.documents import Document
 from recall.recipes.drafter.module import drafted
+from recall.recipes.drafter.settings import DrafterRunSettings
 from recall.recipes.drafter.targets import PER_FILE, Targets, Taught, part_path
 from recall.recipes.drafter.teaching import TEACHER
 from recall.runs.context import Context
-from recall.runs.earlier import overlaid
 from recall.runs.folder import finished_report
+from recall.schema import overlaid
 
 CHECKS = ("parity", "data", "pilot")
 _PARITY_BLOCKS, _SAMPLED_PROMPTS = 50, 8
@@ -78,11 +78,11 @@ def subject(binding: Binding) -> Binding:
     return {key: x for key, x in binding.items() if not under(key, ["numerics", "trainer", "drafter", "seed"])}
 
 
-def _required(settings: Settings) -> list[str]:
+def _required(settings: DrafterRunSettings) -> list[str]:
     return list(settings.drafter.require or (CHECKS if settings.drafter.receipts else ()))
 
 
-def inherit(context: Context) -> tuple[Context, Document | None]:
+def inherit(context: Context[DrafterRunSettings]) -> tuple[Context[DrafterRunSettings], Document | None]:
     """Opens the run that holds the receipts. If it is a pilot, its training settings become this run's."""
     s, required = context.settings.drafter, _required(context.settings)
     if s.receipts is None:
@@ -98,10 +98,10 @@ def inherit(context: Context) -> tuple[Context, Document | None]:
         if changes := {key: x for key, x in differences(theirs, ours).items() if under(key, context.given)}:
             raise InputError(f"a formal run inherits its pilot's settings, but {describe(changes)}")
         settings["drafter"]["training"] = overlaid(s.training.plain(), piloted)
-    return context.with_settings(Settings(**settings)), report
+    return context.with_settings(context.settings.changed(settings)), report
 
 
-def admit(settings: Settings, report: Document, binding: Binding) -> dict[str, Document]:
+def admit(settings: DrafterRunSettings, report: Document, binding: Binding) -> dict[str, Document]:
     """The receipts that were required, once each is found to be about this very run."""
     names, place = [f"admission.{name}" for name in _required(settings)], str(settings.drafter.receipts)
     if changes := differences(report["subject"], subject(binding)):

@@ -3,8 +3,8 @@
 from functools import partial
 from pathlib import Path
 
+from recall.data.orders import Epochs
 from recall.display import say
-from recall.jobs.settings import Settings
 from recall.models.export import MANIFEST, open_export, read_export
 from recall.models.generation import Sampling, generate_ids
 from recall.models.speculation import speculate
@@ -13,31 +13,30 @@ from recall.provenance.binding import receipt
 from recall.provenance.documents import Document, read_rows, write_rows
 from recall.recipes.drafter import admission
 from recall.recipes.drafter.acceptance import AFTER, BEFORE, GATED, acceptance, require_same_text
+from recall.recipes.drafter.settings import DrafterRunSettings
 from recall.recipes.drafter.stages import DISTIL, RATE, START, DrafterRun
-from recall.recipes.drafter.targets import Targets, open_targets
+from recall.recipes.drafter.targets import Planned, Targets, open_targets
 from recall.recipes.drafter.teaching import FOLDER, TEACHER
 from recall.reports.tables import figures_table
+from recall.runs.claims import bound_claims
 from recall.runs.context import Context
 from recall.runs.folder import RunFolder, open_run_folder
-from recall.runs.stage import FinishedStage, Rebuild, Stage, run_stage
+from recall.runs.job import RESUMABLE, SCORING, TRAINING, Rebuild, Recipe
+from recall.runs.stage import FinishedStage, Stage, run_stage
 
 TRIALS = "speculation.jsonl"
 
 
-def rebuild(context: Context, root: Path) -> Rebuild:
+def rebuild(context: Context[DrafterRunSettings], root: Path) -> Rebuild:
     job = DrafterRun.prepare(context, root / START)
 
-    def stage(stored: FinishedStage, parent: FinishedStage | None) -> Stage:
-        return (
-            job.distilling(root)
-            if stored.folder.name == DISTIL
-            else job.rating(root, FinishedStage.open(root / DISTIL))
-        )
+    def stage(record: Document, parent: FinishedStage | None) -> Stage:
+        return job.distilling(root) if record["name"] == DISTIL else job.rating(root, FinishedStage.open(root / DISTIL))
 
     return stage
 
 
-def summary(root: Path, settings: Settings, stages: list[FinishedStage]) -> Document:
+def summary(root: Path, settings: DrafterRunSettings, stages: list[FinishedStage]) -> Document:
     figures = {} if settings.drafter.pilot else acceptance(read_rows(root / TRIALS), settings.evaluation.statistics)
     for rows in (stage.notes.measurements for stage in stages):
         for name in (name for row in rows[:1] for name in row if name != "update"):
@@ -56,7 +55,7 @@ def _trial(job: DrafterRun, drafters: dict[str, tuple[Variant, float]], number: 
     return {"trial": number, "kind": kind, "text": text, "teacher": own, "drafters": found}
 
 
-def _decode_trials(run_folder: RunFolder, job: DrafterRun, trained: Path) -> None:
+def _decode_trials(run_folder: RunFolder[DrafterRunSettings], job: DrafterRun, trained: Path) -> None:
     before, after = (read_export(folder, job.inputs.base) for folder in (run_folder.root / START, trained))
     least, count = job.context.settings.drafter.trial.least_confidence, len(job.teaching.trials)
     drafters = {BEFORE: (before, 0.0), AFTER: (after, 0.0)} | ({GATED: (after, least)} if least else {})
@@ -69,7 +68,7 @@ def _decode_trials(run_folder: RunFolder, job: DrafterRun, trained: Path) -> Non
     run_folder.keep(run_folder.root / TRIALS)
 
 
-def run(context: Context) -> None:
+def run(context: Context[DrafterRunSettings]) -> None:
     context, vouching = admission.inherit(context)
     settings, s = context.settings, context.settings.drafter
     job = DrafterRun.prepare(context, None if s.start is None else Path(s.start).expanduser())
@@ -100,3 +99,13 @@ def run(context: Context) -> None:
         title = "Pilot" if s.pilot else f"Accepted tokens for each block of {job.teaching.block}, and held-out losses"
         run_folder.finish([figures_table(title, figures)], summary=figures, subject=subject)
         say(f"A formal run takes: drafter.receipts={root}" if s.pilot else f"The drafter: {root / RATE / 'export'}")
+
+
+RECIPE = Recipe(
+    run=run,
+    takes=RESUMABLE,
+    reads=(*SCORING, *TRAINING, "drafter", "training.probe_tokens", "max_skips"),
+    rebuild=rebuild,
+    claims=lambda settings, stage, parent: bound_claims(stage, Epochs if settings.drafter.plan is None else Planned),
+    summary=summary,
+)

@@ -5,6 +5,7 @@ from typing import Literal
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from recall.recipes.drafter.losses import Divergence
+from recall.runs.settings import RunSettings
 from recall.schema import Schema, Share
 
 
@@ -56,3 +57,7 @@ class DrafterSettings(Schema):
     pilot_updates: int = Field(ge=2)
     receipts: str | None
     require: list[Literal["parity", "data", "pilot"]]
+
+
+class DrafterRunSettings(RunSettings):
+    drafter: DrafterSettings

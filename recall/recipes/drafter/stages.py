@@ -17,7 +17,6 @@ from recall.callbacks.measuring import Measuring
 from recall.callbacks.provenance import Provenance
 from recall.data.orders import Epochs
 from recall.errors import InputError
-from recall.jobs.settings import ModelSettings
 from recall.models.export import CONFIDENCE, LORA, MANIFEST, read_export, write_export
 from recall.models.lora import Confidence, Lora
 from recall.models.speculation import require_same_tokenizer
@@ -25,12 +24,14 @@ from recall.models.variant import Variant
 from recall.provenance.binding import Binding, flatten
 from recall.provenance.hashing import file_sha256, tensors_sha256
 from recall.recipes.drafter.module import Distilling, Rating
+from recall.recipes.drafter.settings import DrafterRunSettings
 from recall.recipes.drafter.targets import TARGETS, Planned, Targets, TargetStream, open_targets, read_plan
 from recall.recipes.drafter.teaching import FOLDER, Teaching
 from recall.runs.calibration import CALIBRATION, Calibration
 from recall.runs.context import Context
 from recall.runs.inputs import RunInputs, open_base
 from recall.runs.memory import MemoryEstimate
+from recall.runs.settings import ModelSettings
 from recall.runs.stage import FinishedStage, Stage
 from recall.runs.validation import overflow_rule
 from recall.training.module import Hook
@@ -42,7 +43,7 @@ DISTIL, RATE, START = "drafter", "confidence", "start"
 _PLACES = {"model", "prompts", "plan", "start", "targets", "receipts"}  # files may move; their content is bound
 
 
-def _drafter_inputs(context: Context, teacher: RunInputs) -> RunInputs:
+def _drafter_inputs(context: Context[DrafterRunSettings], teacher: RunInputs) -> RunInputs:
     """The teacher's own base, or a smaller one."""
     settings, source = context.settings, context.settings.drafter.model
     if source is None:
@@ -58,7 +59,7 @@ def _drafter_inputs(context: Context, teacher: RunInputs) -> RunInputs:
 
 @dataclass(frozen=True)
 class DrafterRun:
-    context: Context
+    context: Context[DrafterRunSettings]
     inputs: RunInputs  # of the drafter's base
     calibration: Calibration
     teaching: Teaching
@@ -66,7 +67,7 @@ class DrafterRun:
     lora: Lora  # to start from
 
     @classmethod
-    def prepare(cls, context: Context, start: Path | None) -> "DrafterRun":
+    def prepare(cls, context: Context[DrafterRunSettings], start: Path | None) -> "DrafterRun":
         settings, s, size = context.settings, context.settings.drafter, context.ranks.size
         teacher = RunInputs.prepare(context, training=True)
         inputs, teaching = _drafter_inputs(context, teacher), Teaching.prepare(settings, teacher)

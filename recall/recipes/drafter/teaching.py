@@ -14,12 +14,12 @@ from recall.data.prompts import each_prompt
 from recall.data.stream import derive_seed
 from recall.data.windows import evenly_spaced, training_windows
 from recall.errors import InputError
-from recall.jobs.settings import Settings
 from recall.models.base import Base
 from recall.models.generation import Sampling, decode
 from recall.models.variant import Variant
 from recall.provenance.binding import Binding, flatten
 from recall.provenance.hashing import data_sha256
+from recall.recipes.drafter.settings import DrafterRunSettings
 from recall.recipes.drafter.targets import (
     PER_FILE,
     TARGETS,
@@ -35,7 +35,6 @@ from recall.runs.folder import RunFolder
 from recall.runs.inputs import RunInputs
 from recall.runs.stage import copy_listed
 from recall.state.formats import S16
-from recall.tasks.benchmark import FreshCases
 from recall.training.stop import stop_if
 
 FOLDER = "targets"
@@ -59,10 +58,10 @@ def _own_prompts(path: Path, base: Base, most: int) -> tuple[Iterator[list[int]]
     return (encode(prompt) for prompt in each_prompt(path) if prompt not in unseen), [("own", encode(x)) for x in held]
 
 
-def _default_prompts(settings: Settings, inputs: RunInputs) -> tuple[Iterator[list[int]], list[Trial]]:
+def _default_prompts(settings: DrafterRunSettings, inputs: RunInputs) -> tuple[Iterator[list[int]], list[Trial]]:
     """Prose windows and recall cases. The two splits measure on different ones of each."""
     s, encode = settings.drafter, inputs.base.tokenizer.encode
-    fresh, half = FreshCases(settings.data.cases.train, s.teacher.seed), -(-s.trial.prompts // 2)
+    fresh, half = settings.task.fresh(s.teacher.seed), -(-s.trial.prompts // 2)
     train = training_windows(inputs.prose, s.prose_tokens, s.prose).tolist()
     train += [encode(fresh(index).prompt) for index in range(s.cases)]
     windows = training_windows(inputs.held_out, s.prose_tokens, 2 * half * bool(s.prose)).tolist()
@@ -74,13 +73,13 @@ def _default_prompts(settings: Settings, inputs: RunInputs) -> tuple[Iterator[li
 
 @dataclass(frozen=True)
 class Teaching:
-    settings: Settings
+    settings: DrafterRunSettings
     teacher: Base
     prompts: Examples
     trials: list[Trial]
 
     @classmethod
-    def prepare(cls, settings: Settings, inputs: RunInputs) -> "Teaching":
+    def prepare(cls, settings: DrafterRunSettings, inputs: RunInputs) -> "Teaching":
         s = settings.drafter
         if s.prompts is None:
             train, trials = _default_prompts(settings, inputs)
@@ -123,7 +122,7 @@ class Teaching:
             lessons.append(Lesson(Rows.of(whole), taught, len(part)))
         return lessons
 
-    def _record(self, run_folder: RunFolder, folder: Path) -> None:
+    def _record(self, run_folder: RunFolder[DrafterRunSettings], folder: Path) -> None:
         count, share = len(self.prompts), self.settings.drafter.teacher.top_share
         with run_folder.progress("record targets", count) as update:
             for number, first in enumerate(range(0, count, PER_FILE)):
@@ -137,7 +136,7 @@ class Teaching:
                     write_part(folder, number, Taught(*map(torch.cat, zip(*parts, strict=True))))
         write_targets(folder, self.fingerprint, count)
 
-    def store(self, run_folder: RunFolder, earlier: Path | None) -> Path:
+    def store(self, run_folder: RunFolder[DrafterRunSettings], earlier: Path | None) -> Path:
         """Records the targets, or copies those of an `earlier` run. What is there already is kept."""
         folder = run_folder.root / FOLDER
 

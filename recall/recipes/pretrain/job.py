@@ -16,7 +16,6 @@ from recall.data.shards import read_shards
 from recall.data.windows import pieces
 from recall.display import say
 from recall.errors import InputError
-from recall.jobs.settings import Settings
 from recall.models.base import find_tokenizer, load_base
 from recall.models.gpt.model import Gpt
 from recall.models.interface import LanguageModel
@@ -35,17 +34,19 @@ from recall.recipes.pretrain.module import Pretraining
 from recall.recipes.pretrain.muon import Muon
 from recall.recipes.pretrain.next_but_one import NextButOne
 from recall.recipes.pretrain.optimizers import QKV
-from recall.recipes.pretrain.settings import PretrainSettings
+from recall.recipes.pretrain.settings import PretrainRunSettings, PretrainSettings
 from recall.recipes.pretrain.validation import averaged, validator
 from recall.recipes.pretrain.vocabulary import train_tokenizer
 from recall.reports.tables import figures_table
 from recall.runs.arms import report_arms
+from recall.runs.claims import bound_claims
 from recall.runs.context import Context
 from recall.runs.eval_set import EvalSet, evaluation_cases
 from recall.runs.folder import open_run_folder
 from recall.runs.inputs import open_corpus
+from recall.runs.job import RESUMABLE, SCORING, TRAINING, Rebuild, Recipe
 from recall.runs.memory import require_room
-from recall.runs.stage import KEPT, FinishedStage, Rebuild, Stage, run_stage
+from recall.runs.stage import KEPT, FinishedStage, Stage, run_stage
 from recall.runs.validation import Prose, overflow_rule, score
 from recall.tasks.encoding import case_pairs, encode_pairs
 from recall.training.module import Hook
@@ -62,7 +63,7 @@ def _given_tokenizer(name: str) -> JsonTokenizer:
     return tokenizer
 
 
-def _read_data(settings: Settings) -> tuple[Prose, JsonTokenizer, Binding]:
+def _read_data(settings: PretrainRunSettings) -> tuple[Prose, JsonTokenizer, Binding]:
     source, manifest = settings.pretrain.data, None
     if source.manifest is not None:
         manifest = file_sha256(Path(source.manifest).expanduser())
@@ -113,7 +114,7 @@ def _fresh(options: PretrainSettings, seed: int, tokenizer: JsonTokenizer, prose
     return with_auxiliary(model, options, seed)
 
 
-def _require_memory(context: Context) -> None:
+def _require_memory(context: Context[PretrainRunSettings]) -> None:
     """For the weights, their gradients and moments, and the copy that a checkpoint makes; activations come on top."""
     options = context.settings.pretrain
     with torch.device("meta"):
@@ -122,7 +123,7 @@ def _require_memory(context: Context) -> None:
     require_room(context.settings, context.ranks.device, f"training {count:,} parameters", _BYTES_A_PARAMETER * count)
 
 
-def _watchers(settings: Settings, prose: Prose, tokenizer: JsonTokenizer) -> Callable[[Path], list[Hook]]:
+def _watchers(settings: PretrainRunSettings, prose: Prose, tokenizer: JsonTokenizer) -> Callable[[Path], list[Hook]]:
     options, validate = settings.pretrain, validator(prose.validation, settings.pretrain.validation)
 
     def measure(module: Pretraining) -> dict[str, float]:
@@ -145,7 +146,7 @@ class PretrainRun:
     tokenizer: JsonTokenizer
 
 
-def prepare(context: Context) -> PretrainRun:
+def prepare(context: Context[PretrainRunSettings]) -> PretrainRun:
     settings, options, mixture = context.settings, context.settings.pretrain, context.settings.pretrain.mixture
     if options.gpt is None and options.geometry.inner % options.geometry.d_model:
         raise InputError("pretrain.geometry: heads * head_dim must be a multiple of d_model, as transformers requires")
@@ -176,17 +177,17 @@ def prepare(context: Context) -> PretrainRun:
     )
 
 
-def rebuild(context: Context, root: Path) -> Rebuild:
+def rebuild(context: Context[PretrainRunSettings], root: Path) -> Rebuild:
     return lambda stage, parent: prepare(context).stage
 
 
-def summary(root: Path, settings: Settings, stages: list[FinishedStage]) -> Document:
+def summary(root: Path, settings: PretrainRunSettings, stages: list[FinishedStage]) -> Document:
     (stage,) = stages
     last: dict[str, Any] = {name: x for name, x in stage.notes.measurements[-1].items() if name != "update"}
     return {"targets": stage.record["totals"]["targets"], **last, "training_seconds": stage.training_seconds}
 
 
-def run(context: Context) -> None:
+def run(context: Context[PretrainRunSettings]) -> None:
     settings = context.settings
     if context.gave("model.source", "state") or "model" in context.given:
         raise InputError("pretrain makes a new base on an exact state; its shape is pretrain.geometry or pretrain.gpt")
@@ -208,3 +209,14 @@ def run(context: Context) -> None:
             )
         if settings.pretrain.gpt is None:
             say(f"Use it with: model.source={stage.export}")
+
+
+RECIPE = Recipe(
+    run=run,
+    takes=RESUMABLE,
+    reads=(*SCORING, *TRAINING, NAME, "max_skips"),
+    ignores=lambda context: ("calibration", "data.window", "data.windows", "data.cases.train", "training.recompute"),
+    rebuild=rebuild,
+    claims=lambda settings, stage, parent: bound_claims(stage, Curriculum),
+    summary=summary,
+)

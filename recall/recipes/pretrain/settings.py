@@ -12,6 +12,7 @@ from recall.objectives.cross_entropy import Shaping
 from recall.recipes.pretrain.mixture import MixtureSettings
 from recall.recipes.pretrain.optimizers import AdamSettings, MuonSettings
 from recall.recipes.pretrain.validation import ValidationSettings
+from recall.runs.settings import RunSettings
 from recall.schema import Schema
 from recall.training.schedule import Schedule
 from recall.training.whole_model import Precision
@@ -85,3 +86,7 @@ class PretrainSettings(Schema):
         if self.loss.next_but_one.weight and self.mixture.prose_tokens < 2:
             raise ValueError("next_but_one needs rows of at least two targets")
         return self
+
+
+class PretrainRunSettings(RunSettings):
+    pretrain: PretrainSettings

@@ -13,7 +13,6 @@ from recall.display import say, show_table
 from recall.errors import InputError
 from recall.evaluation.comparison import QUANTIZED
 from recall.evaluation.likelihood import characters
-from recall.jobs.settings import Settings
 from recall.models.base import describe, load_base, open_vocabulary
 from recall.models.export import MANIFEST, open_export, read_export, write_export
 from recall.models.source import Source
@@ -26,16 +25,18 @@ from recall.recipes.replay_finetune.module import Finetuning
 from recall.recipes.replay_finetune.pairs import ReplayStream, split_pairs
 from recall.recipes.replay_finetune.patience import Patience, epoch_folder
 from recall.recipes.replay_finetune.retention import best_epochs, counters, reason_to_stop
+from recall.recipes.replay_finetune.settings import FinetuneRunSettings
 from recall.reports.tables import Table, figures_table
 from recall.runs.arms import report_arms
 from recall.runs.calibration import CALIBRATION, Calibration
+from recall.runs.claims import bound_claims
 from recall.runs.context import Context
 from recall.runs.folder import RunFolder, open_run_folder
 from recall.runs.inputs import RunInputs, open_corpus, require_preset
+from recall.runs.job import RESUMABLE, SCORING, TRAINING, Rebuild, Recipe
 from recall.runs.memory import GIB, MemoryEstimate
-from recall.runs.stage import EXPORT, KEPT, FinishedStage, Rebuild, Stage, run_stage
+from recall.runs.stage import EXPORT, KEPT, FinishedStage, Stage, run_stage
 from recall.runs.validation import WEIGHT_COPIES, Prose, overflow_rule, score, validation_windows
-from recall.tasks.benchmark import make_cases
 from recall.tasks.encoding import case_pairs, encode_pairs
 from recall.training.schedule import Schedule
 from recall.training.spec import StageSpec
@@ -48,7 +49,7 @@ NAME, DEPLOYED = "replay_finetune", "deployed"
 class FinetuneData:
     """The data and the plan, which need no model."""
 
-    settings: Settings
+    settings: FinetuneRunSettings
     train: Examples
     held: Examples
     prose: Prose
@@ -57,12 +58,14 @@ class FinetuneData:
     order: Epochs
 
     @classmethod
-    def prepare(cls, settings: Settings, tokenizer: Tokenizer, eos: tuple[int, ...], prose: Prose) -> "FinetuneData":
+    def prepare(
+        cls, settings: FinetuneRunSettings, tokenizer: Tokenizer, eos: tuple[int, ...], prose: Prose
+    ) -> "FinetuneData":
         s, ranks = settings.replay_finetune, settings.trainer.devices * settings.trainer.num_nodes
         if s.pairs is None:
-            cases = make_cases("train", settings.data.cases.train)
+            cases = settings.task.cases("train")
             chosen = case_pairs(cases[index] for index in evenly_spaced(len(cases), s.cases))
-            parts = iter(chosen), case_pairs(make_cases("dev", settings.data.cases.dev, settings.evaluation.samples))
+            parts = iter(chosen), case_pairs(settings.task.cases("dev", settings.evaluation.samples))
         else:
             path = Path(s.pairs).expanduser()
             require_pin(f"{NAME}.pairs_sha256", s.pairs_sha256, file_sha256(path))
@@ -116,14 +119,13 @@ class FinetuneData:
         return row | counters([*module.notes.having("epoch"), row], s.plateau, s.retention)
 
 
-def _in_fp32(settings: Settings) -> Settings:
+def _in_fp32(settings: FinetuneRunSettings) -> FinetuneRunSettings:
     if settings.model.dtype not in ("auto", "float32"):
         raise InputError(f"the masters are FP32; choose the type of the forward pass with {NAME}.precision")
     return settings.model_copy(update={"model": settings.model.model_copy(update={"dtype": "float32"})})
 
 
-def dry_run(estimate: MemoryEstimate) -> None:
-    settings = estimate.settings
+def dry_run(settings: FinetuneRunSettings, estimate: MemoryEstimate) -> None:
     source = Source(settings.model.source, settings.model.revision)
     layout = describe(source)
     words = open_vocabulary(layout, settings.model.tokenizer)
@@ -144,13 +146,13 @@ def dry_run(estimate: MemoryEstimate) -> None:
 
 @dataclass(frozen=True)
 class FinetuneRun:
-    context: Context
+    context: Context[FinetuneRunSettings]
     inputs: RunInputs
     calibration: Calibration
     task: FinetuneData
 
     @classmethod
-    def prepare(cls, context: Context) -> "FinetuneRun":
+    def prepare(cls, context: Context[FinetuneRunSettings]) -> "FinetuneRun":
         context = context.with_settings(_in_fp32(context.settings))
         inputs = RunInputs.prepare(context, training=True, copies=WEIGHT_COPIES)
         task = FinetuneData.prepare(
@@ -194,11 +196,11 @@ class FinetuneRun:
         )
 
 
-def rebuild(context: Context, root: Path) -> Rebuild:
+def rebuild(context: Context[FinetuneRunSettings], root: Path) -> Rebuild:
     return lambda stage, parent: FinetuneRun.prepare(context).stage(root)
 
 
-def summary(root: Path, settings: Settings, stages: list[FinishedStage]) -> Document:
+def summary(root: Path, settings: FinetuneRunSettings, stages: list[FinishedStage]) -> Document:
     s, epochs = settings.replay_finetune, stages[0].notes.having("epoch")
     first, last = epochs[0], epochs[-1] | counters(epochs, s.plateau, s.retention)
     return {
@@ -221,7 +223,11 @@ def _epochs_table(stage: FinishedStage) -> Table:
 
 
 def _report_ceiling(
-    run_folder: RunFolder, job: FinetuneRun, stage: FinishedStage, tables: list[Table], figures: Document
+    run_folder: RunFolder[FinetuneRunSettings],
+    job: FinetuneRun,
+    stage: FinishedStage,
+    tables: list[Table],
+    figures: Document,
 ) -> None:
     """The trained weights with the tables that they trained on, scored as the adapter is."""
     tuned, folder = load_base(Source(stage.export), run_folder.ranks.device, "float32"), run_folder.root / DEPLOYED
@@ -234,7 +240,7 @@ def _report_ceiling(
     say(f"Both arms have the fine-tuned weights. {folder} loads them with their state tables.")
 
 
-def run(context: Context) -> None:
+def run(context: Context[FinetuneRunSettings]) -> None:
     job = FinetuneRun.prepare(context)
     show_table(*figures_table("Plan", job.task.sizes()))
     with open_run_folder(job.context, job.binding | job.inputs.eval_set.binding) as run_folder:
@@ -248,3 +254,14 @@ def run(context: Context) -> None:
         else:
             run_folder.finish(tables, summary=figures)
         say(f"Use it with: model.source={stage.export}, or a folder in {stage.folder / KEPT}")
+
+
+RECIPE = Recipe(
+    run=run,
+    takes=(*RESUMABLE, "dry_run"),
+    reads=(*SCORING, *TRAINING, NAME, "pretrain.logit_chunk", "max_skips"),
+    dry_run=dry_run,
+    rebuild=rebuild,
+    claims=lambda settings, stage, parent: bound_claims(stage, Epochs),
+    summary=summary,
+)

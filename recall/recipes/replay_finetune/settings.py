@@ -2,6 +2,7 @@
 
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
+from recall.recipes.pretrain.settings import PretrainRunSettings
 from recall.recipes.replay_finetune.pairs import ReplaySettings
 from recall.recipes.replay_finetune.retention import Plateau, Retention
 from recall.schema import Beta, Schema, Share
@@ -41,3 +42,7 @@ class FinetuneSettings(Schema):
         if self.pairs is None and (self.validation is not None or self.pairs_sha256 is not None):
             raise ValueError("validation and pairs_sha256 need pairs")
         return self
+
+
+class FinetuneRunSettings(PretrainRunSettings):
+    replay_finetune: FinetuneSettings

@@ -7,17 +7,21 @@ from typing import Any
 from recall.display import say
 from recall.evaluation.comparison import CONTROL
 from recall.provenance.binding import describe, flatten
+from recall.provenance.documents import Document
+from recall.recipes.resurface.audit import claims
 from recall.recipes.resurface.parent import Parent
-from recall.recipes.resurface.stages import NEXT, AdapterRun
+from recall.recipes.resurface.settings import AdapterRunSettings
+from recall.recipes.resurface.stages import BEST, FIRST, NEXT, AdapterRun
 from recall.runs.arms import report_arms
 from recall.runs.calibration import CALIBRATION, Calibration
 from recall.runs.context import Context
 from recall.runs.earlier import Earlier
 from recall.runs.folder import RunFolder, open_run_folder
-from recall.runs.stage import PARENT, FinishedStage, Rebuild, Stage, run_stage
+from recall.runs.job import RESUMABLE, SCORING, TRAINING, Rebuild, Recipe
+from recall.runs.stage import PARENT, FinishedStage, Stage, run_stage
 
 
-def run(context: Context) -> None:
+def run(context: Context[AdapterRunSettings]) -> None:
     parent = None if context.settings.parent.run is None else Parent.open(context.settings.parent.run)
     context = parent.adopt(context) if parent else context
     settings = context.settings
@@ -42,29 +46,47 @@ def run(context: Context) -> None:
         report_arms(run_folder, inputs.base, inputs.eval_set, exports)
 
 
-def rebuild(context: Context, root: Path) -> Rebuild:
-    located = Earlier.open(str(root)).adopt(context).settings.model
-    model = context.settings.model.model_copy(update=located.model_dump(include={"source", "revision", "tokenizer"}))
-    prepared = AdapterRun.prepare(context.with_settings(context.settings.model_copy(update={"model": model})))
+def rebuild(context: Context[AdapterRunSettings], root: Path) -> Rebuild:
+    located = Earlier.open(str(root / CALIBRATION)).located(context)
+    prepared = AdapterRun.prepare(context.with_settings(context.settings.changed({"model": located})))
 
-    def stage(stage: FinishedStage, parent: FinishedStage | None) -> Stage:
-        own = prepared if stage.record["name"] == stage.folder.name else prepared.control()
-        return own.stage(stage.folder.parent / CALIBRATION, parent, stage.record["binding"]["parent.changed"])
+    def stage(record: Document, parent: FinishedStage | None) -> Stage:
+        own = prepared.control() if record["name"].startswith(f"{CONTROL}/") else prepared
+        return own.stage(root / own.place / CALIBRATION, parent, record["binding"].get("parent.changed", {}))
 
     return stage
 
 
 def _train(
-    run_folder: RunFolder,
+    run_folder: RunFolder[AdapterRunSettings],
     prepared: AdapterRun,
     calibration: Calibration,
     parent: FinishedStage | None,
     changes: dict[str, list[Any]],
 ) -> dict[str, FinishedStage]:
-    """One lineage's stages, by arm."""
+    """Trains one lineage, and returns its stages by arm."""
     tables = calibration.store(run_folder, prepared.place)
     first = parent or run_stage(run_folder, prepared.stage(tables, None, {}))
     arms = {PARENT if first.record["name"] == NEXT else first.record["name"]: first}
     if run_folder.settings.job == NEXT:
         arms[NEXT] = run_stage(run_folder, prepared.stage(tables, first, changes))
     return arms
+
+
+def _recipe(stages: tuple[str, ...], takes: tuple[str, ...] = ()) -> Recipe[AdapterRunSettings]:
+    reads = (*SCORING, *TRAINING, "training", *(f"stages.{name}" for name in stages))
+    return Recipe(
+        run=run,
+        takes=(*RESUMABLE, "dry_run", "control", *takes),
+        reads=reads,
+        ignores=lambda context: (f"stages.{FIRST}",) if context.settings.parent.run else (),
+        rebuild=rebuild,
+        claims=claims,
+    )
+
+
+RECIPES = {
+    NEXT: _recipe((FIRST, NEXT), ("parent.run", "parent.allow_changed")),
+    FIRST: _recipe((FIRST,)),
+    BEST: _recipe((BEST,)),
+}

@@ -10,7 +10,6 @@ from torch import Tensor
 from recall.data.examples import Example
 from recall.data.stream import permutation
 from recall.recipes.resurface.settings import OrderSettings
-from recall.tasks.benchmark import fresh_id
 
 _permutation = lru_cache(maxsize=8)(permutation)
 
@@ -28,7 +27,8 @@ class PairOrder:
     settings: OrderSettings
     seed: int
     ranks: int
-    case_ids: list[str]
+    cases: int  # in the training split
+    case_id: Callable[[int], str]
     windows: int
     window_length: int
     before: dict[str, int]  # `totals` of the parent
@@ -39,7 +39,7 @@ class PairOrder:
 
     def entries(self, update: int) -> list[Entry]:
         """A stage opens a new pass over the cases, while the prose carries on where the parent left it."""
-        s, cases, entries = self.settings, len(self.case_ids), []
+        s, cases, entries = self.settings, self.cases, []
         for i in range(update * self.pairs, (update + 1) * self.pairs):
             j = self.before.get("pairs", 0) + i
             case_seed = s.case_seed + self.before.get("passes", 0) + i // cases
@@ -50,14 +50,14 @@ class PairOrder:
 
     def totals(self, updates: int) -> dict[str, int]:
         pairs = updates * self.pairs
-        passes = -(-pairs // len(self.case_ids))
+        passes = -(-pairs // self.cases)
         return {"pairs": self.before.get("pairs", 0) + pairs, "passes": self.before.get("passes", 0) + passes}
 
     def describe(self, update: int) -> dict[str, Any]:
-        """Single values when an update has one pair, else lists in the order of the ranks."""
+        """Returns single values when an update has one pair, else lists in the order of the ranks."""
         cases, windows, starts = zip(*self.entries(update), strict=True)
         columns: dict[str, list[Any]] = {
-            "case_id": [fresh_id(case) if self.settings.fresh else self.case_ids[case] for case in cases],
+            "case_id": list(map(self.case_id, cases)),
             "prose_window": list(windows),
             "prose_start": list(starts),
         }

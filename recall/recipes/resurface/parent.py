@@ -6,10 +6,10 @@ from typing import Any
 
 from recall.errors import InputError
 from recall.evaluation.comparison import CONTROL
-from recall.jobs.settings import Settings
 from recall.models.export import ADAPTER, MANIFEST, open_export
 from recall.provenance.binding import Binding, describe, differences, under
 from recall.provenance.hashing import file_sha256
+from recall.recipes.resurface.settings import AdapterRunSettings
 from recall.runs.calibration import CALIBRATION
 from recall.runs.context import Context
 from recall.runs.folder import REPORT, RunFolder, finished_report
@@ -36,23 +36,23 @@ class Parent:
             raise InputError(f"{root} is a {report['job']} run, which has no adapter to continue")
         return cls(root, stage, file_sha256(root / REPORT))
 
-    def require_calibration(self, context: Context, binding: Binding) -> None:
-        """What the command line says about it would otherwise be ignored."""
+    def require_calibration(self, context: Context[AdapterRunSettings], binding: Binding) -> None:
+        """Refuses a calibration key that is set to something else than the parent was calibrated with."""
         made_with = open_export(self.root / CALIBRATION)["binding"]
         asked = {key: value for key, value in binding.items() if under(key, context.given)}
         if changes := differences({key: made_with.get(key) for key in asked}, asked):
             raise InputError(f"a continuation keeps its parent's calibration, but {describe(changes)}")
 
-    def adopt(self, context: Context) -> Context:
+    def adopt(self, context: Context[AdapterRunSettings]) -> Context[AdapterRunSettings]:
         """Rate factors on the command line apply to the new stage, however deep it is."""
-        settings = context.settings.plain()
-        stage = settings["stages"]["resurface_more"]
-        if context.gave("stages.resurface_more.factors"):
-            stage["later_factors"] = stage["later_factors"] or stage["factors"]
-        return context.with_settings(Settings(**settings))
+        stage = context.settings.stages.resurface_more
+        if stage.later_factors or not context.gave("stages.resurface_more.factors"):
+            return context
+        changes = {"stages": {"resurface_more": {"later_factors": stage.factors}}}
+        return context.with_settings(context.settings.changed(changes))
 
     def changes(self, binding: Binding, allowed: list[str]) -> dict[str, list[Any]]:
-        """The differences to record. Any that the user has not accepted is refused by name."""
+        """Returns the differences to record. Any that the user has not accepted is refused by name."""
         for name in allowed:
             if not under(name, _ON_REQUEST + _RECORDED) or not any(under(key, [name]) for key in binding):
                 raise InputError(
@@ -71,8 +71,8 @@ class Parent:
             )
         return changes
 
-    def copy_into(self, run_folder: RunFolder) -> FinishedStage:
-        """The calibration and the last stage."""
+    def copy_into(self, run_folder: RunFolder[AdapterRunSettings]) -> FinishedStage:
+        """Copies the parent's calibration and its last stage, and returns the copy of that stage."""
         source = self.root / CALIBRATION
         run_folder.ranks.on_rank0(
             lambda: copy_listed(source / MANIFEST, open_export(source), run_folder.root / CALIBRATION)

@@ -1,15 +1,14 @@
 """The `training` and `stages` groups of the configuration."""
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
+from recall.runs.settings import RunSettings, Segments, SharedTraining
 from recall.schema import Beta, Schema
-from recall.training.scaling import ScalerSettings
 
 
-class OrderSettings(Schema):
+class OrderSettings(Segments):
     case_seed: NonNegativeInt  # of the first pass over the cases; each further pass takes the next
     prose_seed: NonNegativeInt
-    segment: int = Field(ge=2)
     pairs: PositiveInt  # for each rank and update
     fresh: bool | None = None  # a new case for every pair, in place of passes over the split
 
@@ -32,17 +31,13 @@ class OptimizerSettings(Schema):
     clip: PositiveFloat
 
 
-class TrainingSettings(Schema):
+class TrainingSettings(SharedTraining):
     objective: Objective
     optimizer: OptimizerSettings
     rate_multiplier: PositiveFloat | None
-    scaler: ScalerSettings
     order: OrderSettings
     router_bias: float
-    logit_chunk: PositiveInt
-    recompute: bool | None
     teacher_cache_mib: NonNegativeInt
-    probe_tokens: PositiveInt
 
 
 Factors = tuple[NonNegativeFloat, NonNegativeFloat]  # of the rates, at a stage's first and last update
@@ -61,3 +56,14 @@ class Stages(Schema):
     resurface: FirstStage
     resurface_more: NextStage
     resurface_best: FirstStage
+
+
+class AdapterRunSettings(RunSettings):
+    training: TrainingSettings
+    stages: Stages
+
+    def kept_bytes(self, d_model: int) -> int:
+        """The teacher's outputs are kept for when their prose comes round again."""
+        order, updates = self.training.order, self.stages.resurface.updates + self.stages.resurface_more.updates
+        tokens = min(updates * order.pairs * order.segment, self.data.windows * self.data.window)
+        return min(4 * tokens * d_model, self.training.teacher_cache_mib * 2**20)

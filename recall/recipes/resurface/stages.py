@@ -12,19 +12,17 @@ from recall.callbacks.frozen_base import FrozenBase
 from recall.callbacks.provenance import Provenance
 from recall.data.examples import Example
 from recall.evaluation.comparison import CONTROL
-from recall.jobs.settings import Settings
 from recall.models.export import ADAPTER, MANIFEST, open_export, read_export, write_export
 from recall.provenance.binding import Binding, flatten, under
 from recall.provenance.hashing import data_sha256, file_sha256, tensors_sha256
 from recall.recipes.resurface.module import Student, Teacher
 from recall.recipes.resurface.pairs import PairOrder, PairStream
-from recall.recipes.resurface.settings import TrainingSettings
+from recall.recipes.resurface.settings import AdapterRunSettings, TrainingSettings
 from recall.runs.context import Context
 from recall.runs.inputs import RunInputs, windows_binding
 from recall.runs.memory import MemoryEstimate
 from recall.runs.stage import FinishedStage, Stage
 from recall.state.formats import S16
-from recall.tasks.benchmark import FreshCases, make_cases
 from recall.tasks.encoding import encode_cases
 from recall.training.module import Hook
 from recall.training.progress import Lineage
@@ -34,11 +32,11 @@ from recall.training.spec import StageSpec
 FIRST, NEXT, BEST = "resurface", "resurface_more", "resurface_best"
 
 
-def stage_name(settings: Settings, parent: FinishedStage | None) -> str:
+def stage_name(settings: AdapterRunSettings, parent: FinishedStage | None) -> str:
     return NEXT if parent else BEST if settings.job == BEST else FIRST
 
 
-def stage_schedule(settings: Settings, parent: FinishedStage | None) -> Schedule:
+def stage_schedule(settings: AdapterRunSettings, parent: FinishedStage | None) -> Schedule:
     """A third or later stage holds the factor where its parent ended, unless told otherwise."""
     options = getattr(settings.stages, stage_name(settings, parent))
     peak, end = options.factors
@@ -52,7 +50,7 @@ def stage_schedule(settings: Settings, parent: FinishedStage | None) -> Schedule
 class AdapterRun:
     """What all stages of a lineage have in common."""
 
-    context: Context
+    context: Context[AdapterRunSettings]
     inputs: RunInputs
     settings: TrainingSettings  # with every automatic choice made
     case_ids: list[str]
@@ -61,7 +59,7 @@ class AdapterRun:
     place: str = ""  # the folder of the lineage, within the run
 
     @classmethod
-    def prepare(cls, context: Context) -> "AdapterRun":
+    def prepare(cls, context: Context[AdapterRunSettings]) -> "AdapterRun":
         inputs, settings = RunInputs.prepare(context, training=True), context.settings
         tuned = settings.model.tuned
         preset = tuned.rate_multiplier if tuned and tuned.weights_sha256 == inputs.base.weights_sha256 else 1.0
@@ -69,7 +67,7 @@ class AdapterRun:
             "rate_multiplier": settings.training.rate_multiplier or preset,
             "recompute": MemoryEstimate(settings, inputs.base.model.geometry, context.ranks.device).recompute,
         }
-        cases = make_cases("train", settings.data.cases.train)
+        cases = settings.task.cases("train")
         examples = encode_cases(cases, inputs.base.tokenizer)
         teacher = Teacher(inputs.base, settings.training.teacher_cache_mib * 2**20)
         return cls(
@@ -84,11 +82,14 @@ class AdapterRun:
 
     def _stream(self, lineage: Lineage) -> PairStream:
         given, (count, length) = self.context.settings, self.inputs.windows.shape
-        world, tokenizer = self.context.ranks.size, self.inputs.base.tokenizer
-        order = PairOrder(self.settings.order, given.seed, world, self.case_ids, count, length, lineage.totals)
+        task, tokenizer = given.task, self.inputs.base.tokenizer
+        cases = task.training_ids(task.binding, bool(self.settings.order.fresh))
+        order = PairOrder(
+            self.settings.order, given.seed, self.context.ranks.size, *cases, count, length, lineage.totals
+        )
         if not self.settings.order.fresh:
             return PairStream(order, self.examples.__getitem__, self.inputs.windows)
-        fresh = FreshCases(given.data.cases.train, given.seed)
+        fresh = task.fresh(given.seed)
         return PairStream(order, lambda index: encode_cases([fresh(index)], tokenizer)[0], self.inputs.windows)
 
     def _data(self) -> Binding:
@@ -97,16 +98,9 @@ class AdapterRun:
 
     @property
     def binding(self) -> Binding:
-        training = self.settings.model_dump(
-            mode="json", exclude={"recompute", "teacher_cache_mib"}
-        )  # no bit depends on these
-        given = self.context.settings
-        cases = given.data.cases.train.model_dump(include={"records", "samples"})
-        return (
-            self.inputs.binding
-            | self._data()
-            | flatten({"data.cases": cases, "training": training, "seed": given.seed})
-        )
+        unbound, given = {"recompute", "teacher_cache_mib"}, self.context.settings  # no bit depends on those two
+        own = flatten({"training": self.settings.model_dump(mode="json", exclude=unbound), "seed": given.seed})
+        return self.inputs.binding | self._data() | given.task.binding | own
 
     def stage(self, calibration: Path, parent: FinishedStage | None, changes: dict[str, list[Any]]) -> Stage:
         """`changes` is how this run differs from the `parent`."""

@@ -11,11 +11,10 @@ from recall.callbacks.progress_file import ProgressFile
 from recall.data.shards import read_windows
 from recall.display import say
 from recall.errors import InputError
-from recall.jobs.settings import Settings
 from recall.models.base import load_base
 from recall.models.gpt.model import GPT_MANIFEST, read_gpt
 from recall.models.interface import LanguageModel
-from recall.models.source import Source
+from recall.models.source import BUNDLED, Source
 from recall.models.tokenizer import Tokenizer
 from recall.models.weight_files import WEIGHTS
 from recall.provenance.binding import Binding, flatten, group
@@ -23,17 +22,19 @@ from recall.provenance.documents import Document
 from recall.provenance.hashing import data_sha256, require_pin
 from recall.recipes.pretrain import job as pretrain
 from recall.recipes.pretrain.module import Pretraining
-from recall.recipes.pretrain.settings import PretrainSettings
 from recall.recipes.pretrain.validation import validator
 from recall.recipes.timed_continue.deadline import Deadline
+from recall.recipes.timed_continue.settings import TimedRunSettings
 from recall.recipes.timed_continue.windows import Passes, WindowStream
 from recall.reports.tables import figures_table
+from recall.runs.claims import Claims, bound_claims
 from recall.runs.context import Context
-from recall.runs.earlier import overlaid
 from recall.runs.folder import finished_report, open_run_folder
 from recall.runs.inputs import open_base, open_corpus
-from recall.runs.stage import PARENT, FinishedStage, Rebuild, Stage, run_stage
+from recall.runs.job import RESUMABLE, TRAINING, Rebuild, Recipe
+from recall.runs.stage import PARENT, FinishedStage, Stage, run_stage
 from recall.runs.validation import WEIGHT_COPIES, Prose, overflow_rule
+from recall.schema import overlaid
 from recall.training.schedule import Schedule
 from recall.training.spec import StageSpec
 from recall.training.whole_model import trainable_copy
@@ -51,7 +52,7 @@ def _read_export(folder: Path) -> tuple[LanguageModel, Tokenizer, int | None]:
     return base.model, base.tokenizer, next(iter(base.eos), None)
 
 
-def _read_data(settings: Settings, tokenizer: Tokenizer) -> Prose:
+def _read_data(settings: TimedRunSettings, tokenizer: Tokenizer) -> Prose:
     options = settings.timed_continue
     if options.train is None:
         return Prose.of(open_corpus(settings), tokenizer)
@@ -64,7 +65,7 @@ def _read_data(settings: Settings, tokenizer: Tokenizer) -> Prose:
 
 @dataclass(frozen=True)
 class TimedRun:
-    context: Context
+    context: Context[TimedRunSettings]
     first: Stage | None  # the short pretraining that makes a parent
     warm: tuple[LanguageModel, Tokenizer, int | None] | None  # or a base, which has no optimizer state
     prose: Prose
@@ -72,7 +73,7 @@ class TimedRun:
     binding: Binding
 
     @classmethod
-    def prepare(cls, context: Context, parent: FinishedStage | None) -> "TimedRun":
+    def prepare(cls, context: Context[TimedRunSettings], parent: FinishedStage | None) -> "TimedRun":
         settings, options, first, warm = context.settings, context.settings.timed_continue, None, None
         if options.windows % (context.ranks.size * options.microbatch):
             raise InputError(
@@ -125,7 +126,7 @@ class TimedRun:
         stream = WindowStream(order, ranks.size, options.microbatch, self.prose.train, length)
         # What is timed as a share of the parent's run has run its course.
         over = {"loss": {"shaping": {"enabled": False}, "next_but_one": {"weight": 0}}}
-        plain = PretrainSettings(**overlaid(settings.pretrain.plain(), over))
+        plain = settings.pretrain.changed(over)
 
         def build() -> Pretraining:
             copy = pretrain.with_auxiliary(trainable_copy(model, ranks.device), settings.pretrain, settings.seed)
@@ -143,10 +144,15 @@ class TimedRun:
         )
 
 
-def _adopt(context: Context) -> tuple[Context, FinishedStage | None]:
-    """The settings that the run really has: a parent's optimizer and precision, or those of a short pretraining."""
+def _from_base(context: Context[TimedRunSettings]) -> bool:
+    named = context.settings.model.source != BUNDLED or not {"model", "model.source"}.isdisjoint(context.given)
+    return context.settings.timed_continue.from_base or named
+
+
+def _adopt(context: Context[TimedRunSettings]) -> tuple[Context[TimedRunSettings], FinishedStage | None]:
+    """Returns the settings that the run really has: a parent's, or those of a short pretraining."""
     settings, options, parent = context.settings.plain(), context.settings.timed_continue, None
-    based = options.from_base or context.gave("model.source") or "model" in context.given
+    based = _from_base(context)
     if context.gave("state"):
         raise InputError("timed_continue trains on an exact state, so state= does not apply")
     if context.settings.parent.run is not None:
@@ -167,15 +173,15 @@ def _adopt(context: Context) -> tuple[Context, FinishedStage | None]:
         settings[NAME]["from_base"], settings["model"]["dtype"] = True, "float32"
     elif not context.gave("pretrain.schedule"):
         settings["pretrain"]["schedule"] |= {"updates": options.parent_updates, "warmup": options.parent_updates // 4}
-    return context.with_settings(Settings.parse(settings, "bad setting")), parent
+    return context.with_settings(context.settings.changed(settings)), parent
 
 
-def rebuild(context: Context, root: Path) -> Rebuild:
+def rebuild(context: Context[TimedRunSettings], root: Path) -> Rebuild:
     job = TimedRun.prepare(context, FinishedStage.open(root / PARENT) if (root / PARENT).exists() else None)
-    return lambda stage, parent: job.first if job.first and parent is None else job.stage(parent, 0)
+    return lambda record, parent: job.first if job.first and parent is None else job.stage(parent, 0)
 
 
-def summary(root: Path, settings: Settings, stages: list[FinishedStage]) -> Document:
+def summary(root: Path, settings: TimedRunSettings, stages: list[FinishedStage]) -> Document:
     stage, notes = stages[-1], stages[-1].notes
     losses = [row["validation_loss"] for row in notes.having("validation_loss")]
     return {
@@ -188,7 +194,7 @@ def summary(root: Path, settings: Settings, stages: list[FinishedStage]) -> Docu
     }
 
 
-def run(context: Context) -> None:
+def run(context: Context[TimedRunSettings]) -> None:
     options = context.settings.timed_continue
     deadline = context.started + options.seconds if options.until is None else options.until.timestamp()
     if not context.settings.resume and context.ranks.on_rank0(clock) > deadline - options.reserve:
@@ -203,3 +209,27 @@ def run(context: Context) -> None:
         size, sha256 = stage.checkpoint.stat().st_size, stage.files[stage.checkpoint]
         say(f"Weights: {stage.export}. The deadline is in {deadline - clock():.0f} seconds.")
         say(f"Continue with: parent={run_folder.root} {NAME}.parent_sha256={sha256} {NAME}.parent_bytes={size}")
+
+
+def _ignores(context: Context[TimedRunSettings]) -> list[str]:
+    """A run that starts from a base or a parent does no pretraining, and so reads none of its own keys."""
+    own = ("geometry", "gpt", "start", "data", "mixture", "schedule", "loss.shaping")
+    started = _from_base(context) or context.settings.parent.run is not None
+    return [f"{NAME}.parent_updates", *(f"pretrain.{key}" for key in own)] if started else []
+
+
+def _claims(settings: TimedRunSettings, stage: FinishedStage, parent: FinishedStage | None) -> Claims:
+    return (
+        bound_claims(stage, Passes) if stage.record["name"] == NAME else pretrain.RECIPE.claims(settings, stage, parent)
+    )
+
+
+RECIPE = Recipe(
+    run=run,
+    takes=(*RESUMABLE, "parent.run"),
+    reads=(*TRAINING, NAME, "pretrain", "model", "state", "data.prose", "max_skips"),
+    ignores=_ignores,
+    rebuild=rebuild,
+    claims=_claims,
+    summary=summary,
+)

@@ -4,6 +4,7 @@ from datetime import datetime
 
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
+from recall.recipes.pretrain.settings import PretrainRunSettings
 from recall.recipes.timed_continue.deadline import Pace
 
 
@@ -29,3 +30,7 @@ class TimedSettings(Pace):
         if self.train is None and self.validation is not None:
             raise ValueError("validation windows need train windows")
         return self
+
+
+class TimedRunSettings(PretrainRunSettings):
+    timed_continue: TimedSettings

@@ -25,7 +25,7 @@ IDS = case_ids("train", [16, 64], 256)
 
 def order(before=None, seed=0, ranks=1, pairs=1):
     settings = OrderSettings(**conf("training/published.yaml")["order"] | {"pairs": pairs})
-    return PairOrder(settings, seed, ranks, IDS, 448, 2048, before or {})
+    return PairOrder(settings, seed, ranks, len(IDS), IDS.__getitem__, 448, 2048, before or {})
 
 
 def entries(order, updates):

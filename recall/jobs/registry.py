@@ -1,0 +1,27 @@
+"""Every job, by the name that `+experiment=` gives it."""
+
+from recall.jobs import audit, benchmark, calibrate, evaluate, generate, import_adapter
+from recall.jobs.settings import Settings
+from recall.recipes.drafter import job as drafter
+from recall.recipes.pretrain import job as pretrain
+from recall.recipes.replay_finetune import job as replay_finetune
+from recall.recipes.resurface import job as resurface
+from recall.recipes.timed_continue import job as timed_continue
+from recall.runs.job import Job, Recipe
+
+RECIPES: dict[str, Recipe[Settings]] = {
+    **resurface.RECIPES,
+    "pretrain": pretrain.RECIPE,
+    "timed_continue": timed_continue.RECIPE,
+    "replay_finetune": replay_finetune.RECIPE,
+    "drafter": drafter.RECIPE,
+}
+JOBS: dict[str, Job[Settings]] = {
+    **RECIPES,
+    "calibrate": calibrate.JOB,
+    "evaluate": evaluate.JOB,
+    "generate": generate.JOB,
+    "import_adapter": import_adapter.JOB,
+    "audit": audit.job(RECIPES),
+    "benchmark": benchmark.JOB,
+}

@@ -1,0 +1,159 @@
+"""The keys that all jobs share, typed and checked. Every default lives in `conf/`."""
+
+from recall.tasks.interface import Task
+from recall.training.scaling import ScalerSettings
+
+from typing import Annotated, Literal
+
+import torch
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+
+from recall.data.corpus import Dataset
+from recall.evaluation.comparison import Statistics
+from recall.models.mamba2.geometry import Geometry
+from recall.schema import Schema
+from recall.state.presets import StatePreset
+from recall.tasks.benchmark import Benchmark
+
+class Tuned(Schema):
+    weights_sha256: str
+    rate_multiplier: PositiveFloat
+
+
+class ModelSettings(Schema):
+    source: str
+    revision: str | None
+    tokenizer: str | None
+    dtype: Literal["auto", "float32", "float16", "bfloat16"]
+    geometry: Geometry | None
+    weights_sha256: str | None
+    tokenizer_sha256: str | None
+    dataset: Dataset | None
+    tuned: Tuned | None
+
+
+
+
+class DataSettings(Schema):
+    prose: str | None
+    window: PositiveInt
+    windows: PositiveInt
+    cases: Benchmark
+
+
+class CalibrationSettings(Schema):
+    method: Literal["magnitude", "readout", "balanced"]
+    windows: PositiveInt
+    tokens: int = Field(ge=2)
+    cases: NonNegativeInt
+    prompts: str | None
+    answer_tokens: PositiveInt
+    prose_weight: NonNegativeFloat
+    max_condition: float = Field(ge=1, le=100)
+    allot: bool
+
+    @model_validator(mode="after")
+    def _prompts_are_used(self) -> "CalibrationSettings":
+        if self.method == "magnitude" and not self.allot and (self.cases or self.prompts):
+            raise ValueError("magnitude ranks on prose alone; cases and prompts need another method, or allot=true")
+        if not (self.prose_weight or self.cases or self.prompts):
+            raise ValueError("prose_weight=0 leaves nothing to calibrate on without cases or prompts")
+        return self
+
+
+class EvaluationSettings(Schema):
+    split: Literal["dev", "confirm"]
+    samples: PositiveInt | None
+    windows: PositiveInt
+    window: PositiveInt
+    max_new_tokens: PositiveInt
+    batch_size: PositiveInt
+    drift: PositiveInt
+    distances: list[Annotated[int, Field(ge=0, le=2**17)]]
+    unseen_forms: bool
+    suite_samples: PositiveInt
+    own_cases: str | None
+    statistics: Statistics
+
+
+class ParentSettings(Schema):
+    run: str | None
+    allow_changed: list[str]
+
+
+class TrainerSettings(Schema):
+    accelerator: Literal["cpu", "gpu", "cuda", "auto"]
+    strategy: Literal["auto", "ddp"]  # the same thing: DDP whenever there are several ranks
+    devices: int = Field(ge=1, le=64)
+    num_nodes: PositiveInt
+    log_every_n_steps: PositiveInt
+    enable_progress_bar: bool
+
+    @property
+    def device_type(self) -> str:
+        on_gpu = torch.cuda.is_available() if self.accelerator == "auto" else self.accelerator != "cpu"
+        return "cuda" if on_gpu else "cpu"
+
+
+class CheckpointSettings(Schema):
+    every: PositiveInt
+    seconds: PositiveFloat
+
+
+class Segments(Schema):
+    segment: int = Field(ge=2)  # tokens of prose in a row of training
+
+
+class SharedTraining(Schema):
+    """The keys under `training` that other jobs than the adapter's read too."""
+
+    scaler: ScalerSettings
+    order: Segments
+    logit_chunk: PositiveInt
+    recompute: bool | None
+    probe_tokens: PositiveInt
+
+
+class RunSettings(Schema):
+    job: str
+    out: str | None
+    resume: bool
+    run: str | None
+    parent: ParentSettings
+    seed: int = Field(ge=0, lt=2**63)
+    threads: int | None = Field(ge=1, le=1024)
+    dry_run: bool
+    check_memory: bool
+    control: bool
+    report_html: bool
+    max_skips: PositiveInt
+    trainer: TrainerSettings
+    checkpoint: CheckpointSettings
+    model: ModelSettings
+    state: StatePreset
+    calibration: CalibrationSettings
+    data: DataSettings
+    training: SharedTraining
+    evaluation: EvaluationSettings
+
+    @property
+    def task(self) -> Task:
+        return self.data.cases
+
+    def kept_bytes(self, d_model: int) -> int:
+        """Returns the memory that training keeps from one update to the next, beside weights and moments."""
+        return 0
+
+    @model_validator(mode="after")
+    def _everything_fits_in_a_window(self) -> "RunSettings":
+        for key, size, limit_key, limit in (
+            ("training.order.segment", self.training.order.segment, "data.window", self.data.window),
+            ("training.probe_tokens", self.training.probe_tokens, "data.window", self.data.window),
+            ("calibration.tokens", self.calibration.tokens, "data.window", self.data.window),
+            ("calibration.windows", self.calibration.windows, "data.windows", self.data.windows),
+        ):
+            if size > limit:
+                raise ValueError(f"{key}={size} is more than {limit_key}={limit}")
+        if self.state.layers is not None and self.calibration.allot:
+            raise ValueError("state.layers gives the layers' tier sizes, so set calibration.allot=false")
+        return self
