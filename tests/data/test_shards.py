@@ -7,7 +7,7 @@ import pytest
 from recall import RecallError
 from recall.data import shards
 from recall.data.examples import Examples
-from recall.data.orders import Epochs, parse_order
+from recall.data.orders import Epochs
 from recall.recipes.drafter.targets import read_plan
 from recall.recipes.timed_continue.windows import Passes
 from tests.helpers import write_shard
@@ -68,7 +68,7 @@ def test_an_epoch_reads_every_example_once_in_a_new_order(seed):
         assert sorted(number for batch in batches for number in batch) == list(range(order.count))
         assert min(map(len, batches)) >= order.size
     assert epochs[0] != epochs[1]
-    assert parse_order(order.plain()) == order
+    assert type(order).model_validate(order.plain()) == order
 
 
 def test_a_pool_buckets_by_length():
