@@ -1,7 +1,5 @@
 """Scoring a run's arms from its exports on disk, and ending the run with its report."""
 
-from recall.runs.settings import RunSettings
-
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
@@ -16,14 +14,15 @@ from recall.evaluation.comparison import BASELINE, results
 from recall.evaluation.drift import measure_drift
 from recall.evaluation.evidence import SCORES, Evidence, cache_sizes
 from recall.evaluation.scoring import answer_cases, case_batches, score_window
-from recall.runs.eval_set import EvalSet
-from recall.runs.folder import RunFolder
 from recall.models.base import Base
 from recall.models.export import read_export
 from recall.models.variant import Variant
 from recall.provenance.binding import receipt
 from recall.provenance.documents import Document, read_document
 from recall.reports.tables import Table, show_results
+from recall.runs.eval_set import EvalSet
+from recall.runs.folder import RunFolder
+from recall.runs.settings import RunSettings
 from recall.state.formats import S16
 
 REPEAT = f"{BASELINE}_repeat"
@@ -51,12 +50,16 @@ def report_arms(
     variants = {BASELINE: Variant(S16)} | {arm: read_export(folder, base) for arm, folder in exports.items()}
     arms = {arm: _evidence(run_folder, base, eval_set, arm, variant) for arm, variant in variants.items()}
     require_repeat(arms[BASELINE], _evidence(run_folder, base, eval_set, REPEAT, Variant(S16)))
-    run_folder.checks["baseline_repeat"] = receipt(run_folder.binding, cases=len(eval_set.cases), windows=len(eval_set.windows))
+    run_folder.checks["baseline_repeat"] = receipt(
+        run_folder.binding, cases=len(eval_set.cases), windows=len(eval_set.windows)
+    )
     states = {
         arm: {"format": x.format.plain(), "layers": x.layers, "table_microseconds": _table_microseconds(base, x)}
         for arm, x in variants.items()
     }
-    found = results(arms, run_folder.settings.evaluation.statistics, run_folder.settings.task.is_correct) | ({"summary": summary} if summary else {})
+    found = results(arms, run_folder.settings.evaluation.statistics, run_folder.settings.task.is_correct) | (
+        {"summary": summary} if summary else {}
+    )
     show_results(run_folder.finish(tables, **found, states=states))
 
 
@@ -82,10 +85,14 @@ def _table_microseconds(base: Base, variant: Variant) -> float | None:
     return 1e6 * min(times) / _TIMED_TOKENS
 
 
-def _evidence(run_folder: RunFolder[RunSettings], base: Base, eval_set: EvalSet, arm: str, variant: Variant) -> Evidence:
+def _evidence(
+    run_folder: RunFolder[RunSettings], base: Base, eval_set: EvalSet, arm: str, variant: Variant
+) -> Evidence:
     folder = run_folder.root / "evaluation" / arm
     if not run_folder.ranks.on_rank0((folder / SCORES).exists):
-        tasks = [x for x in _works(run_folder, base, eval_set, variant) if arm != REPEAT or x.part in ("cases", "windows")]
+        tasks = [
+            x for x in _works(run_folder, base, eval_set, variant) if arm != REPEAT or x.part in ("cases", "windows")
+        ]
         parts: dict[str, list[Document]] = {"cases": [], "windows": [], "extra": [], "drift": []}
         done = run_folder.share_out(f"evaluate {arm}", "tokens", [(task.tokens, task.run) for task in tasks])
         for task, rows in zip(tasks, done, strict=True):
@@ -109,7 +116,9 @@ def _works(run_folder: RunFolder[RunSettings], base: Base, eval_set: EvalSet, va
         yield _Work("windows", len(window), partial(one, score_window, index, window))
     for part, cases in (("cases", eval_set.cases), ("extra", eval_set.extra)):
         for batch in case_batches(cases, base, options.batch_size):
-            answers = partial(answer_cases, base, variant, batch, options.max_new_tokens, run_folder.settings.task.is_correct)
+            answers = partial(
+                answer_cases, base, variant, batch, options.max_new_tokens, run_folder.settings.task.is_correct
+            )
             yield _Work(part, sum(len(ids) for _, ids in batch), answers)
     for index in evenly_spaced(len(eval_set.windows), options.drift):
         yield _Work("drift", len(eval_set.windows[index]), partial(one, measure_drift, eval_set.windows[index][:-1], 0))

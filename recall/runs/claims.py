@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from recall.data.orders import Order
-from recall.runs.stage import FinishedStage
 from recall.models.export import MANIFEST
 from recall.provenance.binding import group
+from recall.runs.stage import FinishedStage
 from recall.training.progress import Lineage, Progress
 from recall.training.scaling import ScalerSettings
 from recall.training.schedule import Schedule

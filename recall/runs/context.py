@@ -1,7 +1,5 @@
 """The context that every job is handed, and the numerical mode that it runs in."""
 
-from typing import Generic, TypeVar, cast
-
 import os
 import shlex
 from collections.abc import Iterator
@@ -9,18 +7,17 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
+from typing import Generic, TypeVar, cast
 
 import torch
 
 from recall import display
-from recall.runs.settings import RunSettings
 from recall.kernels.scan import device_backend, find_backend
 from recall.models.base import compute_dtype
 from recall.provenance.binding import Binding, flatten, under
 from recall.provenance.hashing import code_sha256
-from recall.training.ranks import Ranks
-from recall.training.ranks import join
-
+from recall.runs.settings import RunSettings
+from recall.training.ranks import Ranks, join
 
 S = TypeVar("S", bound=RunSettings)
 S_co = TypeVar("S_co", bound=RunSettings, covariant=True)

@@ -1,12 +1,5 @@
 """What `run=` names, a finished run or a single export, and the settings that come with it."""
 
-from recall.runs.settings import RunSettings
-
-from recall.runs.context import S
-
-from recall.runs.settings import RunSettings
-
-
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,7 +7,7 @@ from recall.errors import InputError
 from recall.evaluation.comparison import CONTROL, QUANTIZED
 from recall.models.export import ADAPTER, LORA, MANIFEST, base_origin, open_export, trained_dtype
 from recall.provenance.documents import Document
-from recall.runs.context import Context
+from recall.runs.context import Context, S
 from recall.runs.folder import finished_report
 from recall.runs.settings import RunSettings
 from recall.state.formats import StateFormat
@@ -45,10 +38,12 @@ class Earlier:
         """Returns the `model` keys that say where its base and tokenizer are, unless the user says so."""
         origin = base_origin(self.last, self.manifest)
         place = ("source", "revision") if {"model", "model.source"}.isdisjoint(context.given) else ()
-        return {key: origin[key] for key in place} | {"tokenizer": context.settings.model.tokenizer or origin["tokenizer"]}
+        return {key: origin[key] for key in place} | {
+            "tokenizer": context.settings.model.tokenizer or origin["tokenizer"]
+        }
 
     def adopt(self, context: Context[S]) -> Context[S]:
-        """Returns the context with this run's base, state and prose, except where the user says that they are now elsewhere."""
+        """Returns the context with this run's base, state and prose, unless the user names new places for them."""
         settings = context.settings.plain()
         format, size = StateFormat(**self.manifest["state"]), self.manifest["geometry"]["state_size"]
         asked, made = context.settings.state, self.manifest.get("layers")

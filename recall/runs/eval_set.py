@@ -5,20 +5,17 @@ from pathlib import Path
 
 from torch import Tensor
 
-from recall.tasks.interface import Case
-from recall.tasks.interface import cases_sha256
-from recall.tasks.benchmark import make_cases
 from recall.data.corpus import Corpus
-from recall.tasks.suites import distance_cases
-from recall.tasks.own_cases import own_cases
-from recall.tasks.suites import unseen_form_cases
 from recall.data.tokens import Tokens
 from recall.data.windows import evaluation_windows, tokenize
 from recall.errors import InputError
-from recall.runs.settings import RunSettings
 from recall.models.tokenizer import Tokenizer
 from recall.provenance.binding import Binding, flatten
 from recall.provenance.hashing import tensors_sha256
+from recall.runs.settings import RunSettings
+from recall.tasks.interface import Case, cases_sha256
+from recall.tasks.own_cases import own_cases
+from recall.tasks.suites import distance_cases, unseen_form_cases
 
 
 def evaluation_cases(settings: RunSettings) -> list[Case]:

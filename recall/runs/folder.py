@@ -1,10 +1,5 @@
 """A run folder: claimed by one process, bound to one configuration, and closed by its report."""
 
-from typing import Generic
-from recall.runs.context import S, S_co
-
-from recall.runs.settings import RunSettings
-
 import platform
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
@@ -12,19 +7,19 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, suppre
 from datetime import datetime
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 import torch
 from filelock import FileLock, Timeout
 
 from recall.display import progress, say, show_table
 from recall.errors import InputError, Interrupted, StorageError
-from recall.runs.context import Context
-from recall.runs.settings import RunSettings
 from recall.provenance.binding import Binding, describe, differences
 from recall.provenance.documents import Document, read_document, read_manifest, write_manifest
 from recall.provenance.durable import make_folder, write_bytes, writing
 from recall.reports.tables import Table
+from recall.runs.context import Context, S, S_co
+from recall.runs.settings import RunSettings
 from recall.training.stop import StopRequest, stop_if
 
 T = TypeVar("T")
@@ -68,7 +63,7 @@ class RunFolder(Generic[S_co]):
         self._files: set[Path] = set()
 
     def keep(self, path: Path, listed: Document | None = None) -> None:
-        """Lists a file's hash in the report. If the file is a manifest, `listed` is its content, whose files are listed too."""
+        """Lists a file's hash in the report. For a manifest, pass its content as `listed` to list its files too."""
         self._files |= {path, *(path.parent / name for name in (listed or {}).get("files", ()))}
 
     def stop_if_asked(self) -> None:

@@ -1,9 +1,5 @@
 """The base and the data of a job, loaded, checked and hashed before any folder is made."""
 
-from recall.runs.settings import RunSettings
-
-from recall.models.shape import Shape
-
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -14,16 +10,15 @@ from recall.data.tokens import Tokens
 from recall.data.windows import tokenize, training_windows
 from recall.display import say
 from recall.errors import InputError
-from recall.runs.eval_set import EvalSet
-from recall.runs.memory import MemoryEstimate
-from recall.runs.context import Context
-from recall.runs.settings import ModelSettings
-from recall.runs.settings import RunSettings
 from recall.models.base import Base, load_base
-from recall.models.mamba2.geometry import Geometry
+from recall.models.shape import Shape
 from recall.models.source import Source
 from recall.provenance.binding import Binding, describe, differences, flatten
 from recall.provenance.hashing import tensors_sha256
+from recall.runs.context import Context
+from recall.runs.eval_set import EvalSet
+from recall.runs.memory import MemoryEstimate
+from recall.runs.settings import ModelSettings, RunSettings
 from recall.state.formats import StateFormat
 
 
@@ -78,7 +73,8 @@ class RunInputs:
         held_out = tokenize(corpus.evaluation, base.tokenizer)
         eval_set = EvalSet.on(settings, held_out, corpus.split, base.tokenizer)
         fewer = f" (the corpus is too small for {data.windows})" if len(windows) < data.windows else ""
-        say(f"Prose: {len(windows)} training windows{fewer}; {len(eval_set.windows)} for evaluation, from {corpus.split}.")
+        held_out = f"{len(eval_set.windows)} for evaluation, from {corpus.split}"
+        say(f"Prose: {len(windows)} training windows{fewer}; {held_out}.")
         binding = {
             "base": base.sha256,
             "tokenizer": base.tokenizer_sha256,

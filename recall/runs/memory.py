@@ -1,7 +1,5 @@
 """What a model will cost, worked out from its geometry alone."""
 
-from recall.models.shape import Shape
-
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,17 +8,16 @@ import torch
 
 from recall.display import say, show_table
 from recall.errors import InputError
-from recall.runs.settings import RunSettings
 from recall.models.adapter import Adapter
 from recall.models.base import compute_dtype, describe
 from recall.models.cache import Cache
-from recall.models.mamba2.geometry import Geometry
-from recall.models.mamba2.model import Mamba2
+from recall.models.shape import Shape
 from recall.models.source import Source
 from recall.models.variant import Variant
-from recall.state.tables import identity_tables
+from recall.runs.settings import RunSettings
 from recall.state.formats import FP32, S16
 from recall.state.presets import StatePreset, presets
+from recall.state.tables import identity_tables
 
 GIB = 2**30
 _RUNTIME = 0.7 * GIB  # the interpreter, torch, the compiled kernels and the corpus

@@ -1,8 +1,5 @@
 """The keys that all jobs share, typed and checked. Every default lives in `conf/`."""
 
-from recall.tasks.interface import Task
-from recall.training.scaling import ScalerSettings
-
 from typing import Annotated, Literal
 
 import torch
@@ -14,6 +11,9 @@ from recall.models.mamba2.geometry import Geometry
 from recall.schema import Schema
 from recall.state.presets import StatePreset
 from recall.tasks.benchmark import Benchmark
+from recall.tasks.interface import Task
+from recall.training.scaling import ScalerSettings
+
 
 class Tuned(Schema):
     weights_sha256: str
@@ -30,8 +30,6 @@ class ModelSettings(Schema):
     tokenizer_sha256: str | None
     dataset: Dataset | None
     tuned: Tuned | None
-
-
 
 
 class DataSettings(Schema):

@@ -1,7 +1,5 @@
 """Running one stage of any recipe: smoke run, start or resume, guards, export, and the stage's record."""
 
-from recall.runs.settings import RunSettings
-
 import math
 import shutil
 from collections.abc import Callable
@@ -21,16 +19,16 @@ from recall.callbacks.scaler_transition import ScalerTransition
 from recall.callbacks.stopping import Stopping
 from recall.display import say
 from recall.errors import ProofError
-from recall.runs.folder import RunFolder
 from recall.provenance.binding import describe, differences
 from recall.provenance.documents import Document, read_bytes, read_manifest, read_rows, write_manifest
 from recall.provenance.durable import write_bytes, writing
+from recall.runs.folder import RunFolder
+from recall.runs.settings import RunSettings
 from recall.training.checkpoint import Checkpoint, checkpoint_path, saved_checkpoints
 from recall.training.fit import fit
+from recall.training.module import Hook, TrainingModule
 from recall.training.notes import Notes
 from recall.training.progress import Lineage
-from recall.training.module import Hook
-from recall.training.module import TrainingModule
 from recall.training.spec import StageSpec
 
 RECORD, EXPORT, KEPT = "stage.json", "export", "kept"
@@ -184,7 +182,9 @@ def _train(run_folder: RunFolder[RunSettings], stage: Stage, folder: Path, lates
     run_folder.ranks.on_rank0(write)
 
 
-def stage_hooks(run_folder: RunFolder[RunSettings], stage: Stage, module: TrainingModule[Any], root: Path) -> list[Hook]:
+def stage_hooks(
+    run_folder: RunFolder[RunSettings], stage: Stage, module: TrainingModule[Any], root: Path
+) -> list[Hook]:
     """Recorders come before guards, so that a faulty attempt is in the journal."""
     options, folder = run_folder.settings.trainer, root / stage.spec.name
     saving, recorders = _saving(run_folder, folder), list[Hook]()

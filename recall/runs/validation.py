@@ -1,6 +1,5 @@
 """What the jobs that train a whole language model share: tokens to train on, and validation as it goes."""
 
-
 import math
 from dataclasses import dataclass, field
 from functools import partial
@@ -17,10 +16,10 @@ from recall.data.tokens import Tokens
 from recall.data.windows import evaluation_windows, sliding_windows, tokenize
 from recall.errors import InputError
 from recall.evaluation.likelihood import Score, batches, score_rows
-from recall.runs.settings import RunSettings
 from recall.models.interface import LanguageModel
 from recall.models.tokenizer import Tokenizer
 from recall.provenance.binding import Binding
+from recall.runs.settings import RunSettings
 from recall.training.module import Hook
 from recall.training.whole_model import WholeModelModule
 
@@ -64,10 +63,3 @@ def score(module: WholeModelModule[Any], examples: list[Example], model: Languag
     """In FP32, whatever the precision of training."""
     work = partial(score_rows, model or module.model, module.variant, module.compute.logit_chunk)
     return Score.of(module.ranks.deal(work, list(batches(examples))))
-
-
-
-
-
-
-

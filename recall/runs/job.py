@@ -1,0 +1,43 @@
+"""The interface between a job and whatever starts, resumes or audits it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Generic, TypeVar
+
+from recall.provenance.documents import Document
+from recall.runs.claims import Claims
+from recall.runs.context import Context
+from recall.runs.memory import MemoryEstimate
+from recall.runs.settings import RunSettings
+from recall.runs.stage import FinishedStage, Stage
+
+S_contra = TypeVar("S_contra", bound=RunSettings, contravariant=True)
+
+# Config keys that many jobs have in common.
+RESUMABLE = ("out", "resume", "trainer.devices", "trainer.num_nodes")
+SCORING = ("model", "state", "calibration", "data", "evaluation", "training.logit_chunk", "training.recompute")
+TRAINING = ("seed", "checkpoint", "training.scaler")
+
+# Builds a stage again from its record (or a checkpoint's), and from the stage before it if there is one.
+Rebuild = Callable[[Document, FinishedStage | None], Stage]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job(Generic[S_contra]):
+    """What `+experiment=NAME` runs. A key stands for all the keys beneath it."""
+
+    run: Callable[[Context[S_contra]], None]
+    takes: tuple[str, ...]  # the keys that it acts on, of those that other jobs refuse
+    reads: tuple[str, ...]  # the other keys that it reads; setting any else draws a warning
+    ignores: Callable[[Context[S_contra]], Sequence[str]] = lambda context: ()  # those of `reads` that this run leaves
+    dry_run: Callable[[S_contra, MemoryEstimate], None] = lambda settings, estimate: estimate.show()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe(Job[S_contra]):
+    """A job that trains in stages, with what an audit needs to check and to replay them."""
+
+    rebuild: Callable[[Context[S_contra], Path], Rebuild]  # given the run's folder
+    claims: Callable[[S_contra, FinishedStage, FinishedStage | None], Claims]  # given a stage and the one before it
+    summary: Callable[[Path, S_contra, list[FinishedStage]], Document] = lambda root, settings, stages: {}
