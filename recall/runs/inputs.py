@@ -73,8 +73,8 @@ class RunInputs:
         held_out = tokenize(corpus.evaluation, base.tokenizer)
         eval_set = EvalSet.on(settings, held_out, corpus.split, base.tokenizer)
         fewer = f" (the corpus is too small for {data.windows})" if len(windows) < data.windows else ""
-        held_out = f"{len(eval_set.windows)} for evaluation, from {corpus.split}"
-        say(f"Prose: {len(windows)} training windows{fewer}; {held_out}.")
+        scored = f"{len(eval_set.windows)} for evaluation, from {corpus.split}"
+        say(f"Prose: {len(windows)} training windows{fewer}; {scored}.")
         binding = {
             "base": base.sha256,
             "tokenizer": base.tokenizer_sha256,
