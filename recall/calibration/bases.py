@@ -1,12 +1,12 @@
-"""Making tables from measurements: rankings of the coordinates, and the balanced basis."""
+"""Making tables from measurements: rankings of the coordinates, and a basis for each recurrence."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor
 
 from recall.state.packing import State
-from recall.state.tables import narrowed
+from recall.state.tables import Rule, narrowed
 
 
 def magnitude_tables(carries: Iterable[Sequence[State]], groups: int) -> Tensor:
@@ -25,21 +25,60 @@ def ranked(scores: Tensor) -> Tensor:
 
 
 def balanced_basis(written: Tensor, read: Tensor, max_condition: float) -> Tensor:
-    """The basis in which two second moments [..., N, N] are one descending diagonal: balanced truncation.
-
-    The condition number of the result is at most the fourth root of the product of theirs, so each has its
-    eigenvalues floored first.
-    """
-
-    def root(moment: Tensor) -> Tensor:
-        values, vectors = torch.linalg.eigh(moment.double())
-        relative = values / values[..., -1:].clamp_min(torch.finfo(values.dtype).tiny)
-        return vectors * relative.clamp_min(max_condition**-2).sqrt()[..., None, :]
-
-    of_written, of_read = root(written), root(read)
-    left, shared, _ = torch.linalg.svd(of_read.mT @ of_written)
-    basis = shared.rsqrt()[..., None] * (of_read @ left).mT
+    """The basis in which two second moments [..., N, N] are one descending diagonal: balanced truncation."""
+    basis = _balancing(written, read, max_condition)
     # A determinant of 1 keeps the state near its own size, which the FP16 scales have to hold.
     basis = basis / (basis.slogdet().logabsdet / basis.shape[-1]).exp()[..., None, None]
     basis = basis.half().double()
     return torch.stack([basis, basis.inverse().mT], dim=-3).half()
+
+
+def orthogonal_basis(written: Tensor, read: Tensor, max_condition: float) -> Tensor:
+    """The balanced basis for the gated delta rule: each row is made orthogonal to those before it, and scaled.
+
+    The first rows still span what balanced truncation keeps. Dropping the others is now an orthogonal projection
+    of the keys, which cannot make the rule expand the state, wherever the tiers end.
+    """
+    axes = torch.linalg.qr(_balancing(written, read, max_condition).mT).Q.mT
+    written, read = (((axes @ moment.double()) * axes).sum(-1) for moment in (written, read))
+    scales = _scales(written, read, max_condition)
+    return torch.stack([axes * scales[..., None], axes / scales[..., None]], dim=-3).half()
+
+
+def scaled_permutation(written: Tensor, read: Tensor, max_condition: float) -> Tensor:
+    """The balanced basis for KDA, [..., 2, N]: it makes the diagonals of the two moments equal and descending."""
+    written, read = (moment.double().diagonal(dim1=-2, dim2=-1) for moment in (written, read))
+    order = ranked(written * read).long()
+    return torch.stack([order, _scales(written, read, max_condition).gather(-1, order)], dim=-2).half()
+
+
+BASES: dict[Rule, Callable[[Tensor, Tensor, float], Tensor]] = {
+    "mamba2": balanced_basis,
+    "delta": orthogonal_basis,
+    "kda": scaled_permutation,
+}
+
+
+def _floored(values: Tensor, max_condition: float) -> Tensor:
+    """Returns variances as shares of the largest, with a floor.
+
+    The condition number of a basis is at most the fourth root of the product of those of its two moments.
+    """
+    relative = values / values.amax(-1, keepdim=True).clamp_min(torch.finfo(values.dtype).tiny)
+    return relative.clamp_min(max_condition**-2)
+
+
+def _balancing(written: Tensor, read: Tensor, max_condition: float) -> Tensor:
+    def root(moment: Tensor) -> Tensor:
+        values, vectors = torch.linalg.eigh(moment.double())
+        return vectors * _floored(values, max_condition).sqrt()[..., None, :]
+
+    of_written, of_read = root(written), root(read)
+    left, shared, _ = torch.linalg.svd(of_read.mT @ of_written)
+    return shared.rsqrt()[..., None] * (of_read @ left).mT
+
+
+def _scales(written: Tensor, read: Tensor, max_condition: float) -> Tensor:
+    """Returns the factors, with a product of 1, that make two sets of variances proportional to each other."""
+    logs = (_floored(read, max_condition) / _floored(written, max_condition)).log() / 4
+    return (logs - logs.mean(-1, keepdim=True)).exp()

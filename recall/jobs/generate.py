@@ -6,8 +6,9 @@ from pathlib import Path
 from recall.data.prompts import read_prompts
 from recall.errors import InputError
 from recall.jobs.settings import Settings
-from recall.models.deployed import Model, uncalibrated
+from recall.models.deployed import Model
 from recall.models.export import MANIFEST, read_export
+from recall.models.variant import uncalibrated
 from recall.provenance.binding import flatten
 from recall.provenance.documents import write_rows
 from recall.provenance.hashing import data_sha256, file_sha256
@@ -28,7 +29,8 @@ def run(context: Context[Settings]) -> None:
     if settings.run is None:
         base, export = open_base(context), None
         N, layers = base.model.geometry.state_size, base.model.geometry.layers
-        variant = uncalibrated(base, settings.state.format(N), settings.state.layer_sizes(N, layers))
+        format, sizes = settings.state.format(N), settings.state.layer_sizes(N, layers)
+        variant = uncalibrated(format, base.model.geometry.table_shape, base.model.head.device, sizes)
     else:
         earlier = Earlier.open(settings.run)
         base, export = open_base(earlier.adopt(context)), earlier.last

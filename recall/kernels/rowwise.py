@@ -40,11 +40,6 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return out if bias is None else out + bias
 
 
-def biased(logits: Tensor, bias: Tensor | None) -> Tensor:
-    """In FP32."""
-    return logits.float() if bias is None else logits.float() + bias
-
-
 def sigmoid(x: Tensor) -> Tensor:
     return 1 / (1 + (-x).clamp_max(_EXP_LIMIT).exp())
 

@@ -2,7 +2,6 @@
 
 import os
 import re
-import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -16,11 +15,10 @@ from recall.models.export import ADAPTER, MANIFEST, base_origin, open_export, re
 from recall.models.generation import Sampling, generate, length_sorted_batches, prefill
 from recall.models.source import Source
 from recall.models.speculation import require_same_tokenizer, speculate
-from recall.models.variant import Variant
-from recall.state.formats import StateFormat, Tiers
+from recall.models.variant import Variant, uncalibrated
+from recall.state.formats import StateFormat
 from recall.state.packing import PromptEnd
 from recall.state.presets import resolve
-from recall.state.tables import identity_tables
 
 MAX_PROMPT_CHARACTERS = 16 * 2**20
 _SURROGATE = re.compile("[\ud800-\udfff]")  # from broken JSON escapes, or arguments that are not UTF-8
@@ -164,18 +162,7 @@ def load(
         raise InputError(f"base= says where an export's base is, but {place.name} is not an export")
     loaded = load_base(place, device, dtype, tokenizer)
     format = resolve("s16" if state is None else state, loaded.model.geometry.state_size)
-    return Model(loaded, uncalibrated(loaded, format))
-
-
-def uncalibrated(base: Base, format: StateFormat, layers: tuple[Tiers, ...] | None = None) -> Variant:
-    if not (format.ordered or layers):
-        return Variant(format)
-    warnings.warn(
-        "no calibration tables: coordinates fill the tiers in the identity order, which costs accuracy; "
-        "+experiment=calibrate makes tables",
-        stacklevel=3,
-    )
-    return Variant(format, identity_tables(base.model.geometry.table_shape).to(base.model.head.device), layers=layers)
+    return Model(loaded, uncalibrated(format, loaded.model.geometry.table_shape, loaded.model.head.device))
 
 
 def _base_of(

@@ -98,7 +98,7 @@ def read_variant(folder: Path, manifest: Document, device: torch.device) -> Vari
     tables = None
     if TABLES in manifest["files"]:
         stored = next(iter(read_safetensors(folder / TABLES).values()), None)
-        tables = checked_tables(stored, geometry.table_shape, str(folder / TABLES)).to(device, copy=True)
+        tables = checked_tables(stored, geometry.table_shape, str(folder / TABLES), geometry.rule).to(device, copy=True)
     format = StateFormat(**manifest["state"])
     layers = checked_layers(manifest.get("layers"), format, geometry.layers, str(folder))
     adapter, lora = module(ADAPTER, Adapter.frozen), module(LORA, Lora.frozen)

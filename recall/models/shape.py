@@ -3,6 +3,8 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
+from recall.state.tables import Rule
+
 
 @dataclass(frozen=True)
 class Shape(ABC):
@@ -29,6 +31,11 @@ class Shape(ABC):
     @abstractmethod
     def parameters(self) -> int:
         """How many parameters the whole model has."""
+
+    @property
+    def rule(self) -> Rule:
+        """The recurrence that the layers run."""
+        return "mamba2"
 
     @property
     def inner(self) -> int:

@@ -1,14 +1,19 @@
 """A variant: the state format, tables and trained additions that a base is run with."""
 
-from dataclasses import dataclass
+import warnings
+from copy import deepcopy
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from recall.errors import InputError
 from recall.kernels import rowwise
 from recall.models.adapter import Adapter
 from recall.models.lora import Confidence, Lora
 from recall.state.formats import FP32, StateFormat, Tiers
+from recall.state.tables import identity_tables
 
 
 @dataclass(frozen=True)
@@ -30,11 +35,64 @@ class Variant:
         table = self.tables[index]
         if table.is_floating_point():
             return _multiplied(B, table[:, 0]), _multiplied(C, table[:, 1])
-        order = table.long().expand_as(B)
-        return B.gather(3, order), C.gather(3, order)
+        return _permuted(B, table), _permuted(C, table)
+
+    def arrange_delta(
+        self, index: int, decay: Tensor, key: Tensor, query: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """Returns the decay, write key, erase key and query of `delta_scan`, in tier order.
+
+        `key` and `query` are [batch, T, G, N], already normalised. An exact recurrence would not notice the change.
+        """
+        if self.tables is None:
+            return decay, key, key, query
+        table, by_coordinate = self.tables[index], decay.ndim == 4
+        if table.ndim == 4:
+            if by_coordinate:
+                raise InputError("KDA decays each coordinate by itself, so its basis must be a scaled permutation")
+            erase, query = _multiplied(torch.cat([key, query]), table[:, 1]).chunk(2)
+            return decay, _multiplied(key, table[:, 0]), erase, query
+        order = table[:, 0] if table.is_floating_point() else table
+        key, query = _permuted(key, order), _permuted(query, order)
+        if by_coordinate:
+            decay = _permuted(decay, order.repeat_interleave(decay.shape[2] // len(order), dim=0))
+        if not table.is_floating_point():
+            return decay, key, key, query
+        scales = table[:, 1].float()
+        return decay, key * scales, key / scales, query / scales
+
+    def to(self, device: torch.device) -> "Variant":
+        """Returns a copy on `device`, for deployment: a gradient to the copy does not reach this variant."""
+        moved: dict[str, Any] = {
+            name: (deepcopy(part) if isinstance(part, nn.Module) else part).to(device)
+            for name, part in vars(self).items()
+            if isinstance(part, Tensor | nn.Module)
+        }
+        return replace(self, **moved)
 
 
 EXACT = Variant(FP32)
+
+
+def uncalibrated(
+    format: StateFormat,
+    table_shape: tuple[int, int, int],
+    device: torch.device,
+    layers: tuple[Tiers, ...] | None = None,
+) -> Variant:
+    """Returns the variant for a format without a calibration, and warns if the format needs one."""
+    if not (format.ordered or layers):
+        return Variant(format)
+    warnings.warn(
+        "no calibration tables: coordinates fill the tiers in the identity order, which costs accuracy; "
+        "+experiment=calibrate makes tables",
+        stacklevel=3,
+    )
+    return Variant(format, identity_tables(table_shape).to(device), layers=layers)
+
+
+def _permuted(x: Tensor, orders: Tensor) -> Tensor:
+    return x.gather(3, orders.long().expand_as(x))
 
 
 def _multiplied(x: Tensor, matrices: Tensor) -> Tensor:

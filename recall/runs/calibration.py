@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from recall.calibration.allotment import allot
-from recall.calibration.bases import balanced_basis, magnitude_tables, ranked
+from recall.calibration.bases import BASES, magnitude_tables, ranked
 from recall.calibration.sensitivity import Reading, Sample, damages, gramians, readings, readout_energies
 from recall.data.prompts import read_prompts
 from recall.data.windows import evenly_spaced
@@ -104,7 +104,7 @@ class Calibration:
             tables = ranked(readout_energies(read("calibrate")))
         else:
             written, needed = gramians(read("calibrate")).unbind(1)
-            tables = balanced_basis(written, needed, options.max_condition)
+            tables = BASES[model.geometry.rule](written, needed, options.max_condition)
         variant = replace(variant, tables=tables.to(model.head.device))
         if options.allot and variant.format.ordered:
             variant = replace(variant, layers=allot(damages(read("allot bytes"), variant), variant.format))

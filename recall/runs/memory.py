@@ -17,7 +17,7 @@ from recall.models.variant import Variant
 from recall.runs.settings import RunSettings
 from recall.state.formats import FP32, S16
 from recall.state.presets import StatePreset, presets
-from recall.state.tables import identity_tables
+from recall.state.tables import basis_shape, identity_tables
 
 GIB = 2**30
 _RUNTIME = 0.7 * GIB  # the interpreter, torch, the compiled kernels and the corpus
@@ -45,7 +45,7 @@ class MemoryEstimate:
         format, layers = preset.format(g.state_size), preset.layer_sizes(g.state_size, g.layers)
         tables = identity_tables(g.table_shape) if format.ordered or layers else None
         if format.tiered and method == "balanced":
-            tables = torch.empty(g.layers, g.groups, 2, g.state_size, g.state_size, dtype=torch.float16, device="meta")
+            tables = torch.empty(basis_shape(g.table_shape, g.rule), dtype=torch.float16, device="meta")
         return Variant(format, tables, layers=layers)
 
     def cache(self, variant: Variant) -> Cache:

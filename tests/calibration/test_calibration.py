@@ -15,12 +15,7 @@ from recall.models.variant import Variant
 from recall.state.formats import FP32
 from recall.state.tables import checked_tables
 from tests.helpers import random_ids, random_model, relative_error
-from tests.kernels.cases import inputs
-
-
-def moment(seed, shape, rank):
-    rows = torch.randn(*shape[:-1], rank, shape[-1], generator=torch.Generator().manual_seed(seed)).double()
-    return rows.mT @ rows
+from tests.kernels.cases import inputs, moment
 
 
 @pytest.mark.parametrize("seed", range(5))

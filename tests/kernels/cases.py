@@ -36,6 +36,11 @@ def delta_inputs(batch, T, H, P, G, N, seed=0, kda=False):
     return [v, decay, beta, write, write * (1 - 0.2 * torch.rand(key.shape, generator=generator)), query]
 
 
+def moment(seed, shape, rank):
+    rows = torch.randn(*shape[:-1], rank, shape[-1], generator=torch.Generator().manual_seed(seed)).double()
+    return rows.mT @ rows
+
+
 def scan_of(given):
     return scan if len(given) == 4 else delta_scan
 

@@ -1,0 +1,71 @@
+"""The trace of a gated delta or KDA scan, and the measurements that calibration takes from its backward pass."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from recall.kernels.scan import delta_scan
+from recall.models.variant import Variant
+from recall.state.formats import FP32, StateFormat
+from recall.state.packing import PromptEnd, State
+
+
+class DeltaTrace(NamedTuple):
+    """A `Trace`: the arguments of `delta_scan`, and its output.
+
+    The state and its gradient are measured by *probes*: tokens put between the real ones, whose keys and query are
+    zero, so that they change nothing. The gradient of a probe's query mixes the rows of the state where it stands,
+    and that of its write key mixes the rows of the state's gradient.
+    """
+
+    v: Tensor
+    decay: Tensor
+    beta: Tensor
+    write: Tensor
+    erase: Tensor
+    query: Tensor
+    y: Tensor
+
+    @property
+    def C(self) -> Tensor:
+        return self.query
+
+    def detached(self) -> "DeltaTrace":
+        return DeltaTrace(*(x.detach() for x in self))
+
+    def arranged(self, variant: Variant, layer: int) -> "DeltaTrace":
+        decay, write, erase, query = variant.arrange_delta(layer, self.decay, self.write, self.query)
+        return self._replace(decay=decay, write=write, erase=erase, query=query)
+
+    def rerun(
+        self, format: StateFormat, state: State | None = None, prompt_end: PromptEnd = None
+    ) -> tuple[Tensor, State]:
+        inputs = (self.v, self.decay, self.beta, self.write, self.erase, self.query)
+        return delta_scan(*inputs, format, state, prompt_end=prompt_end)
+
+    def state_rows(self, probe: Tensor) -> Tensor:
+        """Each probe stands before its token and takes over that token's decay, so it sees what the token reads."""
+        idle = self._probes(torch.zeros_like(self.v), probe)
+        probes, tokens = idle._replace(decay=self.decay), self._replace(decay=idle.decay, y=torch.zeros_like(probe))
+        return _gradient("query", probes, tokens)[:, 0::2]
+
+    def gradient_rows(self, dy: Tensor, like: Callable[[Tensor], Tensor]) -> Tensor:
+        """Each probe stands after its token, where the state is rounded."""
+        probes = self._probes(like(self.beta[..., None] * self.v), torch.zeros_like(dy))
+        return _gradient("write", self._replace(y=dy), probes)[:, 1::2]
+
+    def _probes(self, v: Tensor, dy: Tensor) -> "DeltaTrace":
+        key = torch.zeros_like(self.write)
+        return DeltaTrace(v, torch.ones_like(self.decay), torch.ones_like(self.beta), key, key, key, dy)
+
+
+def _gradient(name: str, first: DeltaTrace, second: DeltaTrace) -> Tensor:
+    """Scans the tokens of two traces in turn, and returns the gradient [G, 2 T, N] of the input `name`.
+
+    Here the field `y` of a trace holds the gradient to its output.
+    """
+    both = DeltaTrace(*(torch.stack(pair, dim=2).flatten(1, 2) for pair in zip(first, second, strict=True)))
+    leaf = getattr(both, name).requires_grad_()
+    return torch.autograd.grad(both.rerun(FP32)[0], leaf, both.y)[0][0].transpose(0, 1).double()

@@ -1,0 +1,112 @@
+"""Tables, traces and measurements for the gated delta rule and KDA."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from recall import RecallError, StateFormat, delta_scan
+from recall.calibration.bases import BASES, balanced_basis, ranked
+from recall.calibration.sensitivity import Reading, damages, gramians, readout_energies
+from recall.models.delta import DeltaTrace
+from recall.models.variant import Variant
+from recall.state.formats import FP32
+from recall.state.tables import checked_tables
+from tests.helpers import GEOMETRY, random_adapter, relative_error
+from tests.kernels.cases import delta_inputs, moment
+
+each_rule = pytest.mark.parametrize("rule", ["delta", "kda"])
+
+
+def traced(v, decay, beta, key, _, query):
+    return DeltaTrace(v, decay, beta, key, key, query, delta_scan(v, decay, beta, key, key, query, FP32)[0])
+
+
+def random_basis(rule, G, N, rank=None, limit=100):
+    return BASES[rule](moment(0, (1, G, N), N if rank is None else rank), moment(1, (1, G, N), N), limit)
+
+
+@each_rule
+@pytest.mark.parametrize("kind", ["none", "permutations", "basis"])
+def test_tables_leave_an_exact_scan_alone_and_do_not_depend_on_the_split(rule, kind):
+    trace = traced(*delta_inputs(2, 20, 4, 5, 2, 24, kda=rule == "kda"))
+    scores = moment(2, (1, 2, 24), 1)[..., 0]
+    tables = {"none": None, "permutations": ranked(scores), "basis": random_basis(rule, 2, 24)}[kind]
+    whole = trace.arranged(Variant(FP32, tables), 0)
+    assert relative_error(whole.rerun(FP32)[0], trace.y) < (1e-3 if (rule, kind) == ("delta", "basis") else 1e-6)
+    assert torch.equal(whole.write, trace.write) == (kind == "none")
+    token = DeltaTrace(*(x[1:, 7:8] for x in trace)).arranged(Variant(FP32, tables), 0)
+    assert all(torch.equal(a, b[1:, 7:8]) for a, b in zip(token, whole, strict=True))
+
+
+@each_rule
+@pytest.mark.parametrize("rank", [0, 1, 5, 32])
+@pytest.mark.parametrize("limit", [10, 100])
+def test_whatever_is_dropped_a_token_erases_between_nothing_and_all(rule, rank, limit):
+    """The live part of erase . write is the share that is erased. Outside 0 to 1, a step can expand the state."""
+    tables, (_, decay, _, key, _, _) = random_basis(rule, 2, 32, rank, limit), delta_inputs(1, 500, 2, 1, 2, 32)
+    assert checked_tables(tables, (1, 2, 32), "here", rule) is tables
+    _, write, erase, _ = Variant(FP32, tables).arrange_delta(0, decay, key, key)
+    erased = (write * erase).cumsum(-1)
+    assert -1e-3 < erased.min() < erased.max() < 1 + 1e-3
+    lengths = write.norm(dim=1) / erase.norm(dim=1)  # each coordinate's scale, squared
+    assert (lengths.amax(-1) / lengths.amin(-1)).max().sqrt() <= limit * 1.01
+
+
+def test_the_orthogonal_basis_keeps_the_spans_of_the_balanced_one():
+    moments = moment(0, (8,), 20), moment(1, (8,), 20)
+    ours, balanced = (F.normalize(BASES[x](*moments, 100)[0].double(), dim=-1) for x in ("delta", "mamba2"))
+    assert (balanced @ ours.T).triu(1).abs().max() < 1e-3 < (balanced @ ours.T).tril(-1).abs().max() / 100
+
+
+def test_unstable_or_broken_tables_are_refused():
+    general, scaled = balanced_basis(moment(0, (1, 2, 8), 9), moment(1, (1, 2, 8), 9), 100), random_basis("kda", 2, 8)
+    with pytest.raises(RecallError, match="not orthogonal"):
+        checked_tables(general, (1, 2, 8), "here", "delta")
+    with pytest.raises(RecallError, match=r"basis of shape \[1, 2, 2, 8\]"):
+        checked_tables(general, (1, 2, 8), "here", "kda")
+    with pytest.raises(RecallError, match="scaled permutation"):
+        traced(*delta_inputs(1, 2, 2, 1, 2, 8, kda=True)).arranged(Variant(FP32, general), 0)
+    for part, value, message in ((0, 0.5, "not a permutation"), (1, 0, "positive"), (1, torch.inf, "finite")):
+        broken = scaled.clone()
+        broken[0, 1, part, 3] = value
+        with pytest.raises(RecallError, match=message):
+            checked_tables(broken, (1, 2, 8), "here", "kda")
+
+
+@each_rule
+def test_probes_give_the_rows_of_the_state_and_of_its_gradient(rule):
+    trace = traced(*delta_inputs(1, 6, 4, 3, 2, 5, kda=rule == "kda"))
+    weights, dy = torch.randn(2, *trace.v.shape, generator=torch.Generator().manual_seed(2))
+    v, decay, beta = (x[0] for x in trace[:3])
+    key, query = (x[0].repeat_interleave(2, 1)[..., None] for x in (trace.write, trace.query))
+    state, read, carried, loss = torch.zeros(4, 3, 5, requires_grad=True), [], [], 0
+    for t in range(6):
+        read.append(state * decay[t].view(4, 1, -1))
+        state = read[-1] + beta[t, :, None, None] * (v[t, ..., None] - read[-1] @ key[t]) @ key[t].mT
+        loss = loss + ((state @ query[t])[..., 0] * dy[0, t]).sum()
+        carried.append(state := state.clone())
+    gradients = torch.autograd.grad(loss, carried, materialize_grads=True)
+    for found, rows in ((trace.state_rows(weights), read), (trace.gradient_rows(dy, lambda _: weights), gradients)):
+        wanted = torch.einsum("thp,thpn->htn", weights[0], torch.stack(rows).detach()).unflatten(0, (2, 2)).sum(1)
+        assert relative_error(found, wanted.double()) < 1e-5
+
+
+@each_rule
+def test_each_calibration_finds_the_coordinates_that_matter(rule):
+    """Keys and queries lie mostly in the last coordinates, which the identity order would drop."""
+    v, decay, beta, key, _, query = delta_inputs(1, 100, 2, 16, 1, 16, kda=rule == "kda")
+    sizes, format = torch.logspace(-2, 0, 16), StateFormat(8, 0, 8)
+    trace = traced(v, decay**0.1, beta / 2, F.normalize(key * sizes, dim=-1), None, query * sizes)
+    found = [Reading(0, trace, torch.randn(v.shape, generator=torch.Generator().manual_seed(2)), 0)]
+    plain = damages(found, Variant(format))[0]
+    for tables in (ranked(readout_energies(found)), BASES[rule](*gramians(found).unbind(1), 100)):
+        damage = damages(found, Variant(format, tables))[0]
+        assert damage[16, 0, 0] < damage[format.sizes] < plain[format.sizes] / 100
+
+
+def test_a_variant_is_copied_to_a_device_and_stays_where_it_was():
+    variant = Variant(FP32, random_basis("kda", 1, 4), random_adapter(GEOMETRY), ((1, 2, 1),))
+    moved = variant.to(torch.device("meta"))
+    for each, device in ((variant, "cpu"), (moved, "meta")):
+        assert {x.device.type for x in (each.tables, *each.adapter.parameters())} == {device}
+    assert (moved.format, moved.layers) == (variant.format, variant.layers)
