@@ -24,16 +24,17 @@ class Source:
     def find(self, file: str) -> Path | None:
         if self.folder is not None:
             return self.folder / file if (self.folder / file).is_file() else None
-        import huggingface_hub as hub  # slow to import, and most runs never need it
+        # Slow to import, and most runs never need it.
+        from huggingface_hub import constants, errors, hf_hub_download, snapshot_download
 
         try:
-            if hub.constants.HF_HUB_OFFLINE:  # a download could not tell an absent file from an unreachable one
-                path = Path(hub.snapshot_download(self.name, revision=self.revision, allow_patterns=[file])) / file
+            if constants.HF_HUB_OFFLINE:  # a download could not tell an absent file from an unreachable one
+                path = Path(snapshot_download(self.name, revision=self.revision, allow_patterns=[file])) / file
             else:
-                path = Path(hub.hf_hub_download(self.name, file, revision=self.revision))
-        except hub.errors.RemoteEntryNotFoundError:
+                path = Path(hf_hub_download(self.name, file, revision=self.revision))
+        except errors.RemoteEntryNotFoundError:
             return None
-        except (OSError, ValueError, hub.errors.EntryNotFoundError) as error:
+        except (OSError, ValueError, errors.EntryNotFoundError) as error:
             reason = str(error).strip().splitlines()[0]
             raise InputError(
                 f"{self.name} is not a local folder, and {file} could not be fetched from the hub: {reason}"

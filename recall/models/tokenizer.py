@@ -8,6 +8,10 @@ import tokenizers
 from recall.errors import InputError
 
 
+class _UnreadableError(InputError):
+    """A library's parser has refused the bytes of a tokenizer."""
+
+
 class Tokenizer(ABC):
     size: int
     eos: int | None  # the file's own end of text, for configs that name none
@@ -34,7 +38,12 @@ class JsonTokenizer(Tokenizer):
     file_name = "tokenizer.json"
 
     def __init__(self, text: str) -> None:
-        self.backend = tokenizers.Tokenizer.from_str(text)
+        try:
+            self.backend = tokenizers.Tokenizer.from_str(text)
+        except Exception as error:
+            if type(error) is not Exception:  # the parser raises the bare class, so this is not about the text
+                raise
+            raise _UnreadableError(error) from error
         self.backend.no_padding()
         self.backend.no_truncation()
         self.backend.encode_special_tokens = True
@@ -57,7 +66,10 @@ class SentencePieceTokenizer(Tokenizer):
         import sentencepiece
 
         self.backend = sentencepiece.SentencePieceProcessor()
-        self.backend.LoadFromSerializedProto(model)
+        try:
+            self.backend.LoadFromSerializedProto(model)
+        except RuntimeError as error:
+            raise _UnreadableError(error) from error
         self.size = self.backend.GetPieceSize()
         self.eos = self.backend.eos_id() if self.backend.eos_id() >= 0 else None
 
@@ -76,7 +88,9 @@ def open_tokenizer(path: Path) -> Tokenizer:
         if path.suffix.lower() == ".model":
             return SentencePieceTokenizer(path.read_bytes())
         return JsonTokenizer(path.read_text(encoding="utf-8-sig"))
-    except ImportError as error:
+    except ModuleNotFoundError as error:
         raise InputError(f"{path} is a SentencePiece model; run: pip install sentencepiece") from error
-    except Exception as error:  # `tokenizers` raises the bare class
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from error
+    except (_UnreadableError, UnicodeDecodeError) as error:
         raise InputError(f"{path} is truncated or not a tokenizer: {error}") from error
