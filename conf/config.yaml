@@ -73,6 +73,18 @@ generate:
   top_p: 1.0
   batch_size: 32
 
+lm_eval:
+  tasks: [] # the harness's tasks, groups and tags, or YAML files
+  include_path: null # a folder with more tasks
+  limit: null # documents of each task; default: all
+  num_fewshot: null # default: each task's own
+  batch_size: 16
+  max_length: null # tokens; default: nothing is cut
+  chat: false # put the questions in the tokenizer's chat template
+  generation: null # laid over each task's generation_kwargs: {max_gen_toks: 512}
+  metadata: null # for tasks that make their own documents: {max_seq_lengths: [4096]}
+  unsafe_code: false # allow tasks that run the code that a model writes
+
 published:
   adapter: null
   calibration: null

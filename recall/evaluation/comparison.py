@@ -1,5 +1,6 @@
 """Arms compared case by case, and the gates that an adapted arm must pass."""
 
+from collections.abc import Mapping
 from itertools import combinations
 
 import numpy as np
@@ -27,7 +28,7 @@ class Statistics(Schema):
         return np.quantile(draws, [tail, 1 - tail]).tolist()
 
 
-def paired(candidate: dict[str, bool], reference: dict[str, bool], settings: Statistics) -> Document:
+def paired(candidate: Mapping[str, float], reference: Mapping[str, float], settings: Statistics) -> Document:
     """The difference in recall, as a share of the cases, with a percentile bootstrap interval."""
     if candidate.keys() != reference.keys():
         raise ProofError("two arms were scored on different cases")

@@ -1,8 +1,8 @@
 """The whole configuration: the shared keys, those of each recipe, and those of the jobs that train nothing."""
 
-from typing import Literal
+from typing import Any, Literal
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, field_validator
 
 from recall.models.mamba2.geometry import Geometry
 from recall.recipes.drafter.settings import DrafterRunSettings
@@ -19,6 +19,7 @@ TEXT_KEYS = (
     *(f"timed_continue.{name}" for name in ("train", "validation", "until", "parent_sha256")),
     *(f"replay_finetune.{name}" for name in ("pairs", "validation", "pairs_sha256")),
     *(f"drafter.{name}" for name in ("model", "prompts", "targets", "start", "plan", "receipts")),
+    "lm_eval.include_path",
 )
 
 
@@ -28,6 +29,24 @@ class GenerateSettings(Schema):
     top_k: PositiveInt | None
     top_p: float
     batch_size: PositiveInt
+
+
+class HarnessSettings(Schema):
+    tasks: list[str]
+    include_path: str | None
+    limit: PositiveInt | None
+    num_fewshot: NonNegativeInt | None
+    batch_size: PositiveInt
+    max_length: int | None = Field(ge=2)
+    chat: bool
+    generation: dict[str, Any] | None
+    metadata: dict[str, Any] | None
+    unsafe_code: bool
+
+    @field_validator("tasks", mode="before")
+    @classmethod
+    def _one_task_is_a_list(cls, tasks: Any) -> Any:
+        return [tasks] if isinstance(tasks, str) else tasks
 
 
 class PublishedSettings(Schema):
@@ -54,6 +73,7 @@ class Settings(AdapterRunSettings, TimedRunSettings, FinetuneRunSettings, Drafte
     prompt: str | None
     prompts: str | None
     generate: GenerateSettings
+    lm_eval: HarnessSettings
     published: PublishedSettings
     audit: AuditSettings
     benchmark: BenchmarkSettings

@@ -1,0 +1,108 @@
+"""What the harness gave for each arm, and each arm's difference from the exact base on the same documents."""
+
+import json
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from recall.errors import ProofError
+from recall.evaluation.comparison import Statistics, paired
+from recall.provenance.documents import Document, read_bytes, read_rows, write_rows
+from recall.provenance.durable import make_folder, write_bytes
+from recall.reports.tables import Table, shown
+
+EXACT_ARM = "exact"
+_NOT_SCORED = -1  # what RULER's tasks give a document for the lengths that it does not have
+
+
+@dataclass(frozen=True)
+class Scores:
+    results: Document  # the harness's own, without the samples
+    samples: list[Document]  # its row for each document and filter, with the name of the task
+
+    @staticmethod
+    def files(folder: Path) -> tuple[Path, Path]:
+        return folder / "results.json", folder / "samples.jsonl"
+
+    def write(self, folder: Path) -> None:
+        """The results come last, so an arm that has them is complete."""
+        results, samples = self.files(folder)
+        make_folder(folder)
+        write_rows(samples, self.samples)
+        write_bytes(results, json.dumps(self.results, indent=1).encode())
+
+    @classmethod
+    def read(cls, folder: Path) -> "Scores":
+        results, samples = cls.files(folder)
+        try:
+            return cls(json.loads(read_bytes(results)), read_rows(samples))
+        except ValueError as error:
+            raise ProofError(f"{results} is damaged: {error}") from error
+
+    @property
+    def questions(self) -> list[tuple[str, ...]]:
+        return [(row["task"], row["doc_hash"], row["prompt_hash"], row["target_hash"]) for row in self.samples]
+
+    def figures(self) -> Iterator[tuple[str, str, str]]:
+        """Yields the task or group, the metric and the filter of each figure."""
+        for task, figures in self.results["results"].items():
+            for key in figures:
+                metric, comma, filter = key.partition(",")
+                if comma and not metric.endswith("_stderr"):
+                    yield task, metric, filter
+
+    def value(self, task: str, metric: str, filter: str) -> float | None:
+        return _number(self.results["results"][task].get(f"{metric},{filter}"))
+
+    def _tasks_in(self, name: str) -> set[str]:
+        members = self.results["group_subtasks"].get(name)
+        return {task for member in members for task in self._tasks_in(member)} if members else {name}
+
+    def by_document(self, task: str, metric: str, filter: str) -> dict[str, float] | None:
+        """Returns each document's score if the figure is their mean, which a perplexity or BLEU is not."""
+        tasks, figure = self._tasks_in(task), self.value(task, metric, filter)
+        rows = [row for row in self.samples if row["task"] in tasks and row["filter"] == filter and metric in row]
+        every = {f"{row['task']} {row['doc_id']}": x for row in rows if (x := _number(row[metric])) is not None}
+        for scores in (every, {document: x for document, x in every.items() if x != _NOT_SCORED}):
+            if scores and figure is not None and math.isclose(math.fsum(scores.values()) / len(scores), figure):
+                return scores
+        return None
+
+
+def _number(value: object) -> float | None:
+    return float(value) if isinstance(value, int | float) else None
+
+
+def compare(arms: dict[str, Scores], statistics: Statistics) -> list[Document]:
+    """Returns a row for each figure: every arm's value, and its difference from the exact arm's."""
+    exact, rows = arms[EXACT_ARM], []
+    for arm, scores in arms.items():
+        if scores.questions != exact.questions:
+            raise ProofError(
+                f"the arms {arm} and {EXACT_ARM} were asked different questions, so they cannot be compared"
+            )
+    for task, metric, filter in exact.figures():
+        values = {arm: scores.value(task, metric, filter) for arm, scores in arms.items()}
+        documents = {arm: scores.by_document(task, metric, filter) for arm, scores in arms.items()}
+        reference, differences = values[EXACT_ARM], {}
+        for arm, value in values.items():
+            if arm != EXACT_ARM and value is not None and reference is not None:
+                ours, theirs = documents[arm], documents[EXACT_ARM]
+                means = ours and theirs and ours.keys() == theirs.keys() and paired(ours, theirs, statistics)
+                differences[arm] = means or {"difference": value - reference, "interval": None}
+        rows.append({"task": task, "metric": metric, "filter": filter, "values": values, "differences": differences})
+    return rows
+
+
+def scores_table(rows: list[Document], statistics: Statistics) -> Table:
+    lines = []
+    for row in rows:
+        names = [row["task"], row["metric"] + ("" if row["filter"] == "none" else f", {row['filter']}")]
+        for arm, value in row["values"].items():
+            found = row["differences"].get(arm, {})
+            difference = f"{found['difference']:+.4g}" if found else ""
+            interval = "[{:+.4g}, {:+.4g}]".format(*found["interval"]) if found.get("interval") else ""
+            lines.append([*(names if arm == EXACT_ARM else ["", ""]), arm, shown(value), difference, interval])
+    interval = f"{100 * statistics.confidence:g}% interval"
+    return Table("lm-evaluation-harness", ["task", "metric", "arm", "value", f"less {EXACT_ARM}", interval], lines)
