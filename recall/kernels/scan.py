@@ -132,8 +132,6 @@ def find_backend(
         raise InputError(f"there is no {name!r} backend; choose auto, cpu, triton or reference")
     if name == "cpu" and device.type != "cpu":
         raise InputError(f"the cpu backend cannot run tensors on {device}")
-    if recurrence == "delta" and name == "triton":
-        name = "reference"
     try:
         return import_module(f"recall.kernels.{recurrence}.{name}").scan
     except ModuleNotFoundError as error:

@@ -76,3 +76,22 @@ def require_agreement(given, format, backend, device="cpu"):
     assert state.nbytes == wanted.nbytes
     for a, b in zip(found, expected, strict=True):
         assert relative_error(a, b) < 1e-5
+
+
+def require_any_split(given, format, rng, backend="cpu"):
+    """A few random pieces, some of them empty, and single tokens give the bits of one call.
+
+    Returns that call's output, and the prompts' ends that were drawn.
+    """
+    batch, T = given[0].shape[:2]
+    ends = [rng.choice([0, T // 2, T, rng.randint(1, T + 1)]) for _ in range(batch)]
+    y, whole = scan_of(given)(*given, format, None, backend, prompt_end=ends)
+    for cuts in (sorted(rng.choices([*range(T + 1), *ends], k=4)), list(range(1, T))):
+        state, pieces = None, []
+        for piece in zip(*(x.tensor_split(cuts, dim=1) for x in given), strict=True):
+            part, state = scan_of(given)(*piece, format, state, backend, prompt_end=ends)
+            pieces.append(part)
+        assert torch.equal(torch.cat(pieces, dim=1), y)
+        assert same_bits(state, whole)
+        assert torch.equal(state.decode(), whole.decode())  # also inside an exact prompt
+    return y, ends

@@ -13,7 +13,16 @@ from recall.kernels.delta.reference import pairwise_sum
 from recall.state.formats import FP32, S16
 from recall.state.packing import encode
 from tests.helpers import relative_error
-from tests.kernels.cases import OPTIONS, SQ, delta_inputs, random_case, require_agreement, same_bits, with_gradients
+from tests.kernels.cases import (
+    OPTIONS,
+    SQ,
+    delta_inputs,
+    random_case,
+    require_agreement,
+    require_any_split,
+    same_bits,
+    with_gradients,
+)
 
 BACKENDS = ["cpu", "reference"]
 ODD = StateFormat(11, 23, 3)
@@ -86,18 +95,15 @@ def test_a_second_write_to_a_key_replaces_the_first_and_sees_its_rounding(backen
 @each_rule
 @pytest.mark.parametrize("format", FORMATS, ids=str)
 def test_splitting_and_batching_change_no_bit(format, kda):
-    rng, given = random.Random(str(format)), delta_inputs(3, 40, 2, 16, 1, 37, kda=kda)
-    ends = rng.sample([0, 1, 20, 21, 40, 55], 3)
-    y, whole = delta_scan(*given, format, prompt_end=ends)
-    for cuts in (sorted([20, *rng.choices(range(41), k=4)]), list(range(1, 40))):
-        state, pieces = None, []
-        for piece in zip(*(x.tensor_split(cuts, dim=1) for x in given), strict=True):
-            part, state = delta_scan(*piece, format, state, prompt_end=ends)
-            pieces.append(part)
-        assert torch.equal(torch.cat(pieces, dim=1), y)
-        assert same_bits(state, whole)
+    given = delta_inputs(3, 40, 2, 16, 1, 37, kda=kda)
+    y, ends = require_any_split(given, format, random.Random(f"{format} {kda}"))
     for row, end in enumerate(ends):
         assert torch.equal(delta_scan(*(x[row, None] for x in given), format, prompt_end=end)[0][0], y[row])
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_splitting_changes_no_bit_on_random_shapes_and_formats(seed):
+    require_any_split(*random_case(seed, partial(delta_inputs, kda=seed % 2)), random.Random(seed))
 
 
 def test_threads_change_no_bit():

@@ -104,7 +104,7 @@ def test_the_kernels_compile_for_ampere_and_hopper_without_fused_or_approximate_
     )
     assert done.returncode == 0, done.stderr.decode()
     found = json.loads(done.stdout)
-    assert len(found["kernels"]) == 20
+    assert len(found["kernels"]) == 44
     assert {name: x["inexact"] for name, x in found["kernels"].items() if x["inexact"] or not x["cubin"]} == {}
     assert found["fused"]["inexact"]
 

@@ -12,7 +12,7 @@ from recall.kernels.lanes import W
 from recall.kernels.launch import launch
 from recall.kernels.mamba2.cpu_backward import backward
 from recall.kernels.mamba2.cpu_forward import forward
-from recall.kernels.mamba2.surrogate import shared_gradients
+from recall.kernels.surrogate import shared_gradients
 from recall.state.noise import Noise
 from recall.state.packing import State
 

@@ -1,43 +1,12 @@
-"""The scan's Triton kernels. A program owns `BP` channels of one head, and keeps their state in registers.
+"""Mamba-2's Triton kernels, on the tiles of `kernels.tiles`.
 
-The state is two tiles: `wide` holds the INT8 tier, or a whole dense row, and `narrow` the INT4 tier. With one
-token, `forward` is the decode step: packed codes in, packed codes out, and nothing dense in memory.
-
-Codes equal the reference's because division is correctly rounded and the launch forbids fused multiply-adds.
-Loops are `while` loops, which Triton's interpreter also runs under NumPy 2.4.
+With one token, `forward` is the decode step: packed codes in, packed codes out, and nothing dense in memory.
 """
-
-from typing import TypeAlias
 
 import triton
 import triton.language as tl
 
-from recall.state import formats
-
-FP32, FP16, TIERED = (tl.constexpr(kind) for kind in range(3))
-SPAN = tl.constexpr(32)  # tokens between two saved states; backward recomputes the carries in between
-_MIN_STEP = tl.constexpr(formats.MIN_STEP)
-_INT8_MAX, _INT4_MAX = tl.constexpr(formats.INT8_MAX), tl.constexpr(formats.INT4_MAX)
-
-Value: TypeAlias = tl.tensor  # a pointer, a size or a tile
-
-
-@triton.jit
-def _rounded(h: Value, noise: Value, QMAX: tl.constexpr, STORED: tl.constexpr, NOISY: tl.constexpr) -> Value:
-    """Codes [n, BP], and the stored scale [BP]. Rows past the tier's end are zero, and stay so."""
-    absmax = tl.max(tl.abs(h), axis=0)
-    step = tl.maximum(tl.div_rn(absmax, tl.full(absmax.shape, QMAX, tl.float32)), _MIN_STEP)
-    scale = step.to(tl.float16).to(tl.float32)
-    if STORED:
-        step = tl.maximum(scale, _MIN_STEP)
-    z = tl.div_rn(h, tl.broadcast_to(step[None, :], h.shape))
-    if NOISY:
-        codes = tl.floor(z + (noise - tl.floor(noise)))
-    else:
-        whole = tl.floor(tl.abs(z))
-        whole += (tl.abs(z) - whole >= 0.5).to(tl.float32)
-        codes = tl.where(z < 0, -whole, whole)
-    return tl.minimum(tl.maximum(codes, -QMAX), QMAX), scale
+from recall.kernels.tiles import INT4_MAX, INT8_MAX, SPAN, Value, encoded, noise_of, pack, unpack
 
 
 @triton.jit
@@ -54,15 +23,7 @@ def _update(
     """One token on one tile, whose coordinates are `n` where `held`. Returns h, and its codes and scale."""
     x, a, B, offset, noise = token
     h = a * carry + tl.load(B + n, held, 0.0)[:, None] * x[None, :]
-    if KIND == TIERED:
-        added = h
-        if NOISY:
-            added = offset[None, :] + tl.load(noise + n, held, 0.0)[:, None]
-        codes, scale = _rounded(h, added, QMAX, STORED, NOISY)
-    else:
-        codes, scale = h, tl.full(x.shape, 1.0, tl.float32)
-        if KIND == FP16:
-            codes = h.to(tl.float16).to(tl.float32)
+    codes, scale = encoded(h, (offset, noise), n, held, QMAX, KIND, STORED, NOISY)
     return h, codes, scale
 
 
@@ -73,11 +34,8 @@ def _token(inputs: Value, sizes: Value, place: Value, t: Value, NOISY: tl.conste
     b, head, p = place
     row, shared = (b * T + t) * H + head, (b * T + t) * G + head // (H // G)
     x = tl.load(u + row * P + p, p < P, 0.0)
-    noise += (b * T + t) * (H + live + P)
-    offset = x
-    if NOISY:
-        offset = tl.load(noise + head) + tl.load(noise + H + live + p, p < P, 0.0)
-    return (x, tl.load(decay + row), B + shared * N, offset, noise + H), row, shared
+    offset, noise = noise_of(noise, (T, H, P, live), place, t, NOISY)
+    return (x, tl.load(decay + row), B + shared * N, offset, noise), row, shared
 
 
 @triton.jit(do_not_specialize=["T"])
@@ -118,19 +76,7 @@ def forward(
     w, k, d = tl.arange(0, BW), tl.arange(0, BN), LIVE + tl.arange(0, BD)
     n, inside = WIDE + k, p < P
     in_wide, in_narrow = (w < WIDE)[:, None] & inside[None, :], (n < LIVE)[:, None] & inside[None, :]
-    PAIRS: tl.constexpr = (LIVE - WIDE + 1) // 2
-    TIERS: tl.constexpr = (WIDE > 0) + (LIVE > WIDE)
-    wide_at = (slot * WIDE + w[:, None]) * P + p[None, :]
-    wide_scale_at, narrow_scale_at = slot * TIERS * P + p, (slot * TIERS + TIERS - 1) * P + p
-    if KIND == TIERED:
-        wide = tl.load(old8 + wide_at, in_wide, 0).to(tl.float32)
-        wide_scale = tl.load(old_floats + wide_scale_at, inside & (WIDE > 0), 0.0).to(tl.float32)
-    else:
-        wide, wide_scale = tl.load(old_floats + wide_at, in_wide, 0.0).to(tl.float32), tl.full([BP], 1.0, tl.float32)
-    both = tl.load(old4 + (slot * PAIRS + k[:, None] // 2) * P + p[None, :], in_narrow, 0).to(tl.int32)
-    odd = (both + 8) >> 4
-    narrow = tl.where(k[:, None] % 2 == 1, odd, both - 16 * odd).to(tl.float32)
-    narrow_scale = tl.load(old_floats + narrow_scale_at, inside & (LIVE > WIDE), 0.0).to(tl.float32)
+    wide, wide_scale, narrow, narrow_scale = unpack((old8, old4, old_floats), slot, w, k, p, P, WIDE, LIVE, KIND)
 
     flag, t = tl.zeros([BP], tl.float32), tl.full([], 0, tl.int32)
     while t < T:
@@ -143,25 +89,17 @@ def forward(
         token, row, shared = _token((u, decay, B, noise), (T, H, P, G, N, LIVE), (slot // H, slot % H, p), t, NOISY)
         reader = C + shared * N
         out = token[0] * tl.sum(tl.load(token[2] + d, d < N, 0.0) * tl.load(reader + d, d < N, 0.0))
-        h, wide, wide_scale = _update(wide_carry, token, w, w < WIDE, _INT8_MAX, KIND, STORED, NOISY)
+        h, wide, wide_scale = _update(wide_carry, token, w, w < WIDE, INT8_MAX, KIND, STORED, NOISY)
         out += tl.sum(h * tl.load(reader + w, w < WIDE, 0.0)[:, None], axis=0)
         if LIVE > WIDE:
-            h, narrow, narrow_scale = _update(narrow_carry, token, n, n < LIVE, _INT4_MAX, KIND, STORED, NOISY)
+            h, narrow, narrow_scale = _update(narrow_carry, token, n, n < LIVE, INT4_MAX, KIND, STORED, NOISY)
             out += tl.sum(h * tl.load(reader + n, n < LIVE, 0.0)[:, None], axis=0)
         tl.store(y + row * P + p, out, inside)
         flag += out * 0.0 + wide_scale * 0.0 + narrow_scale * 0.0
         t += 1
 
-    if KIND == TIERED:
-        tl.store(new8 + wide_at, wide.to(tl.int8), in_wide)
-        tl.store(new_floats + wide_scale_at, wide_scale.to(tl.float16), inside & (WIDE > 0))
-        tl.store(new_floats + narrow_scale_at, narrow_scale.to(tl.float16), inside & (LIVE > WIDE))
-        pair = tl.arange(0, BN // 2)[:, None]
-        packed = tl.sum(tl.reshape(tl.where(k[:, None] % 2 == 1, 16 * narrow, narrow), [BN // 2, 2, BP]), axis=1)
-        tl.store(new4 + (slot * PAIRS + pair) * P + p[None, :], packed.to(tl.int8), (pair < PAIRS) & inside[None, :])
-    else:
-        tl.store(new_floats + wide_at, wide.to(new_floats.dtype.element_ty), in_wide)
-        flag += tl.sum(wide * 0.0, axis=0)
+    tiers = (wide, wide_scale, narrow, narrow_scale)
+    flag += pack((new8, new4, new_floats), tiers, slot, w, k, p, P, WIDE, LIVE, KIND)
     tl.store(poison + slot * tl.num_programs(1) + tl.program_id(1), tl.sum(flag))
 
 
@@ -228,11 +166,11 @@ def backward(
             token, _, _ = _token((u, decay, B, noise), (T, H, P, G, N, LIVE), place, t, NOISY)
             kept = scratch + t % SPAN * LIVE * BP + lane[None, :]
             tl.store(kept + w[:, None] * BP, wide, (w < WIDE)[:, None])
-            _, codes, scale = _update(wide, token, w, w < WIDE, _INT8_MAX, KIND, STORED, NOISY)
+            _, codes, scale = _update(wide, token, w, w < WIDE, INT8_MAX, KIND, STORED, NOISY)
             wide = codes * scale[None, :]
             if LIVE > WIDE:
                 tl.store(kept + n[:, None] * BP, narrow, (n < LIVE)[:, None])
-                _, nibbles, scale = _update(narrow, token, n, n < LIVE, _INT4_MAX, KIND, STORED, NOISY)
+                _, nibbles, scale = _update(narrow, token, n, n < LIVE, INT4_MAX, KIND, STORED, NOISY)
                 narrow = nibbles * scale[None, :]
             t += 1
         tl.debug_barrier()  # another thread of this program may read a carry back

@@ -1,4 +1,4 @@
-"""The last step of both kernels' backward passes."""
+"""The last step of a backward pass whose kernel leaves partial sums."""
 
 import torch
 from torch import Tensor
@@ -9,6 +9,7 @@ def shared_gradients(B: Tensor, C: Tensor, live: int, sums: list[Tensor]) -> tup
 
     The first is dB on the live coordinates, and the second dC through the carry. What is left of both, the
     token's own write, is a multiple of the third: the sum of dy * u.
+    For the delta rule, B is the write key and C the query.
     """
     live_B, live_C, direct = (part.sum(2).transpose(1, 2) for part in sums)
     dB, dC = torch.cat([live_B[..., :live], direct * C[..., live:]], dim=-1), direct * B
