@@ -1,8 +1,9 @@
-"""Quantize a Mamba-2's recurrent state, win its recall back, and prove the result."""
+"""Quantize a language model's recurrent state, win its recall back, and prove the result."""
 
 from recall.errors import RecallError
 from recall.kernels.scan import delta_scan, scan
 from recall.models.deployed import load
+from recall.models.wrapped.api import unwrap, wrap
 from recall.state.formats import StateFormat
 
-__all__ = ["RecallError", "StateFormat", "delta_scan", "load", "scan"]
+__all__ = ["RecallError", "StateFormat", "delta_scan", "load", "scan", "unwrap", "wrap"]

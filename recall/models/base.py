@@ -1,25 +1,27 @@
 """A frozen base: weights, tokenizer and their hashes, loaded strictly from any supported format."""
 
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
 from recall.errors import InputError
+from recall.models.fingerprint import Fingerprint
 from recall.models.gpt.model import GPT_MANIFEST
 from recall.models.interface import RecurrentModel
 from recall.models.mamba2.loaders import huggingface, megatron, state_spaces
-from recall.models.mamba2.loaders.layout import EMBEDDING, HEAD, Layout
-from recall.models.mamba2.model import Mamba2
+from recall.models.mamba2.loaders.layout import Layout
+from recall.models.mamba2.loaders.strict import load_mamba2
 from recall.models.source import Source
-from recall.models.tensors import assign, check_names_and_shapes
+from recall.models.tensors import DTYPES
 from recall.models.tokenizer import Tokenizer, open_tokenizer
 from recall.models.weight_files import read_json
+from recall.models.wrapped import loader as hybrids
 from recall.provenance.hashing import data_sha256, file_sha256, joint_sha256
 
-DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
+AnyLayout = Layout | hybrids.HybridLayout
 
 
 @dataclass(frozen=True)
@@ -33,27 +35,36 @@ class Base:
     weight_files: dict[Path, str]  # by SHA-256, as found when loading
     tokenizer_file: Path
     tokenizer_sha256: str
+    config: dict[str, Any] | None = None  # of a hybrid, whose geometry does not say all that it computes
 
     @property
     def sha256(self) -> str:
-        """Of the geometry and the weight files: the same wherever the folder lies."""
-        return data_sha256([asdict(self.model.geometry), list(self.weight_files.values())])
+        """Of the geometry, or a hybrid's config, and the weight files: the same wherever the folder lies."""
+        return data_sha256([self.config or asdict(self.model.geometry), list(self.weight_files.values())])
 
     @property
     def weights_sha256(self) -> str:
         return joint_sha256(self.weight_files.values())
+
+    @cached_property
+    def fingerprint(self) -> Fingerprint:
+        """Of the tensors in memory, which is all that `recall.wrap` is given."""
+        return Fingerprint.of(self.model.text_tensors())
 
     @property
     def files(self) -> dict[Path, str]:
         return {**self.weight_files, self.tokenizer_file: self.tokenizer_sha256}
 
 
-def describe(source: Source) -> Layout:
+def describe(source: Source) -> AnyLayout:
     """Recognises the format and reads the geometry, but no weights."""
     if path := source.find("config.json"):
         options = read_json(path)
-        reader = state_spaces if "d_model" in options and "model_type" not in options else huggingface
-        return reader.layout(source, options, path)
+        if "d_model" in options and "model_type" not in options:
+            return state_spaces.layout(source, options, path)
+        if options.get("model_type") == "mamba2":
+            return huggingface.layout(source, options, path)
+        return hybrids.layout(source, options, path)
     if path := source.find(megatron.CHECKPOINT):
         return megatron.layout(source, path)
     if source.folder is not None and (source.folder / GPT_MANIFEST).exists():
@@ -99,7 +110,7 @@ class Vocabulary(NamedTuple):
     replacement: str | None
 
 
-def open_vocabulary(layout: Layout, tokenizer: str | None) -> Vocabulary:
+def open_vocabulary(layout: AnyLayout, tokenizer: str | None) -> Vocabulary:
     """`tokenizer` replaces the base's own."""
     file, name = (layout.tokenizer(), None) if tokenizer is None else find_tokenizer(tokenizer)
     text = open_tokenizer(file)
@@ -112,7 +123,8 @@ def open_vocabulary(layout: Layout, tokenizer: str | None) -> Vocabulary:
 def load_base(source: Source, device: torch.device, dtype: str = "auto", tokenizer: str | None = None) -> Base:
     layout = describe(source)
     words = open_vocabulary(layout, tokenizer)
-    model, paths = _load_weights(layout, source.name, device, compute_dtype(dtype, device))
+    place = (device, compute_dtype(dtype, device))
+    model, paths = load_mamba2(layout, source.name, *place) if isinstance(layout, Layout) else layout.load(*place)
     return Base(
         model,
         words.tokenizer,
@@ -121,30 +133,5 @@ def load_base(source: Source, device: torch.device, dtype: str = "auto", tokeniz
         weight_files={path: file_sha256(path) for path in paths},
         tokenizer_file=words.file,
         tokenizer_sha256=file_sha256(words.file),
+        config=layout.config,
     )
-
-
-def _load_weights(layout: Layout, name: str, device: torch.device, dtype: torch.dtype) -> tuple[Mamba2, list[Path]]:
-    with torch.device("meta"):
-        model = Mamba2(layout.geometry, layout.head_bias)
-    stored, paths = layout.read()
-    head, embedding = layout.stored_name(HEAD), layout.stored_name(EMBEDDING)
-    if layout.geometry.tied and {head, embedding} <= stored.keys():
-        copy = stored.pop(head)
-        if not (copy.is_set_to(stored[embedding]) or torch.equal(copy, stored[embedding])):
-            raise InputError(f"{name}: the config ties the embeddings, but {head} differs from {embedding}")
-    expected = model.state_dict()
-    check_names_and_shapes({layout.stored_name(key): value for key, value in expected.items()}, stored, name)
-
-    def convert(key: str) -> Tensor:
-        """A tensor that already has its type and device stays a view of the mapped file."""
-        tensor = stored[layout.stored_name(key)]
-        if tensor.dtype not in DTYPES.values():
-            raise InputError(f"{name}: {layout.stored_name(key)} is {tensor.dtype}, not FP32, FP16 or BF16")
-        tensor = tensor.detach().to(device, dtype if model.in_compute_type(key) else torch.float32).contiguous()
-        if not torch.stack(tensor.aminmax()).isfinite().all():
-            raise InputError(f"{name}: {layout.stored_name(key)} is not finite as {tensor.dtype}")
-        return tensor
-
-    assign(model, {key: convert(key) for key in expected}, name)
-    return model, paths

@@ -11,7 +11,7 @@ from torch import Tensor
 from recall.errors import InputError
 from recall.models.base import Base, checked_device, load_base
 from recall.models.cache import Cache
-from recall.models.export import ADAPTER, MANIFEST, base_origin, open_export, read_export, trained_dtype
+from recall.models.export import ADAPTER, MANIFEST, base_origin, open_export, read_export, require_format, trained_dtype
 from recall.models.generation import Sampling, generate, length_sorted_batches, prefill
 from recall.models.source import Source
 from recall.models.speculation import require_same_tokenizer, speculate
@@ -65,12 +65,16 @@ class Model:
             cache = self.new_cache(len(ids), prompt_end=prompt_end)
         if cache.batch_size != len(ids):
             raise InputError(f"the cache holds {cache.batch_size} sequences, but ids has {len(ids)}")
-        formats = [self._variant.layer_format(index) for index in range(model.geometry.layers)]
-        if cache.tables is not self._variant.tables or [layer.state.format for layer in cache.layers] != formats:
+        theirs, ours = (
+            (g, variant.format, variant.layers)
+            for g, variant in ((cache.geometry, cache.variant), (model.geometry, self._variant))
+        )
+        if cache.tables is not self._variant.tables or theirs != ours:
             raise InputError("the cache was made by another model")
         if cache.torn:
             raise InputError("an earlier call failed while it was advancing this cache; make a new one")
-        cache.layers[0].state.require_prompt_end(prompt_end)
+        if prompt_end is not None:
+            cache.states[0].require_prompt_end(prompt_end)
         logits, done = torch.empty(*ids.shape, model.geometry.vocabulary, device=ids.device), 0
         for hidden in prefill(model, self._variant, ids, cache):
             logits[:, done : done + hidden.shape[1]] = model.logits(hidden)
@@ -152,8 +156,7 @@ def load(
     if folder is not None and any((folder / name).exists() for name in (MANIFEST, ADAPTER)):
         loaded = _base_of(folder, base, revision, device, dtype, tokenizer)
         variant = read_export(folder, loaded)
-        if state is not None and resolve(state, loaded.model.geometry.state_size) != variant.format:
-            raise InputError(f"{folder} was made for {variant.format}, so it cannot run with state={state!r}")
+        require_format(folder, variant, state, loaded.model.geometry.state_size)
         return Model(loaded, variant)
     if folder is not None and (folder / "report.json").exists():
         exports = ", ".join(str(path.parent) for path in sorted(folder.glob(f"**/{MANIFEST}")))

@@ -14,17 +14,21 @@ from torch import Tensor
 
 from recall.errors import InputError
 from recall.models.adapter import Adapter
-from recall.models.base import Base
+from recall.models.base import Base, load_base
+from recall.models.fingerprint import Fingerprint
 from recall.models.lora import Confidence, Lora
 from recall.models.mamba2.geometry import Geometry
 from recall.models.shape import Shape
+from recall.models.source import Source
 from recall.models.tensors import exported_part, read_safetensors
 from recall.models.variant import Variant
+from recall.models.wrapped.shape import HybridShape
 from recall.provenance.binding import Binding
 from recall.provenance.documents import Document, read_manifest, write_manifest
 from recall.provenance.durable import write_bytes
 from recall.state.formats import StateFormat
 from recall.state.layers import checked_layers
+from recall.state.presets import resolve
 from recall.state.tables import checked_tables, table_name
 
 Module = TypeVar("Module")
@@ -51,6 +55,8 @@ def write_export(folder: Path, base: Base, variant: Variant, binding: Binding) -
         "layers": variant.layers,
         "binding": binding,
     }
+    if isinstance(base.model.geometry, HybridShape):
+        body["fingerprint"] = base.fingerprint.plain()
     write_manifest(folder / MANIFEST, "export", body, files)
 
 
@@ -65,6 +71,30 @@ def base_origin(folder: Path, manifest: Document) -> Document:
     return origin | {"source": str(folder / origin["source"])} if origin["source"].startswith("../") else origin
 
 
+def export_shape(manifest: Document) -> Shape:
+    """Returns the shape of the base that an export was made for."""
+    return (HybridShape if "family" in manifest["geometry"] else Geometry)(**manifest["geometry"])
+
+
+def base_fingerprint(folder: Path, manifest: Document) -> Fingerprint:
+    """A hybrid's export holds it. That of a pure Mamba-2 does not, so its base is opened to take one."""
+    if "fingerprint" in manifest:
+        return Fingerprint.parse(manifest["fingerprint"], str(folder / MANIFEST))
+    named = base_origin(folder, manifest)
+    try:
+        base = load_base(Source(named["source"], named["revision"]), torch.device("cpu"), tokenizer=named["tokenizer"])
+    except InputError as error:
+        raise InputError(f"the base of {folder} is needed to recognise its weights: {error}") from error
+    _require_base(folder, manifest, base)
+    return base.fingerprint
+
+
+def require_format(folder: Path, variant: Variant, state: str | StateFormat | None, state_size: int) -> None:
+    """A caller may repeat an export's state format, but not change it."""
+    if state is not None and resolve(state, state_size) != variant.format:
+        raise InputError(f"{folder} was made for {variant.format}, so it cannot run with state={state!r}")
+
+
 def trained_dtype(manifest: Document, device: torch.device) -> str:
     """On the kind of device that it trained on, an export runs in the type that it trained in."""
     binding = manifest["binding"]
@@ -74,6 +104,11 @@ def trained_dtype(manifest: Document, device: torch.device) -> str:
 def read_export(folder: Path, base: Base) -> Variant:
     """Refuses any base but the one that the export was made for."""
     manifest = open_export(folder)
+    _require_base(folder, manifest, base)
+    return read_variant(folder, manifest, base.model.head.device)
+
+
+def _require_base(folder: Path, manifest: Document, base: Base) -> None:
     for key, found, what in (
         ("sha256", base.sha256, "weights or geometry"),
         ("tokenizer_sha256", base.tokenizer_sha256, "tokenizer"),
@@ -83,11 +118,10 @@ def read_export(folder: Path, base: Base) -> Variant:
                 f"{folder} was made for another base than {base.origin['source']}: the hash of its {what} "
                 f"is {manifest['base'][key][:12]}, not {found[:12]}"
             )
-    return read_variant(folder, manifest, base.model.head.device)
 
 
 def read_variant(folder: Path, manifest: Document, device: torch.device) -> Variant:
-    geometry = Geometry(**manifest["geometry"])
+    geometry = export_shape(manifest)
 
     def module(name: str, frozen: Callable[[Shape, dict[str, Tensor], str], Module]) -> Module | None:
         if name not in manifest["files"]:

@@ -1,7 +1,7 @@
 """The interface between a model family and everything that calibrates, trains, scores or deploys it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple, Protocol, Self
 
@@ -80,8 +80,12 @@ class RecurrentModel(LanguageModel):
 
     geometry: Shape
 
-    def new_cache(self, variant: Variant, batch_size: int, prompt_end: PromptEnd = 0) -> Cache:
-        return Cache.zeros(self.geometry, variant, batch_size, self.head.device, prompt_end)
+    @abstractmethod
+    def text_tensors(self) -> Iterator[tuple[str, Tensor]]:
+        """Yields every stored tensor that decides the text: transformers' `decoder.*`, and `head.*` even if tied."""
+
+    @abstractmethod
+    def new_cache(self, variant: Variant, batch_size: int, prompt_end: PromptEnd = 0) -> Cache: ...
 
     @abstractmethod
     def forward(

@@ -2,8 +2,47 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
 
+import torch
+
+from recall.errors import InputError
 from recall.state.tables import Rule
+
+if TYPE_CHECKING:
+    from recall.models.variant import Variant
+
+_SIZES = ("layers", "d_model", "heads", "head_dim", "state_size", "groups", "vocabulary", "conv_width")
+
+
+class SequenceBytes(NamedTuple):
+    """What one sequence holds in a cache. The state and the convolution history are fixed, and attention grows."""
+
+    state: int
+    convolution: int
+    attention_token: int = 0  # added by each token, in attention layers that keep every token
+    window_token: int = 0  # the same in layers that keep a sliding window
+    window: int = 0  # how many tokens those keep
+
+    @property
+    def fixed(self) -> int:
+        return self.state + self.convolution
+
+    def attention(self, tokens: int) -> int:
+        return tokens * self.attention_token + min(tokens, self.window) * self.window_token
+
+    def at(self, tokens: int) -> int:
+        """Returns all that a sequence of so many tokens holds."""
+        return self.fixed + self.attention(tokens)
+
+    @property
+    def crossover(self) -> int | None:
+        """The fewest tokens at which attention holds more than the state, or None if it never does."""
+        if self.attention(self.window) > self.state:
+            return self.state // (self.attention_token + self.window_token) + 1
+        if not self.attention_token:
+            return None
+        return (self.state - self.window * self.window_token) // self.attention_token + 1
 
 
 @dataclass(frozen=True)
@@ -22,24 +61,36 @@ class Shape(ABC):
     vocabulary: int
     conv_width: int = 4
 
+    def __post_init__(self) -> None:
+        for name in _SIZES:
+            size = getattr(self, name)
+            if type(size) is not int or size < 1:
+                raise InputError(f"{name} must be a positive whole number, not {size!r}")
+        if self.heads % self.groups:
+            raise InputError(f"{self.groups} groups do not divide {self.heads} heads")
+
     @property
     @abstractmethod
-    def conv_channels(self) -> int:
-        """How many channels go through a layer's convolution."""
+    def rule(self) -> Rule:
+        """The recurrence that the layers run."""
 
     @property
     @abstractmethod
     def parameters(self) -> int:
         """How many parameters the whole model has."""
 
-    @property
-    def rule(self) -> Rule:
-        """The recurrence that the layers run."""
-        return "mamba2"
+    @abstractmethod
+    def sequence_bytes(self, variant: "Variant", dtype: torch.dtype) -> SequenceBytes:
+        """Returns what a sequence will hold outside an exact prompt, when the model computes in `dtype`."""
 
     @property
     def inner(self) -> int:
         return self.heads * self.head_dim
+
+    @property
+    def conv_channels(self) -> int:
+        """The values go through a layer's convolution together with B and C, or with the keys and queries."""
+        return self.inner + 2 * self.groups * self.state_size
 
     @property
     def table_shape(self) -> tuple[int, int, int]:

@@ -1,7 +1,6 @@
 """Greedy speculative decoding: a drafter proposes a block, and the teacher keeps what it would have said itself."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from itertools import islice
 from typing import NamedTuple
 
@@ -44,15 +43,12 @@ class _Reader:
     def _logits(self, hidden: Tensor) -> Tensor:
         return self.base.model.logits(hidden)[:, : self.base.tokenizer.size]
 
-    def _copy(self) -> Cache:
-        return replace(self.cache, layers=list(self.cache.layers))
-
     def commit(self, tokens: list[int]) -> None:
         for hidden in self._read(tokens, self.cache):
             self.hidden = hidden[-1:]
 
     def guesses(self, least_confidence: float) -> Iterator[int]:
-        cache, hidden = self._copy(), self.hidden
+        cache, hidden = self.cache.fork(), self.hidden
         while True:
             logits, rate = self._logits(hidden), self.variant.confidence
             if least_confidence and rate is not None and rate(hidden, logits) < least_confidence:
@@ -62,7 +58,7 @@ class _Reader:
 
     def picks(self, guessed: list[int]) -> list[int]:
         """Its own next token before each guess, and after the last."""
-        hidden = torch.cat([self.hidden, *(self._read(guessed, self._copy()) if guessed else ())])
+        hidden = torch.cat([self.hidden, *(self._read(guessed, self.cache.fork()) if guessed else ())])
         return self._logits(hidden).argmax(-1).tolist()
 
 

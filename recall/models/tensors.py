@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
+import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor, nn
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from recall.errors import InputError
 
 AUXILIARY = "auxiliary"  # a submodule of this name serves training alone
+DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
 _SHOWN = 5
 
 
@@ -25,7 +27,7 @@ def read_safetensors(path: Path) -> dict[str, Tensor]:
         raise InputError(f"{path} is missing, truncated or not a safetensors file: {error}") from error
 
 
-def _listed(names: Iterable[str]) -> str:
+def listed(names: Iterable[str]) -> str:
     ordered = sorted(names)
     more = f" and {len(ordered) - _SHOWN} more" if len(ordered) > _SHOWN else ""
     return ", ".join(ordered[:_SHOWN]) + more
@@ -33,12 +35,17 @@ def _listed(names: Iterable[str]) -> str:
 
 def check_names_and_shapes(expected: Mapping[str, Tensor], found: Mapping[str, Tensor], source: str) -> None:
     if missing := expected.keys() - found.keys():
-        raise InputError(f"{source} lacks the tensor {_listed(missing)}")
+        raise InputError(f"{source} lacks the tensor {listed(missing)}")
     if extra := found.keys() - expected.keys():
-        raise InputError(f"{source} has the unexpected tensor {_listed(extra)}")
+        raise InputError(f"{source} has the unexpected tensor {listed(extra)}")
     for name, tensor in expected.items():
         if found[name].shape != tensor.shape:
             raise InputError(f"{source}: {name} has shape {list(found[name].shape)}, not {list(tensor.shape)}")
+
+
+def require_finite_weight(tensor: Tensor, name: str, source: str) -> None:
+    if tensor.numel() and not torch.stack(tensor.aminmax()).isfinite().all():
+        raise InputError(f"{source}: {name} is not finite as {tensor.dtype}")
 
 
 def assign(module: nn.Module, tensors: Mapping[str, Tensor], source: str) -> None:

@@ -81,7 +81,21 @@ def _shards(index: Path) -> list[str]:
     return sorted(set(places.values()))
 
 
+def tokenizer_file(source: Source) -> Path:
+    return source.find("tokenizer.json") or source.find("tokenizer.model") or source.require("tokenizer.json")
+
+
 WEIGHTS = "model.safetensors"
+
+
+def write_json(path: Path, data: dict[str, Any]) -> None:
+    write_bytes(path, (json.dumps(data, indent=2) + "\n").encode())
+
+
+def write_tokenizer_config(folder: Path, tokenizer: Tokenizer, eos: int | None) -> None:
+    """Writes what transformers needs, beside the tokenizer's own file, to open it."""
+    end = None if eos is None else tokenizer.decode([eos])
+    write_json(folder / "tokenizer_config.json", {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": end})
 
 
 def write_weights(folder: Path, model: nn.Module, tokenizer: Tokenizer) -> None:

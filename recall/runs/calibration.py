@@ -137,5 +137,5 @@ class Calibration:
             for done, token in enumerate(ids.split(1, dim=1), start=1):
                 stop_if(run_folder.stop.signal)
                 model(token, Variant(S16), cache)
-                yield [layer.state for layer in cache.layers]
+                yield cache.states
                 update(done, "")

@@ -11,6 +11,7 @@ from recall.errors import InputError
 from recall.models.adapter import Adapter
 from recall.models.base import compute_dtype, describe
 from recall.models.cache import Cache
+from recall.models.mamba2.cache import Mamba2Cache
 from recall.models.shape import Shape
 from recall.models.source import Source
 from recall.models.variant import Variant
@@ -49,7 +50,7 @@ class MemoryEstimate:
         return Variant(format, tables, layers=layers)
 
     def cache(self, variant: Variant) -> Cache:
-        return Cache.zeros(self.geometry, variant, 1, torch.device("meta"))
+        return Mamba2Cache.zeros(self.geometry, variant, 1, torch.device("meta"))
 
     @property
     def weight_bytes(self) -> int:

@@ -179,7 +179,7 @@ def refused(folder, message):
     ("changes", "message"),
     [
         ({"model_type": "mamba"}, "Mamba-1"),
-        ({"model_type": "nemotron_h"}, "'nemotron_h', a hybrid"),
+        ({"model_type": "nemotron_h"}, "but its config describes"),
         ({"hidden_act": "gelu"}, "hidden_act='gelu' is not implemented"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
         ({"n_groups": 3}, "3 groups do not divide 4 heads"),

@@ -7,8 +7,7 @@ import torch
 from recall.evaluation.comparison import BASELINE, results
 from recall.evaluation.evidence import CASES, EXTRA, SCORES, WINDOWS, Evidence, cache_sizes
 from recall.jobs.settings import Settings
-from recall.models.export import open_export, read_variant
-from recall.models.mamba2.geometry import Geometry
+from recall.models.export import export_shape, open_export, read_variant
 from recall.models.variant import Variant
 from recall.provenance.compare import require_part, require_same
 from recall.provenance.documents import Document, read_document
@@ -47,7 +46,7 @@ def audit_scores(root: Path, report: Document, settings: Settings) -> None:
     require_repeat(arms[BASELINE], arms.pop(REPEAT))
     for arm, name in report["exports"].items():
         manifest = open_export(root / name)
-        estimate = MemoryEstimate(settings, Geometry(**manifest["geometry"]), cpu)
+        estimate = MemoryEstimate(settings, export_shape(manifest), cpu)
         for each, variant in ((arm, read_variant(root / name, manifest, cpu)), (BASELINE, Variant(S16))):
             sizes = cache_sizes(estimate.cache(variant))
             require_same(f"the cache of {each}", arms[each].sizes, {key: sizes.get(key) for key in arms[each].sizes})

@@ -2,10 +2,13 @@
 
 from dataclasses import dataclass
 
-from recall.errors import InputError
-from recall.models.shape import Shape
+import torch
 
-_SIZES = ("layers", "d_model", "heads", "head_dim", "state_size", "groups", "vocabulary", "conv_width")
+from recall.errors import InputError
+from recall.models.mamba2.cache import Mamba2Cache
+from recall.models.shape import SequenceBytes, Shape
+from recall.models.variant import Variant
+from recall.state.tables import Rule
 
 
 @dataclass(frozen=True)
@@ -19,19 +22,17 @@ class Geometry(Shape):
     eps: float = 1e-5
 
     def __post_init__(self) -> None:
-        for name in _SIZES:
-            size = getattr(self, name)
-            if type(size) is not int or size < 1:
-                raise InputError(f"{name} must be a positive whole number, not {size!r}")
-        if self.heads % self.groups:
-            raise InputError(f"{self.groups} groups do not divide {self.heads} heads")
+        super().__post_init__()
         if self.dt_max is not None and self.dt_max < self.dt_min:
             raise InputError(f"the dt limits ({self.dt_min}, {self.dt_max}) are in the wrong order")
 
     @property
-    def conv_channels(self) -> int:
-        """x, B and C go through the convolution together."""
-        return self.inner + 2 * self.groups * self.state_size
+    def rule(self) -> Rule:
+        return "mamba2"
+
+    def sequence_bytes(self, variant: Variant, dtype: torch.dtype) -> SequenceBytes:
+        """The convolution history has the type of the state's floats, whatever `dtype` is."""
+        return Mamba2Cache.zeros(self, variant, 1, torch.device("meta")).sizes
 
     @property
     def parameters(self) -> int:

@@ -4,6 +4,7 @@ Parameters carry the names of a Hugging Face checkpoint. Activations have the ty
 the convolution, the scan and the norms are FP32.
 """
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,9 +16,10 @@ from recall.kernels import rowwise
 from recall.kernels.convolution import convolve
 from recall.kernels.norm import rms_norm
 from recall.kernels.scan import require_finite, unchecked_scan
-from recall.models.cache import Cache, LayerCache
+from recall.models.cache import Cache
 from recall.models.head import Head
 from recall.models.interface import Output, RecurrentModel, Trace
+from recall.models.mamba2.cache import LayerCache, Mamba2Cache
 from recall.models.mamba2.geometry import Geometry
 from recall.models.mamba2.loaders import huggingface
 from recall.models.mamba2.trace import Mamba2Trace
@@ -139,6 +141,15 @@ class Mamba2(RecurrentModel):
         """Returns whether a parameter has the compute type, as projections, embeddings and the head do."""
         return "_proj." in name or name in ("backbone.embeddings.weight", "lm_head.weight")
 
+    def text_tensors(self) -> Iterator[tuple[str, Tensor]]:
+        yield from self.backbone.named_parameters("decoder")
+        yield "head.weight", self.head.weight
+        if self.head_bias is not None:
+            yield "head.bias", self.head_bias
+
+    def new_cache(self, variant: Variant, batch_size: int, prompt_end: PromptEnd = 0) -> Mamba2Cache:
+        return Mamba2Cache.zeros(self.geometry, variant, batch_size, self.head.device, prompt_end)
+
     def forward(
         self,
         ids: Tensor,
@@ -150,6 +161,7 @@ class Mamba2(RecurrentModel):
         traced: bool = False,
     ) -> Output:
         """The cache is advanced layer by layer, so it is never held twice."""
+        assert cache is None or isinstance(cache, Mamba2Cache)
         residual = self.backbone.embeddings(ids)
         if self.geometry.residual_in_fp32:
             residual = residual.float()

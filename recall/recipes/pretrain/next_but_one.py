@@ -4,8 +4,8 @@ import torch
 from torch import Tensor, nn
 
 from recall.kernels.scan import require_finite
-from recall.models.cache import LayerCache
 from recall.models.gpt.model import Gpt, GptBlock, norm
+from recall.models.mamba2.cache import LayerCache
 from recall.models.mamba2.model import Block, Mamba2
 from recall.models.variant import EXACT
 from recall.state.formats import FP32

@@ -1,18 +1,15 @@
 """The format of transformers' `Mamba2ForCausalLM`: read, and written by whatever trains all weights."""
 
-import json
 from pathlib import Path
 from typing import Any
 
 from pydantic import ConfigDict
 
-from recall.errors import InputError
 from recall.models.mamba2.geometry import Geometry
 from recall.models.mamba2.loaders.layout import Layout, dt_limits, require_options
 from recall.models.source import Source
 from recall.models.tokenizer import Tokenizer
-from recall.models.weight_files import read_weights
-from recall.provenance.durable import write_bytes
+from recall.models.weight_files import read_weights, tokenizer_file, write_json, write_tokenizer_config
 from recall.schema import Schema
 
 # `norm_before_gate` is not here: transformers ignores that key and always gates first.
@@ -57,10 +54,6 @@ class _Config(Schema):
 
 
 def layout(source: Source, options: dict[str, Any], path: Path) -> Layout:
-    kind = options.get("model_type")
-    if kind != "mamba2":
-        what = "a Mamba-1" if kind in ("mamba", "falcon_mamba") else "a hybrid or another architecture"
-        raise InputError(f"{path} has model_type={kind!r}, {what}; only a pure Mamba-2 ('mamba2') loads")
     require_options(options, _SUPPORTED, path)
     config = _Config.parse(options, str(path))
     low, high = dt_limits(options.get("time_step_limit"), path)
@@ -70,9 +63,7 @@ def layout(source: Source, options: dict[str, Any], path: Path) -> Layout:
         Geometry(**sizes, dt_min=low, dt_max=high),
         read=lambda: read_weights(source),
         stored_name=lambda name: name,
-        tokenizer=lambda: (
-            source.find("tokenizer.json") or source.find("tokenizer.model") or source.require("tokenizer.json")
-        ),
+        tokenizer=lambda: tokenizer_file(source),
         eos=None if eos is None else (eos,) if isinstance(eos, int) else tuple(eos),
         head_bias=config.head_bias,
     )
@@ -93,9 +84,5 @@ def config(g: Geometry, eos: int | None) -> dict[str, Any]:
 
 def write_configs(folder: Path, geometry: Geometry, head_bias: bool, tokenizer: Tokenizer, eos: int | None) -> None:
     eos = tokenizer.eos if eos is None else eos
-    end = None if eos is None else tokenizer.decode([eos])
-    for name, data in (
-        ("tokenizer_config.json", {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": end}),
-        ("config.json", config(geometry, eos) | ({"head_bias": True} if head_bias else {})),
-    ):
-        write_bytes(folder / name, (json.dumps(data, indent=2) + "\n").encode())
+    write_tokenizer_config(folder, tokenizer, eos)
+    write_json(folder / "config.json", config(geometry, eos) | ({"head_bias": True} if head_bias else {}))

@@ -20,6 +20,7 @@ class Layout:
     tokenizer: Callable[[], Path]
     eos: tuple[int, ...] | None = None  # None: the tokenizer's own
     head_bias: bool = False
+    config: None = None  # the geometry says everything
 
 
 def require_options(options: Mapping[str, Any], supported: Mapping[str, Sequence[Any]], path: Path) -> None:

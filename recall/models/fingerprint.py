@@ -1,0 +1,62 @@
+"""Recognising weights in memory, where there is no file to hash and the type may have been changed.
+
+Each tensor is reduced on its own device to sums over its rows and over its columns, so every element counts and
+little is copied. The sums of the values' bits tell whether two sets of weights are equal. The sums of the signs,
+with each tensor's mean magnitude, survive any rounding, and so tell whether one set is the other in another type.
+"""
+
+import math
+from collections.abc import Iterable
+from typing import Literal, Self
+
+import torch
+from torch import Tensor
+
+from recall.provenance.hashing import data_sha256, tensors_sha256
+from recall.schema import Schema
+
+_PIECE = 2**22  # elements that are widened at a time
+_ROUNDING, _UNDERFLOW = 2**-7, 2**-24  # the most that two 16-bit copies of a number differ: relative, absolute
+
+
+def _summary(tensor: Tensor) -> tuple[str, str, float]:
+    """Hashes of the values and of their signs, and the mean magnitude."""
+    table = tensor.detach().reshape(-1, tensor.shape[-1] if tensor.ndim else 1)
+    rows, columns, magnitude = [], [], torch.zeros((), dtype=torch.float64)
+    for piece in table.split(max(_PIECE // table.shape[1], 1)):
+        values = piece.float()
+        bits = values.view(torch.int32)
+        both = (bits, bits >> 31)
+        rows.append(torch.stack([x.sum(1) for x in both]))
+        columns.append(torch.stack([x.sum(0) for x in both]))
+        magnitude += values.abs().sum(1).cpu().double().sum()
+    sums = torch.cat([*rows, torch.stack(columns).sum(0)], dim=1)
+    return tensors_sha256({"": sums[0]}), tensors_sha256({"": sums[1]}), float(f"{magnitude / table.numel():.5g}")
+
+
+class Fingerprint(Schema):
+    values: str
+    signs: str
+    types: str
+    magnitudes: list[float]
+
+    @classmethod
+    def of(cls, tensors: Iterable[tuple[str, Tensor]]) -> Self:
+        """Holds one tensor at a time, so `tensors` may fetch each from disk. Their order does not matter."""
+        found = sorted((name, list(x.shape), str(x.dtype), *_summary(x)) for name, x in tensors if x.numel())
+        names, shapes, types, values, signs, magnitudes = zip(*found, strict=True)
+        return cls(
+            values=data_sha256([names, shapes, values]),
+            signs=data_sha256([names, shapes, signs]),
+            types=data_sha256(types),
+            magnitudes=list(magnitudes),
+        )
+
+    def compare(self, other: "Fingerprint") -> Literal["same", "another type", "other weights"]:
+        if self.types == other.types:
+            return "same" if self.values == other.values else "other weights"
+        close = self.signs == other.signs and all(
+            math.isclose(a, b, rel_tol=_ROUNDING, abs_tol=_UNDERFLOW)
+            for a, b in zip(self.magnitudes, other.magnitudes, strict=False)
+        )
+        return "another type" if close else "other weights"

@@ -1,0 +1,57 @@
+"""The cache of Recall's own Mamba-2: a convolution history and a packed state for each layer."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from recall.models.cache import Cache
+from recall.models.shape import SequenceBytes, Shape
+from recall.models.variant import Variant
+from recall.state.formats import StateFormat
+from recall.state.packing import PromptEnd, State, new_clock
+
+
+@dataclass(frozen=True)
+class LayerCache:
+    history: Tensor  # [batch, taps, channels]: the convolution's last inputs
+    state: State
+
+    @classmethod
+    def zeros(
+        cls, geometry: Shape, format: StateFormat, batch: int, device: torch.device, clock: Tensor | None
+    ) -> "LayerCache":
+        g = geometry
+        history = torch.zeros(batch, g.conv_width, g.conv_channels, dtype=format.float_dtype, device=device)
+        own = None if clock is None else clock.clone()
+        return cls(history, State.zeros(format, (batch, g.heads, g.head_dim, g.state_size), device, own))
+
+
+@dataclass(kw_only=True)
+class Mamba2Cache(Cache):
+    layers: list[LayerCache]  # a forward pass replaces each, and changes none
+
+    @classmethod
+    def zeros(
+        cls, geometry: Shape, variant: Variant, batch: int, device: torch.device, prompt_end: PromptEnd = 0
+    ) -> "Mamba2Cache":
+        clock = new_clock(variant.format, batch, device, prompt_end)
+        formats = map(variant.layer_format, range(geometry.layers))
+        layers = [LayerCache.zeros(geometry, format, batch, device, clock) for format in formats]
+        return cls(geometry=geometry, variant=variant, layers=layers)
+
+    @property
+    def batch_size(self) -> int:
+        return len(self.layers[0].history)
+
+    @property
+    def states(self) -> list[State]:
+        return [layer.state for layer in self.layers]
+
+    @property
+    def sizes(self) -> SequenceBytes:
+        history = sum(layer.history.untyped_storage().nbytes() for layer in self.layers)
+        return SequenceBytes(sum(state.nbytes for state in self.states) // self.batch_size, history // self.batch_size)
+
+    def fork(self) -> "Mamba2Cache":
+        return replace(self, layers=list(self.layers))

@@ -1,0 +1,36 @@
+"""Putting a checkpoint's tensors in a Mamba-2, with nothing missing, left over or misshapen."""
+
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from recall.errors import InputError
+from recall.models.mamba2.loaders.layout import EMBEDDING, HEAD, Layout
+from recall.models.mamba2.model import Mamba2
+from recall.models.tensors import DTYPES, assign, check_names_and_shapes, require_finite_weight
+
+
+def load_mamba2(layout: Layout, name: str, device: torch.device, dtype: torch.dtype) -> tuple[Mamba2, list[Path]]:
+    with torch.device("meta"):
+        model = Mamba2(layout.geometry, layout.head_bias)
+    stored, paths = layout.read()
+    head, embedding = layout.stored_name(HEAD), layout.stored_name(EMBEDDING)
+    if layout.geometry.tied and {head, embedding} <= stored.keys():
+        copy = stored.pop(head)
+        if not (copy.is_set_to(stored[embedding]) or torch.equal(copy, stored[embedding])):
+            raise InputError(f"{name}: the config ties the embeddings, but {head} differs from {embedding}")
+    expected = model.state_dict()
+    check_names_and_shapes({layout.stored_name(key): value for key, value in expected.items()}, stored, name)
+
+    def convert(key: str) -> Tensor:
+        """A tensor that already has its type and device stays a view of the mapped file."""
+        tensor = stored[layout.stored_name(key)]
+        if tensor.dtype not in DTYPES.values():
+            raise InputError(f"{name}: {layout.stored_name(key)} is {tensor.dtype}, not FP32, FP16 or BF16")
+        tensor = tensor.detach().to(device, dtype if model.in_compute_type(key) else torch.float32).contiguous()
+        require_finite_weight(tensor, layout.stored_name(key), name)
+        return tensor
+
+    assign(model, {key: convert(key) for key in expected}, name)
+    return model, paths

@@ -1,0 +1,155 @@
+"""Making a hybrid from a folder, a hub id or a config alone. No code of the checkpoint's is ever run."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from recall.errors import InputError
+from recall.models.source import Source
+from recall.models.tensors import listed, require_finite_weight
+from recall.models.variant import EXACT
+from recall.models.weight_files import Weights, read_weights, tokenizer_file
+from recall.models.wrapped.families import Parts, find_parts, quietly, require_handled_mixers, transformers
+from recall.models.wrapped.model import Hybrid
+from recall.models.wrapped.passes import PASS, Pass
+from recall.models.wrapped.scans import changed
+from recall.models.wrapped.shape import HybridShape, shape_of
+
+_LOCAL_KERNELS = {  # transformers would fetch any other from the hub, and run it
+    "attn_implementation": ("eager", "sdpa", "paged|eager"),
+    "experts_implementation": ("eager", "grouped_mm", "batched_mm"),
+}
+
+
+@dataclass(frozen=True)
+class HybridLayout:
+    """What a hybrid's config tells, and the way to its weights."""
+
+    source: Source
+    geometry: HybridShape
+    config: dict[str, Any]  # which the base's hash covers
+    eos: tuple[int, ...] | None
+    kind: Any  # the transformers class
+    stock_config: Any
+
+    def tokenizer(self) -> Path:
+        return tokenizer_file(self.source)
+
+    def read(self) -> Weights:
+        return read_weights(self.source)
+
+    def load(self, device: torch.device, dtype: torch.dtype) -> tuple[Hybrid, list[Path]]:
+        """transformers is handed the tensors, so that it opens no file but those that are hashed."""
+        name = self.source.name
+        tensors, paths = self.read()
+        stored, described = sum(x.numel() for x in tensors.values()), self.geometry.parameters
+        if 2 * stored < described:  # transformers would allocate all that is missing before naming it
+            raise InputError(f"{name} holds {stored:,} parameters, but its config describes {described:,}")
+        with quietly():
+            stock, found = self.kind.from_pretrained(
+                None,
+                config=self.stock_config,
+                state_dict=tensors,
+                dtype=dtype,
+                output_loading_info=True,
+                ignore_mismatched_sizes=True,
+            )
+        for problem, names in (
+            ("lacks the tensor", found["missing_keys"]),
+            ("has the unexpected tensor", found["unexpected_keys"]),
+            ("has another shape than its config gives for", [key for key, *_ in found["mismatched_keys"]]),
+        ):
+            if names:
+                raise InputError(f"{name} {problem} {listed(names)}")
+        model = Hybrid(stock.requires_grad_(False).to(device))
+        for key, tensor in stock.named_parameters():
+            require_finite_weight(tensor, key, name)
+        _require_known_head(model)
+        return model, paths
+
+
+@torch.no_grad()
+def _require_known_head(model: Hybrid) -> None:
+    """Recall applies the head itself, a few tokens at a time, so it must know all that stock does to the logits."""
+    ids = torch.arange(2, device=model.head.device)[None]
+    with quietly():
+        expected = model.stock(ids, use_cache=False, **{PASS: Pass(lambda _: EXACT)}).logits.float()
+    if not torch.allclose(model.logits(model(ids, EXACT).hidden), expected, rtol=1e-3, atol=1e-5):
+        raise changed(model.geometry.family, f"{type(model.stock).__name__} computes its logits in an unknown way")
+
+
+def _require_plain(options: dict[str, Any], path: str) -> None:
+    """Looks through the configs of a multimodal model's parts too."""
+    for key, value in options.items():
+        allowed = _LOCAL_KERNELS.get(str(key).lstrip("_").removesuffix("_internal"))
+        if allowed and value is not None and value not in allowed:
+            raise InputError(f"{path}: {key}={value!r} could run code from the hub; use {' or '.join(allowed[:2])}")
+        if key == "quantization_config" and value is not None:
+            raise InputError(
+                f"{path} describes quantized weights, which Recall can neither train through nor bind an export to; "
+                "use the unquantized checkpoint, or give the quantized model to recall.wrap with state="
+            )
+        if isinstance(value, dict):
+            _require_plain(value, path)
+
+
+def _with_special_floats(options: dict[str, Any]) -> dict[str, Any]:
+    """transformers writes infinity as `{"__float__": "Infinity"}`."""
+    return json.loads(json.dumps(options), object_hook=lambda x: float(x["__float__"]) if "__float__" in x else x)
+
+
+def _build(options: dict[str, Any], name: str) -> Any:
+    """Returns a model with random weights. A multimodal config gives its text model, if transformers has one."""
+    model_type = options.get("model_type")
+    require_handled_mixers(model_type, name)
+    _require_plain(options, name)
+    package = transformers()
+    if not isinstance(model_type, str) or model_type not in package.CONFIG_MAPPING:
+        raise InputError(
+            f"{name} has model_type={model_type!r}, which transformers {package.__version__} does not know; "
+            "Recall never runs a checkpoint's own code"
+        )
+    try:
+        with quietly():
+            config = package.CONFIG_MAPPING[model_type].from_dict(_with_special_floats(options))
+            causal = type(config) in package.MODEL_FOR_CAUSAL_LM_MAPPING
+            auto = package.AutoModelForCausalLM if causal else package.AutoModelForImageTextToText
+            return auto.from_config(config, trust_remote_code=False, dtype=torch.float32)
+    except Exception as error:  # a config's validators and a model's constructor raise what they like
+        reason = " ".join(str(error).split())[:300]
+        raise InputError(f"{name} does not describe a language model that transformers can build: {reason}") from error
+
+
+def fresh_hybrid(options: dict[str, Any], seed: int, name: str = "the config") -> Hybrid:
+    """Returns a trainable FP32 model with transformers' own random start. `options` are those of a config.json."""
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(seed)
+        return Hybrid(_build(options, name))
+
+
+def _skeleton(options: dict[str, Any], name: str) -> tuple[Any, Parts]:
+    with torch.device("meta"):
+        model = _build(options, name)
+    return model, find_parts(model, name)
+
+
+def config_shape(options: dict[str, Any], name: str = "the config") -> HybridShape:
+    """Returns the shape that the options of a config.json describe, without allocating any weight."""
+    model, parts = _skeleton(options, name)
+    return shape_of(parts, model.get_output_embeddings())
+
+
+def layout(source: Source, options: dict[str, Any], path: Path) -> HybridLayout:
+    model, parts = _skeleton(options, str(path))
+    eos = parts.decoder.config.eos_token_id
+    return HybridLayout(
+        source,
+        shape_of(parts, model.get_output_embeddings()),
+        config={key: value for key, value in options.items() if key != "transformers_version"},
+        eos=None if eos is None else (eos,) if isinstance(eos, int) else tuple(eos),
+        kind=type(model),
+        stock_config=model.config,
+    )

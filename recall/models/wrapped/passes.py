@@ -1,0 +1,107 @@
+"""What one forward pass of a wrapped model knows and collects, and the part of it that each mixer sees.
+
+Both objects travel as keyword arguments, which transformers hands down from the model to its mixers and from
+there to the scan functions. Nothing is global, so threads, copies and recomputation in backward need no care.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from recall.errors import InputError
+from recall.kernels.scan import require_finite
+from recall.models.interface import Trace
+from recall.models.variant import Variant
+from recall.models.wrapped.rows import from_row, to_row
+from recall.state.packing import PromptEnd, State, new_clock
+
+PASS, CALL = "recall_pass", "recall_call"  # the two keywords
+PADDING_RULE = (
+    "padding may only come before a sequence's first token, because padding on the right or in a gap would decay "
+    "the recurrent state; set the tokenizer's padding_side to 'left'"
+)
+
+
+@dataclass
+class Pass:
+    variant_on: Callable[[torch.device], Variant]  # the layers of one model may be on several devices
+    stamp: str = ""  # of the wrapping, so that its caches can be told from others
+    prompt_end: PromptEnd = None
+    padded_prompt: bool = False  # whether `prompt_end` counts the padding before each prompt
+    mask: Tensor | None = None  # [batch, T], False on padding
+    traced: bool = False
+    recompute: bool = False
+    gate_logits: dict[int, Tensor] = field(default_factory=dict)  # by layer, as are the next two
+    traces: dict[int, Trace] = field(default_factory=dict)
+    finite: dict[int, list[bool | Tensor]] = field(default_factory=dict)
+
+    def require_finite(self, device: torch.device) -> None:
+        """Waits for the device once, for all layers."""
+        flags = [flag for layer in self.finite.values() for flag in layer]
+        require_finite([x.to(device) if isinstance(x, Tensor) else x for x in flags], self.variant_on(device).format)
+
+
+@dataclass
+class Call:
+    """One call of one mixer. While a cache records its past, stock code splits the tokens over several scans."""
+
+    whole: Pass
+    index: int  # among the recurrent layers
+    mixer: Any
+    inputs: Tensor  # [batch, T, d_model]
+    cache: Any
+    continued: bool  # whether the cache held a state before this call
+    done: int = 0  # tokens scanned so far
+
+    def state_before(self, row: Tensor | None, shape: tuple[int, int, int, int], x: Tensor) -> State:
+        """The state for a scan over the tokens of `x`, from the cache's `row` or from nothing."""
+        format = self.whole.variant_on(x.device).layer_format(self.index)
+        if not (self.continued or self.done):  # after `reset`, stock passes a row of zeros, which has lost its clock
+            row = None
+        if row is None:
+            state = State.zeros(format, shape, x.device, new_clock(format, len(x), x.device, self.whole.prompt_end))
+        else:
+            state = from_row(row, format, shape)
+        if self.whole.mask is None:
+            return state
+        padding = (~self.whole.mask[:, self.done : self.done + x.shape[1]]).sum(1).to(x.device)
+        if row is not None and any(part[padding > 0].any() for part in (state.floats, state.exact) if part is not None):
+            raise InputError(PADDING_RULE)
+        state = state.after(-padding)  # padding takes no position
+        if self.whole.padded_prompt and format.exact_prompt and state.clock is not None:
+            state = replace(state, clock=state.clock - torch.stack([torch.zeros_like(padding), padding], dim=1).int())
+        return state
+
+    def note(self, trace: Trace, finite: bool | Tensor) -> None:
+        """Keeps what the pass wants of a scan. A traced output takes a gradient even if all weights are frozen."""
+        self.whole.finite.setdefault(self.index, []).append(finite)
+        if self.whole.traced:
+            self.whole.traces[self.index] = trace
+            if torch.is_grad_enabled() and not trace.y.requires_grad:
+                trace.y.requires_grad_()
+
+    def finish(self, y: Tensor) -> Tensor:
+        """Returns a scan's readout `y` [batch, T, H, P] after the adapter, and moves on to the next tokens."""
+        start, self.done = self.done, self.done + y.shape[1]
+        adapter = self.whole.variant_on(y.device).adapter
+        if adapter is None or start == self.done:
+            return y
+        inputs = self.inputs[:, start : self.done].to(y.device, y.dtype)
+        y, self.whole.gate_logits[self.index] = adapter.get_submodule(f"layer{self.index}")(y, inputs)
+        return y
+
+    def row_after(self, state: State, before: Tensor | None) -> Tensor:
+        """The row for stock code to store. It overwrites the row `before`, unless the cache keeps that one."""
+        layer = self.mixer.layer_idx
+        recording = self.cache.is_recording_past(layer)
+        row = to_row(state, None if recording else before)
+        held = self.cache.layers[layer].recurrent_states[0]
+        last = self.done == self.inputs.shape[1]
+        if last and state.format.exact_prompt and (held is None or held.shape != row.shape):
+            if recording and self.continued:
+                raise InputError("an exact prompt that is fed in pieces cannot go with a cache that records its past")
+            self.cache.layers[layer].lazy_initialization(recurrent_states=row)  # stock copies into what it holds
+        return row

@@ -1,0 +1,158 @@
+"""Recall's scans behind the signatures of transformers' own, and the switch between the two.
+
+Each family's module holds its own copies of the stock functions. Each is replaced once by a dispatcher, which
+calls the original unless a wrapped mixer has put a `Call` among the keywords.
+"""
+
+import threading
+from collections.abc import Callable
+from functools import update_wrapper
+from typing import Any
+
+from torch import Tensor
+
+from recall.errors import InputError
+from recall.kernels import rowwise
+from recall.kernels.launch import untraced
+from recall.kernels.scan import unchecked_delta_scan, unchecked_scan
+from recall.models.delta import DeltaTrace
+from recall.models.mamba2.trace import Mamba2Trace
+from recall.models.wrapped.families import FAMILIES, modeling_module, transformers
+from recall.models.wrapped.passes import CALL, Call
+from recall.state.packing import State
+from recall.state.tables import Rule
+
+Scan = Callable[..., Any]
+
+_NORM_EPS = 1e-6  # stock adds it to the squared length of a key or a query
+_installing = threading.Lock()
+
+
+def changed(family: str, what: str) -> InputError:
+    """The error for a transformers that does not work as Recall expects."""
+    return InputError(f"Recall cannot wrap {family} in this transformers ({transformers().__version__}): {what}")
+
+
+def _mamba2(
+    call: Call, x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Tensor, bias: Tensor, row: Tensor | None
+) -> tuple[Tensor, State]:
+    """dt is clamped for every token, though stock skips that in decoding: how tokens are split must not matter."""
+    x, (batch, _, H, P) = x.float(), x.shape
+    state = call.state_before(row, (batch, H, P, B.shape[-1]), x)
+    dt = rowwise.softplus(dt.float() + bias.float()).clamp(*call.mixer.time_step_limit)
+    B, C = call.whole.variant_on(x.device).arrange(call.index, B.float(), C.float())
+    u, decay = dt[..., None] * x, (dt * A).exp()
+    y, state, finite = unchecked_scan(u, decay, B, C, state)
+    call.note(Mamba2Trace(u, decay, B, C, y), finite)
+    return call.finish(y + D.float()[:, None] * x), state
+
+
+def _mamba2_prefill(
+    call: Call,
+    x: Tensor,
+    dt: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    *,
+    D: Tensor,
+    dt_bias: Tensor,
+    initial_states: Tensor | None,
+    return_final_states: bool,
+    **_: Any,
+) -> Tensor | tuple[Tensor, Tensor]:
+    y, state = _mamba2(call, x, dt, A, B, C, D, dt_bias, initial_states)
+    return (y, call.row_after(state, initial_states)) if return_final_states else y
+
+
+def _mamba2_step(
+    call: Call,
+    row: Tensor,
+    x: Tensor,
+    dt: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    D: Tensor,
+    dt_bias: Tensor,
+    **_: Any,
+) -> Tensor:
+    """Stock gives one token, with each head's numbers repeated over its channels, and expects `row` to change."""
+    token = (x[:, None], dt[:, None, :, 0], A[:, 0, 0], B[:, None], C[:, None], D[:, 0], dt_bias[:, 0])
+    y, state = _mamba2(call, *token, row)
+    if (new := call.row_after(state, row)) is not row:
+        row.set_(new)  # type: ignore[call-overload]
+    return y[:, 0].to(x.dtype)
+
+
+def _unit(x: Tensor) -> Tensor:
+    x = x.float()
+    return x * (x.square().sum(-1, keepdim=True) + _NORM_EPS).rsqrt()
+
+
+def _delta(
+    call: Call,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    *,
+    g: Tensor,
+    beta: Tensor,
+    initial_state: Tensor | None,
+    output_final_state: bool,
+    **_: Any,
+) -> tuple[Tensor, Tensor | None]:
+    """Stock leaves it to the scan to normalise keys and queries and to scale the queries. `g` is the log decay."""
+    (batch, H, P), N = (len(value), *value.shape[2:]), key.shape[-1]
+    state = call.state_before(initial_state, (batch, H, P, N), value)
+    variant = call.whole.variant_on(value.device)
+    decay, write, erase, query = variant.arrange_delta(call.index, g.float().exp(), _unit(key), _unit(query) * N**-0.5)
+    inputs = (value.float(), decay, beta.float(), write, erase, query)
+    y, state, finite = unchecked_delta_scan(*inputs, state)
+    call.note(DeltaTrace(*inputs, y), finite)
+    return call.finish(y).to(value.dtype), call.row_after(state, initial_state) if output_final_state else None
+
+
+def _decline(call: Call, *_: Any, **__: Any) -> None:
+    """In training, stock first tries one kernel for the whole mixer. None makes it take the path with a scan."""
+
+
+_MAMBA2: dict[str, Scan] = {
+    "mamba2_chunk_scan": _mamba2_prefill,
+    "mamba2_selective_state_update": _mamba2_step,
+    "mamba2_split_conv1d_scan_combined": _decline,
+}
+_STAND_INS: dict[Rule, dict[str, Scan]] = {
+    "mamba2": _MAMBA2,
+    "delta": {"torch_chunk_gated_delta_rule": _delta, "torch_recurrent_gated_delta_rule": _delta},
+    "kda": {"chunk_kimi_delta_attention": _delta, "recurrent_kimi_delta_attention": _delta},
+}
+
+
+def _dispatcher(stock: Any, ours: Scan) -> Scan:
+    """Returns what takes the place of `stock` under its name."""
+    ours = untraced(ours)
+
+    class Dispatcher:
+        dispatches_for_recall = True
+
+        def __new__(cls) -> Any:
+            """The `kernels` package copies any model of the family by calling the type of what has this name."""
+            return type(stock)()
+
+        def __call__(self, *args: Any, **kwargs: Any) -> Any:
+            call = kwargs.pop(CALL, None)
+            return stock(*args, **kwargs) if call is None else ours(call, *args, **kwargs)
+
+    return update_wrapper(object.__new__(Dispatcher), stock, updated=())
+
+
+def install(family: str) -> None:
+    """Puts the dispatchers in the family's module, unless they are there."""
+    names = vars(modeling_module(family))
+    with _installing:
+        for name, ours in _STAND_INS[FAMILIES[family].rule].items():
+            if name not in names:
+                raise changed(family, f"it has no function {name}")
+            if not hasattr(names[name], "dispatches_for_recall"):
+                names[name] = _dispatcher(names[name], ours)
