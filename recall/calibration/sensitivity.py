@@ -11,10 +11,11 @@ import torch
 from torch import Tensor
 
 from recall.calibration.allotment import candidates
+from recall.errors import NumericalError
 from recall.models.interface import RecurrentModel, Trace
 from recall.models.variant import Variant
 from recall.objectives.head import Terms, over_head
-from recall.state.formats import S16, Tiers
+from recall.state.formats import S16, StateFormat, Tiers
 
 
 class Sample(NamedTuple):
@@ -92,15 +93,22 @@ def damages(found: Iterable[Reading], variant: Variant) -> list[dict[Tiers, floa
 
     Each candidate is really run: INT4 loses most by swallowing writes below half a step, which no noise model shows.
     Heads are squared apart. Together they would hide a layer that loses everything, because the norm that
-    follows makes the gradient orthogonal to the output.
+    follows makes the gradient orthogonal to the output. A candidate under which the state overflows, as the delta
+    rule's can in INT4, does infinite damage.
     """
     options = candidates(variant.format)
+
+    def damage(trace: Trace, format: StateFormat, dy: Tensor, prompt_end: int) -> Tensor:
+        try:
+            y = trace.rerun(format, prompt_end=prompt_end)[0]
+        except NumericalError:
+            return dy.new_full((), torch.inf, dtype=torch.float64)
+        return ((y - trace.y) * dy).sum(-1).double().square().sum()
 
     def each(layer: int, trace: Trace, dy: Tensor, prompt_end: int) -> Tensor:
         arranged = trace.arranged(variant, layer)
         formats = (variant.format.in_layer(layer, sizes) for sizes in options)
-        outputs = (arranged.rerun(format, prompt_end=prompt_end)[0] for format in formats)
-        return torch.stack([((y - trace.y) * dy).sum(-1).double().square().sum() for y in outputs])
+        return torch.stack([damage(arranged, format, dy, prompt_end) for format in formats])
 
     return [dict(zip(options, row, strict=True)) for row in _by_layer((x.layer, each(*x)) for x in found).tolist()]
 

@@ -116,6 +116,7 @@ def require_finite(flags: Sequence[bool | Tensor], format: StateFormat) -> None:
         raise NumericalError(
             "the scan left the finite range: the state or one of its scales overflowed "
             f"{'FP32' if format.dense == 'fp32' else 'FP16'}, or an input is not finite"
+            + (". On a long text, INT4 can inflate a state that decays slowly: try INT8" if format.int4 else "")
         )
 
 

@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from recall import RecallError, StateFormat, delta_scan
+from recall.calibration.allotment import allot
 from recall.calibration.bases import BASES, balanced_basis, ranked
 from recall.calibration.sensitivity import Reading, damages, gramians, readout_energies
 from recall.models.delta import DeltaTrace
@@ -102,6 +103,15 @@ def test_each_calibration_finds_the_coordinates_that_matter(rule):
     for tables in (ranked(readout_energies(found)), BASES[rule](*gramians(found).unbind(1), 100)):
         damage = damages(found, Variant(format, tables))[0]
         assert damage[16, 0, 0] < damage[format.sizes] < plain[format.sizes] / 100
+
+
+def test_allotment_avoids_tiers_that_overflow():
+    """The INT8 tier's scale fits FP16 here, and the INT4 tier's, 18 times as large, does not."""
+    v, *rest = delta_inputs(1, 10, 1, 4, 1, 16)
+    format = StateFormat(2, 8, 6)
+    (damage,) = damages([Reading(0, traced(1e6 * v, *rest), v, 0)], Variant(format))
+    assert damage[format.sizes] == torch.inf
+    assert allot([damage], format) == ((8, 0, 8),)
 
 
 def test_a_variant_is_copied_to_a_device_and_stays_where_it_was():
