@@ -1,5 +1,6 @@
 """Proofs 3 and 6: an export, read from disk and run on the packed cache, is the training forward bit for bit."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,16 +11,59 @@ from recall.errors import ProofError
 from recall.models.base import Base
 from recall.models.deployed import Model
 from recall.models.export import read_export
+from recall.models.interface import RecurrentModel, joined
+from recall.models.variant import Variant
 from recall.provenance.hashing import tensors_sha256
+from recall.state.formats import FP32
 from recall.training.module import Hook, TrainingModule
+
+DECODE_TOLERANCES = {torch.float32: 1e-3, torch.float16: 2e-2, torch.bfloat16: 1e-1}
 
 
 def _sha256(logits: Tensor) -> str:
     return tensors_sha256({"logits": logits})
 
 
+def _require_equal_scans(model: RecurrentModel, variant: Variant, ids: Tensor, prompt_end: int) -> None:
+    """The states that decoding leaves must be those of one scan over the very same inputs."""
+    cache = model.new_cache(variant, 1, prompt_end)
+    steps = [model(token, variant, cache, traced=True).traces for token in ids.split(1, dim=1)]
+    for layer, (state, *traces) in enumerate(zip(cache.states, *steps, strict=True)):
+        _, whole = joined(traces).rerun(variant.layer_format(layer), prompt_end=prompt_end)
+        if not torch.equal(state.decode(), whole.decode()):
+            raise ProofError(f"deploy parity: decoding leaves another state in layer {layer} than one scan does")
+
+
+def _unrounded_difference(model: RecurrentModel, variant: Variant, ids: Tensor) -> float:
+    """Returns the median, over tokens, of the relative difference between decoded logits and those of one pass.
+
+    The state is FP32, because one differing bit could flip a code. It could also choose another expert for a token,
+    which is why this is a median.
+    """
+    exact = replace(variant, format=FP32, layers=None)
+    cache, whole = model.new_cache(exact, 1), model.logits(model(ids, exact).hidden)
+    decoded = torch.cat([model.logits(model(token, exact, cache).hidden) for token in ids.split(1, dim=1)], dim=1)
+    return float(((decoded - whole).norm(dim=-1) / whole.norm(dim=-1)).median())
+
+
+@torch.no_grad()
+def _prove_stock_decoding(model: RecurrentModel, variant: Variant, ids: Tensor, prompt_end: int) -> dict[str, Any]:
+    """Where stock code sums in another order for one token than for many, the proof has two halves.
+
+    Recall's part, the recurrence, must be exact. Everything else must agree within a tolerance.
+    """
+    _require_equal_scans(model, variant, ids, prompt_end)
+    found, tolerance = _unrounded_difference(model, variant, ids), DECODE_TOLERANCES[model.head.dtype]
+    if not found <= tolerance:
+        raise ProofError(
+            f"deploy parity: with an FP32 state, decoding differs from the training forward by {found:.3g} "
+            f"of a typical token's logits, past the tolerance of {tolerance:g}"
+        )
+    return {"decode_scans_equal": True, "decode_unrounded_difference": found, "decode_tolerance": tolerance}
+
+
 class DeployParity(Hook):
-    """Prefill must be equal. Decoding is measured too, but a platform's matmul may break it.
+    """Prefill must be equal. Decoding is measured too, but a platform's matmul or a stock model's may break it.
 
     `before` is the export that training starts from: the parent's, or the calibration, which a fresh
     adapter must not change. `required` is the hash that its output must have, if the code has changed.
@@ -32,15 +76,16 @@ class DeployParity(Hook):
         ids = torch.tensor([self.probe], device=module.ranks.device)
         prompt_end = len(self.probe) // 2  # so that an exact prompt is checked on both sides of its end
         trained = self.base.model.logits(module(ids, prompt_end).hidden).detach()
-        deployed = Model(self.base, read_export(export, self.base))
+        variant, model = read_export(export, self.base), self.base.model
+        deployed = Model(self.base, variant)
         whole, stepped = (deployed.new_cache(1, prompt_end=prompt_end) for _ in range(2))
-        size, expected = whole.nbytes, _sha256(trained)
+        size, expected = whole.fixed_bytes, _sha256(trained)
         if _sha256(prefilled := deployed.logits(ids, whole)) != expected:
             gap = float((prefilled - trained).abs().max())
             raise ProofError(f"deploy parity: {export} differs from the training forward by up to {gap:.3g}")
         decoded = torch.cat([deployed.logits(token, stepped) for token in ids.split(1, dim=1)], dim=1)
-        if {whole.nbytes, stepped.nbytes} != {size}:
-            raise ProofError(f"deploy parity: the cache grew from {size} to {stepped.nbytes} bytes")
+        if {whole.fixed_bytes, stepped.fixed_bytes} != {size}:
+            raise ProofError(f"deploy parity: the cache grew from {size} to {stepped.fixed_bytes} bytes")
         return {
             "probe": " ".join(map(str, self.probe)),
             "logits_sha256": expected,
@@ -48,6 +93,7 @@ class DeployParity(Hook):
             "decode_equal": _sha256(decoded) == expected,
             "decode_max_difference": float((decoded - trained).abs().max()),
             "cache_bytes": size,
+            **(_prove_stock_decoding(model, variant, ids, prompt_end) if model.stock_arithmetic else {}),
         }
 
     def start(self, module: TrainingModule[Any]) -> None:

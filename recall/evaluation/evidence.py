@@ -6,28 +6,45 @@ from pathlib import Path
 
 from recall.evaluation.drift import summarize_drift
 from recall.evaluation.metrics import Perplexity, Recall
-from recall.models.cache import Cache
+from recall.models.shape import SequenceBytes, Shape
+from recall.models.variant import Variant
 from recall.provenance.documents import Document, read_manifest, read_rows, write_manifest, write_rows
 from recall.tasks.interface import Verdict
 
 CASES, WINDOWS, EXTRA, DRIFT, SCORES = "cases.jsonl", "windows.jsonl", "suites.jsonl", "drift.jsonl", "scores.json"
 
 
-def cache_sizes(cache: Cache) -> dict[str, int]:
-    """Returns the bytes of a cache for one sequence. `cache_bytes` is the sum of the next two."""
-    return {
-        "cache_bytes": cache.nbytes,
-        "sequence_bytes": cache.sequence_bytes,
-        "table_bytes": cache.nbytes - cache.sequence_bytes,
-        "prompt_bytes": cache.prompt_bytes,
+def cache_sizes(geometry: Shape, variant: Variant, sizes: SequenceBytes) -> Document:
+    """Returns the bytes of a cache for one sequence, whose own bytes are `sizes`.
+
+    `cache_bytes` is the sum of the next two, and `sequence_bytes` that of the state and the convolution history.
+    Attention comes on top of them.
+    """
+    tables = 0 if variant.tables is None else variant.tables.nbytes
+    found = {
+        "cache_bytes": sizes.fixed + tables,
+        "sequence_bytes": sizes.fixed,
+        "table_bytes": tables,
+        "prompt_bytes": geometry.prompt_bytes(variant),
+        "state_bytes": sizes.state,
+        "convolution_bytes": sizes.convolution,
+        "attention_token_bytes": sizes.attention_token,
+        "crossover_tokens": sizes.crossover,
     }
+    return found | ({"window_token_bytes": sizes.window_token, "window_tokens": sizes.window} if sizes.window else {})
+
+
+def sequence_sizes(scores: Document) -> SequenceBytes | None:
+    """Returns the `sizes` that an arm's scores were made from, or None if they date from before the split."""
+    names = ("state_bytes", "convolution_bytes", "attention_token_bytes", "window_token_bytes", "window_tokens")
+    return SequenceBytes(*(scores.get(name, 0) for name in names)) if names[0] in scores else None
 
 
 @dataclass(frozen=True)
 class Evidence:
     cases: list[Document]
     windows: list[Document]
-    sizes: dict[str, int]
+    sizes: Document
     extra: list[Document] = field(default_factory=list)  # the cases of the suites
     drift: list[Document] = field(default_factory=list)
 
@@ -37,7 +54,8 @@ class Evidence:
         cases, windows, extra, drift = (
             read_rows(folder / name) if name in scores["files"] else [] for name in (CASES, WINDOWS, EXTRA, DRIFT)
         )
-        return cls(cases, windows, {key: x for key, x in scores.items() if key.endswith("_bytes")}, extra, drift)
+        sizes = {key: x for key, x in scores.items() if key.endswith(("_bytes", "_tokens"))}
+        return cls(cases, windows, sizes, extra, drift)
 
     def write(self, folder: Path, verdict: Verdict) -> None:
         parts = {CASES: self.cases, WINDOWS: self.windows, EXTRA: self.extra, DRIFT: self.drift}

@@ -2,6 +2,7 @@
 
 from dataclasses import asdict, dataclass
 from functools import cached_property
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -52,6 +53,14 @@ class Base:
         return Fingerprint.of(self.model.text_tensors())
 
     @property
+    def numerics(self) -> dict[str, str]:
+        """What a hybrid's results depend on beyond the process's own numerics, for a binding."""
+        if self.config is None:
+            return {}
+        dtype = str(self.model.head.dtype).removeprefix("torch.")
+        return {"numerics.dtype": dtype, "code.transformers": version("transformers")}
+
+    @property
     def files(self) -> dict[Path, str]:
         return {**self.weight_files, self.tokenizer_file: self.tokenizer_sha256}
 
@@ -86,10 +95,13 @@ def checked_device(device: str | torch.device) -> torch.device:
     return device
 
 
-def compute_dtype(name: str, device: torch.device) -> torch.dtype:
-    """The type of projections and activations. A CPU is many times slower in anything but FP32."""
+def compute_dtype(name: str, device: torch.device, hybrid: bool = False) -> torch.dtype:
+    """Returns the type of projections and activations. A CPU is many times slower in anything but FP32.
+
+    A hybrid's norms and residuals are in that type too, and its makers trained them with the range of BF16.
+    """
     if name == "auto":
-        return torch.float32 if device.type == "cpu" else torch.float16
+        return torch.float32 if device.type == "cpu" else torch.bfloat16 if hybrid else torch.float16
     if name not in DTYPES:
         raise InputError(f"unknown dtype {name!r}; choose auto, {', '.join(DTYPES)}")
     return DTYPES[name]
@@ -123,7 +135,7 @@ def open_vocabulary(layout: AnyLayout, tokenizer: str | None) -> Vocabulary:
 def load_base(source: Source, device: torch.device, dtype: str = "auto", tokenizer: str | None = None) -> Base:
     layout = describe(source)
     words = open_vocabulary(layout, tokenizer)
-    place = (device, compute_dtype(dtype, device))
+    place = (device, compute_dtype(dtype, device, hybrid=not isinstance(layout, Layout)))
     model, paths = load_mamba2(layout, source.name, *place) if isinstance(layout, Layout) else layout.load(*place)
     return Base(
         model,

@@ -59,8 +59,7 @@ class Cache(ABC):
     @property
     def prompt_bytes(self) -> int:
         """What each sequence holds besides, for as long as it is inside an exact prompt."""
-        g = self.geometry
-        return 4 * g.layers * g.inner * g.state_size if self.variant.format.exact_prompt else 0
+        return self.geometry.prompt_bytes(self.variant)
 
     @property
     def fixed_bytes(self) -> int:

@@ -1,10 +1,11 @@
 """The interface between a model family and everything that calibrates, trains, scores or deploys it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple, Protocol, Self
+from typing import Any, NamedTuple, Protocol, Self, cast
 
+import torch
 from torch import Tensor, nn
 
 from recall.kernels import rowwise
@@ -48,6 +49,12 @@ class Trace(Protocol):
         """
 
 
+def joined(traces: Sequence[Trace]) -> Trace:
+    """Returns the traces of consecutive pieces of a sequence as one. Each field of a trace is [batch, T, ...]."""
+    pieces = cast("Sequence[Any]", traces)
+    return pieces[0]._make(torch.cat(field, dim=1) for field in zip(*pieces, strict=True))
+
+
 class Output(NamedTuple):
     hidden: Tensor  # [batch, T, d_model], ready for the head
     gate_logits: list[Tensor]  # of the adapter's routers: [batch, T] for each adapted layer
@@ -79,6 +86,7 @@ class RecurrentModel(LanguageModel):
     """A model with a recurrent state, which can be quantized, calibrated, adapted and decoded on a cache."""
 
     geometry: Shape
+    stock_arithmetic = False  # whether torch's own products run, whose sums depend on how many tokens go together
 
     @abstractmethod
     def text_tensors(self) -> Iterator[tuple[str, Tensor]]:

@@ -83,6 +83,10 @@ class Shape(ABC):
     def sequence_bytes(self, variant: "Variant", dtype: torch.dtype) -> SequenceBytes:
         """Returns what a sequence will hold outside an exact prompt, when the model computes in `dtype`."""
 
+    def prompt_bytes(self, variant: "Variant") -> int:
+        """Returns what a sequence holds besides, for as long as it is inside an exact prompt."""
+        return 4 * self.layers * self.inner * self.state_size if variant.format.exact_prompt else 0
+
     @property
     def inner(self) -> int:
         return self.heads * self.head_dim

@@ -87,6 +87,10 @@ def _sections(root: Path, report: Document, summaries: list[Table]) -> Iterator[
     if "arms" in report:
         yield from map(_table, (tables.arms_table(report), tables.comparisons_table(report)))
         yield from (f"<p>{escape(note)}</p>" for note in tables.notes(report))
+        if sizes := tables.distinct_sizes(report):
+            yield "<h2>Memory</h2>" + _table(tables.bytes_table(report))
+        if any(each.attention(1) for each in sizes.values()):
+            yield _image(plots.context_figure(sizes), "Bytes of a sequence against its length")
         yield "<h2>Recall</h2>" + _image(plots.recall_figure(report["arms"]), "Recall of each arm by kind of case")
         yield _table(tables.suites_table(report))
         yield _folded(tables.breakdown_table(report, list(tables.GROUP_TITLES)), text=False)

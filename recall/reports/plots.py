@@ -13,6 +13,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
 from recall.evaluation.comparison import BASELINE
+from recall.models.shape import SequenceBytes
 from recall.provenance.documents import Document
 from recall.reports.tables import GROUP_TITLES
 
@@ -134,6 +135,27 @@ def drift_figure(arms: Document) -> Figure:
     for axes in (kl, *errors):
         _logarithmic(axes)
     return _legend(figure, kl)
+
+
+def context_figure(arms: dict[str, SequenceBytes]) -> Figure:
+    """What a sequence holds as attention grows, and how much of that each arm saves against the first."""
+    figure, (held, saved) = _panels(2, 2.9)
+    first = next(iter(arms.values()))
+    longest = 32 * max(first.crossover or first.window, 16)
+    lengths = sorted({round(x) for x in np.geomspace(1, longest, _POINTS)})
+    for index, (name, sizes) in enumerate(arms.items()):
+        held.plot(lengths, [sizes.at(n) / 1024 for n in lengths], color=_colour(index), label=name)
+        if sizes.crossover is not None:
+            held.plot(sizes.crossover, sizes.at(sizes.crossover) / 1024, "o", color=_colour(index), markersize=5)
+        if index:
+            saved.plot(lengths, [100 * (1 - sizes.at(n) / first.at(n)) for n in lengths], color=_colour(index))
+    held.set(title="a sequence; at the dot, attention overtakes the state", ylabel="KiB")
+    saved.set(title=f"saved against {next(iter(arms))}", ylabel="% of a sequence's bytes")
+    _logarithmic(held)
+    for axes in (held, saved):
+        axes.set(xscale="log", xlabel="tokens of context", xlim=(1, longest))
+        axes.xaxis.set_major_formatter(_PLAIN)
+    return _legend(figure, held)
 
 
 def sweep_figure(series: dict[str, list[Document]]) -> Figure:

@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 from recall.display import say, show_table
 from recall.evaluation.comparison import BASELINE, CONTROL, QUANTIZED
+from recall.evaluation.evidence import sequence_sizes
+from recall.models.shape import SequenceBytes
 from recall.provenance.documents import Document
 from recall.state.formats import StateFormat
 
@@ -65,6 +67,25 @@ def arms_table(report: Document) -> Table:
     return Table(title, ["arm", "cache bytes", "a sequence", "perplexity", "recall", "removed"], rows)
 
 
+def distinct_sizes(report: Document) -> dict[str, SequenceBytes]:
+    """Returns the bytes of a sequence in each arm that differs in them from the arms before it."""
+    first: dict[SequenceBytes, str] = {}
+    for name, arm in report["arms"].items():
+        if (sizes := sequence_sizes(arm)) is not None:
+            first.setdefault(sizes, name)
+    return {name: sizes for sizes, name in first.items()}
+
+
+def bytes_table(report: Document) -> Table:
+    arms, columns = distinct_sizes(report), ["arm", "state", "convolution"]
+    rows = [[name, f"{sizes.state:,}", f"{sizes.convolution:,}"] for name, sizes in arms.items()]
+    if any(sizes.attention(1) for sizes in arms.values()):
+        columns += ["attention, a token", "tokens to overtake the state"]
+        for row, sizes in zip(rows, arms.values(), strict=True):
+            row += [shown(sizes.attention(1)), shown(sizes.crossover)]
+    return Table("Bytes of one sequence", columns, rows)
+
+
 def comparisons_table(report: Document) -> Table:
     rows = []
     for name, pair in report["comparisons"].items():
@@ -98,8 +119,8 @@ def notes(report: Document) -> Iterator[str]:
         state, arm = report["states"][QUANTIZED], report["arms"][QUANTIZED]
         yield f"Quantized state: {StateFormat(**state['format'])}."
         if state["layers"]:
-            sizes = ", ".join("/".join(map(str, layer)) for layer in state["layers"])
-            yield f"Its bytes are shared among the layers as int8/int4/dropped: {sizes}."
+            tiers = ", ".join("/".join(map(str, layer)) for layer in state["layers"])
+            yield f"Its bytes are shared among the layers as int8/int4/dropped: {tiers}."
         if arm["table_bytes"]:
             yield (
                 f"Its tables take {arm['table_bytes']:,} bytes, shared by all sequences, and "
@@ -110,7 +131,24 @@ def notes(report: Document) -> Iterator[str]:
                 f"Inside its prompt a sequence holds {arm['prompt_bytes']:,} bytes more. "
                 "Perplexity treats no token as a prompt."
             )
-    if gaps := [x["decode_max_difference"] for x in report["checks"].values() if x.get("decode_equal") is False]:
+    sizes = distinct_sizes(report).get(BASELINE)
+    if sizes is not None and sizes.attention(1):
+        window = f" {sizes.window_token:,} bytes a token of it stop at {sizes.window:,} tokens." * bool(sizes.window)
+        yield f"The arms' cache bytes leave out attention, which grows with the context and is not quantized.{window}"
+    yield from _decoding_notes(list(report["checks"].values()))
+
+
+def _decoding_notes(checks: list[Document]) -> Iterator[str]:
+    gaps = [x["decode_max_difference"] for x in checks if x.get("decode_equal") is False]
+    if stock := [x for x in checks if "decode_tolerance" in x]:
+        yield (
+            "Prefill equals the training forward. Decoding is proved within a tolerance, because transformers sums "
+            "in another order for a single token: its scans are exact, and with an FP32 state a typical token's logits "
+            f"differ by {max(x['decode_unrounded_difference'] for x in stock):.1g} of their norm, where "
+            f"{stock[0]['decode_tolerance']:g} is allowed. With the run's own state, a logit differs by up to "
+            f"{max(gaps, default=0):.2g}."
+        )
+    elif gaps:
         yield (
             "On this platform, decoding token by token differs from the training forward "
             f"by up to {max(gaps):.3g} in a logit. Prefill is equal."
@@ -119,7 +157,7 @@ def notes(report: Document) -> Iterator[str]:
 
 def show_results(report: Document) -> None:
     suites = breakdown_table(report, ["distance", "unseen form", "own"])
-    for table in (suites, suites_table(report), arms_table(report), comparisons_table(report)):
+    for table in (suites, suites_table(report), bytes_table(report), arms_table(report), comparisons_table(report)):
         show_table(*table)
     for note in notes(report):
         say(note)

@@ -100,7 +100,8 @@ def _evidence(
         for part, cases in (("cases", eval_set.cases), ("extra", eval_set.extra)):
             rows_by_id = {row["id"]: row for row in parts[part]}
             parts[part] = [rows_by_id[case.id] for case in cases] if rows_by_id else []
-        evidence = Evidence(sizes=cache_sizes(base.model.new_cache(variant, 1)), **parts)
+        sizes = cache_sizes(base.model.geometry, variant, base.model.new_cache(variant, 1).sizes)
+        evidence = Evidence(sizes=sizes, **parts)
         run_folder.ranks.on_rank0(lambda: evidence.write(folder, run_folder.settings.task.is_correct))
     run_folder.keep(folder / SCORES, read_document(folder / SCORES, "scores"))
     return Evidence.read(folder)

@@ -8,13 +8,13 @@ from recall.evaluation.comparison import BASELINE, results
 from recall.evaluation.evidence import CASES, EXTRA, SCORES, WINDOWS, Evidence, cache_sizes
 from recall.jobs.settings import Settings
 from recall.models.export import export_shape, open_export, read_variant
+from recall.models.tensors import DTYPES
 from recall.models.variant import Variant
 from recall.provenance.compare import require_part, require_same
 from recall.provenance.documents import Document, read_document
 from recall.runs.arms import REPEAT, require_repeat
 from recall.runs.eval_set import evaluation_cases
 from recall.runs.folder import REPORT
-from recall.runs.memory import MemoryEstimate
 from recall.state.formats import S16
 from recall.tasks.interface import Case, Verdict, cases_sha256
 
@@ -46,8 +46,8 @@ def audit_scores(root: Path, report: Document, settings: Settings) -> None:
     require_repeat(arms[BASELINE], arms.pop(REPEAT))
     for arm, name in report["exports"].items():
         manifest = open_export(root / name)
-        estimate = MemoryEstimate(settings, export_shape(manifest), cpu)
+        geometry, dtype = export_shape(manifest), DTYPES[binding["numerics.dtype"]]
         for each, variant in ((arm, read_variant(root / name, manifest, cpu)), (BASELINE, Variant(S16))):
-            sizes = cache_sizes(estimate.cache(variant))
+            sizes = cache_sizes(geometry, variant, geometry.sequence_bytes(variant, dtype))
             require_same(f"the cache of {each}", arms[each].sizes, {key: sizes.get(key) for key in arms[each].sizes})
     require_part(str(root / REPORT), report, results(arms, settings.evaluation.statistics, verdict))

@@ -37,6 +37,7 @@ class Hybrid(RecurrentModel):
     """It takes over `stock`, a causal model of any family. Each forward pass brings its own variant."""
 
     geometry: HybridShape
+    stock_arithmetic = True
 
     def __init__(self, stock: Any) -> None:
         super().__init__()

@@ -130,7 +130,7 @@ class AdapterRun:
         def guards(export: Path) -> list[Hook]:
             return [
                 Provenance(files, self._data),
-                FrozenBase(lambda: dict(base.model.named_parameters()) | tables),
+                FrozenBase(lambda: base.model.state_dict(keep_vars=True) | tables),
                 FiniteMasters(torch.float16),
                 DeployParity(base, probe, parent.export if parent else calibration, export, required),
             ]
