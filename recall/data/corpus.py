@@ -35,12 +35,12 @@ class Corpus:
 
     @property
     def sha256(self) -> str:
-        """Of the text, so the same wherever the files lie and however their lines end."""
+        """The hash of the text, which is the same wherever the files lie and however their lines end."""
         return data_sha256([self.train.hashes, self.evaluation.hashes])
 
 
 def read_corpus(prose: str | None, dataset: Dataset | None = None, train_only: bool = False) -> Corpus:
-    """The user's `prose` if given, else the `dataset`, else the State of the Union addresses.
+    """Reads the user's `prose` if given, else the `dataset`, else the State of the Union addresses.
 
     With `train_only` there is no evaluation text, and a file that is named as validation is never opened.
     """

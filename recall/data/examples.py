@@ -43,7 +43,7 @@ class Examples:
     """Many of them on disk, numbered from the shortest to the longest. Memory holds 24 bytes for each."""
 
     def __init__(self, given: Iterable[tuple[list[int], list[int]]]) -> None:
-        """From the ids of prompts and of answers."""
+        """Takes pairs of token ids: a prompt and its answer."""
         sizes = array("q")
 
         def joined() -> Iterator[list[int]]:

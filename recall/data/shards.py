@@ -54,7 +54,7 @@ def _checked(pattern: str, layout: Callable[[Path], Part], vocabulary: int) -> C
 
 
 def read_shards(pattern: str, vocabulary: int) -> Checked:
-    """In the order of their names, as one run of tokens."""
+    """Reads shards in the order of their names, as one run of tokens."""
     return _checked(pattern, _shard, vocabulary)
 
 

@@ -13,7 +13,7 @@ class Stream(Protocol[Batch_co]):
     def batch(self, index: int, rank: int) -> Batch_co: ...
 
     def describe(self, index: int) -> dict[str, Any]:
-        """What all ranks read at `index`, for the journal."""
+        """Returns what all ranks read at `index`, for the journal."""
 
 
 def derive_seed(*parts: int | str) -> int:

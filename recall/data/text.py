@@ -20,7 +20,7 @@ class Text:
         return cls([lambda text=text: split_lines(text) for text in texts])  # type: ignore[misc]
 
     def lines(self) -> Lines:
-        """Of the documents joined by a blank line."""
+        """Yields the lines of the documents, joined by a blank line."""
         for index, document in enumerate(self.documents):
             yield from ("\n", "\n") * bool(index)
             yield from document()
@@ -39,7 +39,7 @@ def split_lines(text: str) -> Lines:
 
 
 def stripped(lines: Iterable[str]) -> Lines:
-    """As `str.strip`."""
+    """Does to a stream of pieces what `str.strip` does to a string."""
     held: list[str] = []  # the last line with text in it, and the blank ones after it
     for line in lines:
         if line.strip():
@@ -51,7 +51,7 @@ def stripped(lines: Iterable[str]) -> Lines:
 
 
 def sliced(lines: Iterable[str], start: int, stop: int) -> Lines:
-    """As `text[start:stop]`."""
+    """Yields the pieces of `text[start:stop]`."""
     place = 0
     for line in lines:
         if place >= stop:

@@ -13,7 +13,7 @@ _SUFFIXES = (".txt", ".md", ".text", ".raw", ".tokens")
 
 
 def find_files(pattern: str, suffixes: tuple[str, ...] = _SUFFIXES, limited: bool = True) -> list[Path]:
-    """A file; those with the `suffixes` anywhere in a folder, hidden ones aside; or what a glob matches."""
+    """Returns a file itself, the matches of a glob, or a folder's unhidden files that have one of `suffixes`."""
     path = Path(pattern).expanduser()
     if pattern and path.is_dir():
         inside = glob.glob("**/*", root_dir=path, recursive=True)

@@ -36,7 +36,7 @@ class Tokens:
 
     @classmethod
     def spooled(cls, pieces: Iterable[Sequence[int]]) -> "Tokens":
-        """In a temporary file without a name, which goes when the tokens or the process do."""
+        """Keeps tokens in a temporary file without a name, which goes when the tokens or the process do."""
         digest, length = hashlib.sha256(), 0
         with writing(Path(tempfile.gettempdir())):
             file = tempfile.TemporaryFile()  # noqa: SIM115

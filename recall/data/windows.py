@@ -34,7 +34,7 @@ def pieces(lines: Iterable[str]) -> Iterator[tuple[str, str]]:
 
 
 def tokenize(text: Text, tokenizer: Tokenizer) -> Tokens:
-    """The tokens of the documents joined by a blank line, without BOS or EOS."""
+    """Returns the tokens of the documents joined by a blank line, without BOS or EOS."""
 
     def encoded(rest: Iterator[tuple[str, str]]) -> Iterator[list[int]]:
         while batch := list(islice(rest, _PIECES_AT_ONCE)):

@@ -19,5 +19,5 @@ def require_same(place: str, stored: Any, rebuilt: Any) -> None:
 
 
 def require_part(place: str, stored: dict[str, Any], rebuilt: dict[str, Any]) -> None:
-    """As `require_same`, over the keys of `rebuilt` only."""
+    """Compares as `require_same` does, but only the keys that `rebuilt` has."""
     require_same(place, {key: stored.get(key) for key in rebuilt}, rebuilt)

@@ -47,7 +47,7 @@ class Prose:
 
 
 def overflow_rule(settings: RunSettings, fp16: bool) -> dict[str, Any]:
-    """For `Stage.bound`. A growing loss scale overflows again and again in a long run, so batches are skipped."""
+    """Returns arguments for `StageSpec.bound`. A loss scale overflows often in a long run, so batches are skipped."""
     return {"scaler": settings.training.scaler, "skips": settings.max_skips} if fp16 else {}
 
 
@@ -60,6 +60,6 @@ def validation_windows(tokens: Tokens, targets: int, window: int, stride: int) -
 
 
 def score(module: WholeModelModule[Any], examples: list[Example], model: LanguageModel | None = None) -> Score:
-    """In FP32, whatever the precision of training."""
+    """Scores examples in FP32, whatever the precision of training."""
     work = partial(score_rows, model or module.model, module.variant, module.compute.logit_chunk)
     return Score.of(module.ranks.deal(work, list(batches(examples))))

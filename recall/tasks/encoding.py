@@ -32,7 +32,7 @@ def case_pairs(cases: Iterable[Case]) -> list[Pair]:
 
 
 def encode_pairs(pairs: Iterable[Pair], tokenizer: Tokenizer, ending: list[int], longest: int) -> Examples:
-    """A space joins a prompt to its answer, unless it ends a line. `ending` follows each answer."""
+    """Encodes each prompt, a space unless the prompt ends a line, its answer, and `ending`."""
 
     def encode(pair: Pair) -> tuple[list[int], list[int]]:
         answer = pair.answer if pair.prompt[-1].isspace() else f" {pair.answer}"

@@ -11,7 +11,7 @@ MAX_OWN_CASES = 100_000
 
 
 def own_cases(path: Path, tokenizer: Tokenizer, max_new_tokens: int) -> list[Case]:
-    """A `prompt` and an `answer` in each row. An `id` and a `group` are used if they are there."""
+    """Reads a file whose rows have a `prompt` and an `answer`, and may have an `id` and a `group`."""
     cases: dict[str, Case] = {}
     for line, row in read_records(path, ["prompt", "answer"], optional=["id", "group"]):
         place, prompt, answer = f"{path}, line {line}", row["prompt"].rstrip(" "), row["answer"].strip()

@@ -26,7 +26,7 @@ def unseen_form_cases(name: str, split: Split, samples: int) -> list[Case]:
 def distance_cases(
     name: str, split: Split, samples: int, distances: list[int], prose: Tokens, tokenizer: Tokenizer
 ) -> list[Case]:
-    """The benchmark's shortest cases, each at every distance: that much prose stands before its question."""
+    """Returns the benchmark's shortest cases at every distance, which is the prose before the question."""
     if (room := len(prose) - max(distances)) < 0:
         raise InputError(f"evaluation.distances needs {max(distances)} evaluation tokens; the corpus has {len(prose)}")
     near = [x for x in make_cases(name, split, samples) if not x.removed and x.groups["records"] == min(split.records)]

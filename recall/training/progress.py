@@ -1,4 +1,4 @@
-"""The only clock of a run. Lightning's own counters are never consulted."""
+"""The only clock of a run. Lightning's counters are set from it, and never consulted."""
 
 from dataclasses import dataclass, field
 
@@ -18,7 +18,7 @@ class Progress:
         return self.attempts - self.updates
 
     def count(self, overflow: bool, stepped: bool, targets: int, skipping: bool) -> None:
-        """One attempt. An overflow leaves its batch to be tried again, unless the stage is `skipping`."""
+        """Counts one attempt. An overflow leaves its batch to be tried again, unless the stage is `skipping`."""
         self.attempts += 1
         self.streak = self.streak + 1 if overflow else 0
         if skipping or not overflow:

@@ -27,7 +27,7 @@ _PATIENCE = timedelta(hours=6)  # the others wait while rank 0 calibrates or has
 
 
 def external_launcher() -> ClusterEnvironment | None:
-    """torchrun or SLURM, if one of them started this process as one of several."""
+    """Returns torchrun or SLURM, if one of them started this process as one of several."""
     if {"RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys():
         return TorchElasticEnvironment()
     if int(os.environ.get("SLURM_NTASKS", "1")) > 1 and SLURMEnvironment.detect():
@@ -51,7 +51,7 @@ class Ranks:
         return self.rank == 0
 
     def gather(self, value: T) -> list[T]:
-        """Every rank's value, in the order of the ranks."""
+        """Returns every rank's value, in the order of the ranks."""
         if self.size == 1:
             return [value]
         values: list[Any] = [None] * self.size
@@ -92,8 +92,10 @@ class Ranks:
         return [gathered[index % self.size][index // self.size] for index in range(len(items))]
 
     def average(self, tensors: list[Tensor]) -> None:
-        """In place, through one buffer. DDP's own buckets are laid out anew after a process's first
-        step, so the order of their sums would differ between a resumed run and an unbroken one."""
+        """Averages over the ranks, in place and through one buffer.
+
+        DDP's own buckets are laid out anew after a process's first step,
+        so the order of their sums would differ between a resumed run and an unbroken one."""
         if self.size > 1:
             flat = torch.cat([tensor.flatten() for tensor in tensors])
             dist.all_reduce(flat)

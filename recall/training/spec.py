@@ -33,7 +33,7 @@ class StageSpec:
         lineage: Lineage | None = None,
         skips: int = 0,
     ) -> "StageSpec":
-        """With all that an audit needs to rebuild the journal added to its binding."""
+        """Returns a spec whose binding also holds all that an audit needs to rebuild the journal."""
         lineage = lineage or Lineage()
         own: dict[str, Any] = {
             "stage": schedule.plain(),

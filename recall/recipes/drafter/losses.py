@@ -22,7 +22,7 @@ def _logits_of(ids: Tensor, hidden: Tensor, head: Head) -> Tensor:
 
 
 def _tail(ids: Tensor, hidden: Tensor, head: Head, chunk: int) -> Tensor:
-    """The logsumexp over all other tokens. One minus the top's sum would round a small tail to nothing."""
+    """Returns the logsumexp of all other tokens. One minus the top's sum would round a small tail to nothing."""
 
     def part(hidden: Tensor, start: int) -> Tensor:
         logits = head.of(slice(start, start + chunk))(hidden)
@@ -35,7 +35,7 @@ def _tail(ids: Tensor, hidden: Tensor, head: Head, chunk: int) -> Tensor:
 
 
 def bucket_losses(hidden: Tensor, head: Head, taught: Taught, kind: Divergence, chunk: int, fallback: float) -> Tensor:
-    """One loss for each row. A row without a top-20 gets `fallback` times the CE on the sampled token."""
+    """Returns a loss for each row. A row without a top-20 gets `fallback` times the CE on the sampled token."""
     tail = _tail(taught.ids, hidden, head, chunk)
     buckets = torch.cat([_logits_of(taught.ids, hidden, head), tail[:, None]], dim=1)
     total = buckets.logsumexp(1, keepdim=True)

@@ -20,7 +20,7 @@ from recall.training.spec import StageSpec
 
 
 def drafted(base: Base, variant: Variant, rows: Rows, recompute: bool = False) -> Tensor:
-    """The training forward: the hidden state before each token that the teacher drew."""
+    """Runs the training forward, and returns the hidden state before each token that the teacher drew."""
     tokens, scored = rows.tokens.to(base.model.head.device), rows.scored[:, 1:].to(base.model.head.device)
     return base.model(tokens[:, :-1], variant, recompute=recompute, prompt_end=rows.scored.int().argmax(1)).hidden[
         scored
@@ -59,7 +59,7 @@ class Distilling(_Drafter):
         return variant.lora, settings.rate
 
     def loss(self, lesson: Lesson) -> Loss:
-        """The weighted mean over the positions."""
+        """Returns the weighted mean of the losses at each position of a block."""
         s, model, size = self.settings, self.base.model, self.base.tokenizer.size
         hidden, taught = drafted(self.base, self.variant, lesson.rows, self.recompute), lesson.taught
         losses = bucket_losses(

@@ -83,7 +83,7 @@ class Targets:
             yield from (file.get_slice(name)[row : row + 1] for name in Taught._fields)
 
     def read(self, numbers: list[int]) -> tuple[Rows, Taught]:
-        """Each prompt with the tokens that the teacher drew after it, and the targets of those."""
+        """Returns each prompt with the tokens that the teacher drew after it, and the targets of those."""
         taught = Taught(*map(torch.cat, zip(*map(self._stored, numbers), strict=True)))
         prompts = [self.prompts[number].tokens for number in numbers]
         whole = [Example(torch.cat([x, drawn]), len(x)) for x, drawn in zip(prompts, taught.sampled, strict=True)]

@@ -37,7 +37,7 @@ class Finetuning(WholeModelModule[dict[str, Portion]]):
         self.weights = {"task_ce": 1 - settings.language.weight, "language_ce": settings.language.weight}
 
     def losses(self, batch: dict[str, Portion]) -> Iterator[Loss]:
-        """Each counts by its share of the update's targets, so neither microbatches nor ranks change the update."""
+        """Weights each loss by its share of the update's targets, so that microbatches and ranks change nothing."""
         for name, (examples, targets) in batch.items():
             for first in range(0, len(examples), self.size):
                 hidden, following, scored = self.read(Rows.of(examples[first : first + self.size]))

@@ -23,7 +23,7 @@ class Retention(Schema):
 
 
 def counters(epochs: list[Document], plateau: Plateau, retention: Retention) -> dict[str, int]:
-    """How many epochs in a row, up to the last, did not improve, and forgot. The first is the baseline."""
+    """Counts the latest epochs in a row that did not improve, and those that forgot. Epoch 0 is the baseline."""
     best, stale, forgetting = epochs[0]["task_loss"], 0, 0
     for epoch in epochs[1:]:
         improved = epoch["task_loss"] < best * (1 - plateau.margin)

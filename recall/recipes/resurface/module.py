@@ -33,7 +33,7 @@ class Teacher(LightningModule):
 
     @torch.no_grad()
     def forward(self, tokens: Tensor) -> Tensor:
-        """One segment, on the CPU, to its hidden states."""
+        """Returns the hidden states of one segment, whose tokens are on the CPU."""
         key = tokens.numpy().tobytes()
         if key in self.seen:
             return self.seen[key]
