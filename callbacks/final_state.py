@@ -5,6 +5,7 @@ from typing import Any
 
 from recall.errors import ProofError
 from recall.models.tensors import exported_part, read_safetensors
+from recall.provenance.upgrades import with_upgrades
 from recall.training.checkpoint import Checkpoint, checkpoint_path, first_difference
 from recall.training.module import Hook, TrainingModule
 
@@ -24,7 +25,9 @@ class FinalState(Hook):
 
     def end(self, module: TrainingModule[Any]) -> None:
         live, path = Checkpoint.of(module), checkpoint_path(self.folder, module.progress.updates)
-        if name := live.difference(Checkpoint.read(path), "progress", "notes", "totals", "binding", "lineage"):
+        stored = Checkpoint.read(path)
+        stored.record["binding"] = with_upgrades(stored.record["binding"], module.spec.binding)
+        if name := live.difference(stored, "progress", "notes", "totals", "binding", "lineage"):
             raise ProofError(f"final state: {name} in {path} is not what the run holds")
         require_cast_equals_export("final state", live, self.exported)
         module.attest("final_state", tensors=len(live.tensors))

@@ -1,18 +1,22 @@
-"""TensorBoard scalars: a view of the journal and the measurements, one step for each update of the whole lineage."""
+"""TensorBoard scalars: the journal, the measurements and whatever is logged through Lightning.
 
-import os
-import time
-from contextlib import ExitStack
+A step is one update of the whole lineage.
+"""
+
+import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from tensorboard.compat.proto.event_pb2 import Event, SessionLog
-from tensorboard.compat.proto.summary_pb2 import Summary
-from tensorboard.summary.writer.record_writer import RecordWriter
+from lightning.pytorch.loggers import Logger
 
-from recall.provenance.documents import read_rows
-from recall.provenance.durable import make_folder, writing
+from recall.callbacks.journal import JOURNAL
+from recall.provenance.documents import read_bytes, read_rows
+from recall.provenance.durable import write_bytes, writing
+from recall.provenance.events import EventFile
 from recall.training.module import Hook, Row, TrainingModule
+
+LOGGED = "logged.jsonl"  # what `self.log` was given; it is no part of the result
 
 
 def scalars(row: Row) -> dict[str, float]:
@@ -28,52 +32,73 @@ def scalars(row: Row) -> dict[str, float]:
     }
 
 
+def measured_scalars(module: TrainingModule[Any], row: Row) -> dict[str, float]:
+    return {f"{module.spec.name}/{name}": value for name, value in row.items() if name != "update"}
+
+
 class Scalars(Hook):
-    """A resumed stage writes its events anew from the journal, so no step is doubled or missing.
+    """A resumed stage writes its events anew from its files, so no step is doubled or missing."""
 
-    Records are written directly: `SummaryWriter` writes from a thread, where a full disk would hang the run.
-    """
-
-    def __init__(self, folder: Path, journal: Path, every: int) -> None:
-        self.root, self.journal, self.every = folder, journal, every
-        self.opened = ExitStack()
+    def __init__(self, root: Path, stage: Path, every: int) -> None:
+        self.root, self.stage, self.every = root, stage, every
+        self.events: EventFile | None = None
+        self.early: list[tuple[int, Mapping[str, float]]] = []  # logged before training began
 
     def start(self, module: TrainingModule[Any]) -> None:
         place = self.root / module.spec.name  # a control's stages are a TensorBoard run of their own
-        self.folder = place.parent
-        make_folder(self.folder)
-        with writing(self.folder):
-            for stale in self.folder.glob(f"events.out.tfevents.*.{place.name}"):
-                stale.unlink()
-            path = self.folder / f"events.out.tfevents.{time.time_ns()}.{place.name}"
-            self.file = self.opened.enter_context(path.open("wb", buffering=0))
-        self._write(file_version="brain.Event:2")
-        # Tells a TensorBoard that is already watching to forget this stage's earlier steps.
-        self._write(step=module.spec.lineage.updates + 1, session_log=SessionLog(status=SessionLog.START))
-        for row in read_rows(self.journal):
+        self.events = EventFile(place.parent, place.name)
+        self.events.restart(module.spec.lineage.updates + 1)
+        for row in read_rows(self.stage / JOURNAL):
             self.on_attempt(module, row)
         for row in module.notes.measurements:
             self.on_measurement(module, row)
-
-    def _write(self, **fields: Any) -> None:
-        with writing(self.folder):
-            RecordWriter(self.file).write(Event(wall_time=time.time(), **fields).SerializeToString())
+        if (path := self.stage / LOGGED).exists():
+            rows = map(json.loads, read_bytes(path).split(b"\n")[:-1])  # a kill may have torn the last line
+            kept = [(step, values) for step, values in rows if step <= module.updates_so_far]
+            write_bytes(path, b"".join(json.dumps(row).encode() + b"\n" for row in kept))
+            for step, values in kept:
+                self.events.scalars(step, values)
+        for step, values in self.early:
+            self.record(step, values)
 
     def on_attempt(self, module: TrainingModule[Any], row: Row) -> None:
         step = module.spec.lineage.updates + row["update"] + 1
-        if row["grad_norm"] is not None and step % self.every == 0:
-            self._write_scalars(step, scalars(row))
+        if self.events and row["grad_norm"] is not None and step % self.every == 0:
+            self.events.scalars(step, scalars(row))
 
     def on_measurement(self, module: TrainingModule[Any], row: Row) -> None:
-        measured = {f"{module.spec.name}/{name}": value for name, value in row.items() if name != "update"}
-        self._write_scalars(module.spec.lineage.updates + row["update"], measured)
+        if self.events:
+            self.events.scalars(module.spec.lineage.updates + row["update"], measured_scalars(module, row))
 
-    def _write_scalars(self, step: int, values: dict[str, float]) -> None:
-        self._write(step=step, summary=Summary(value=[Summary.Value(tag=k, simple_value=x) for k, x in values.items()]))
+    def record(self, step: int, values: Mapping[str, float]) -> None:
+        if self.events is None:
+            self.early.append((step, values))
+            return
+        with writing(self.stage), (self.stage / LOGGED).open("ab") as file:
+            file.write(json.dumps([step, values]).encode() + b"\n")
+        self.events.scalars(step, values)
 
     def before_save(self) -> None:
-        with writing(self.folder):
-            os.fsync(self.file.fileno())
+        if self.events:
+            self.events.sync()
 
     def close(self) -> None:
-        self.opened.close()
+        if self.events:
+            self.events.close()
+
+
+class ScalarsLogger(Logger):
+    """Lets Lightning write to the run's own TensorBoard events. Only rank 0 has `scalars`."""
+
+    name, version = "", ""
+
+    def __init__(self, scalars: Scalars | None) -> None:
+        self.scalars = scalars
+
+    def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
+        values = {name: float(value) for name, value in metrics.items() if name != "epoch"}
+        if self.scalars is not None and values:
+            self.scalars.record(step or 0, values)
+
+    def log_hyperparams(self, *_: Any, **__: Any) -> None:
+        """The run writes its own beside its results."""

@@ -17,7 +17,8 @@ defaults:
 
 job: null # set by +experiment=
 out: null # default: a new dated folder under runs/
-resume: false # true, or auto: start the run if out does not exist yet
+resume: false # true; auto: start the run if out does not exist yet; anyway: even if the code now computes something else
+optimize: null # the figure of the report that a sweeper optimises, such as arms.resurface.perplexity
 run: null
 parent:
   run: null # written parent=DIR
@@ -59,6 +60,9 @@ trainer:
   num_nodes: 1
   log_every_n_steps: 1
   enable_progress_bar: true
+
+callbacks: {} # +callbacks.NAME._target_=CLASS adds a Lightning callback
+logger: {} # +logger.NAME._target_=CLASS adds a Lightning logger
 
 checkpoint:
   every: 768
@@ -110,5 +114,8 @@ hydra:
   run:
     dir: .
   sweep:
-    dir: runs/${now:%Y-%m-%d_%H-%M-%S_%f}_sweep
+    dir: ${recall.folder:${out},runs/${now:%Y-%m-%d_%H-%M-%S_%f}_sweep}
     subdir: .
+  callbacks:
+    recall:
+      _target_: recall.cli.sweep.Opening

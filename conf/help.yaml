@@ -23,11 +23,12 @@ template: |
 
   Common keys:
     size=quick                 the same path with few updates and cases
-    out=DIR  resume=true       where the run lives; carry on after a stop
+    out=DIR  resume=true       where the run lives; carry on after a stop or an upgrade
     parent=DIR                 continue that run's last stage
     model=PRESET  model.source=FOLDER_OR_HUB_ID  dry_run=true
     state=FORMAT  calibration=balanced  evaluation=thorough
     data.prose=FILE_FOLDER_OR_GLOB  evaluation.split=dev  seed=N  trainer.devices=N
+    +callbacks.NAME._target_=CLASS  +logger.NAME._target_=CLASS  optimize=arms.resurface.perplexity
 
   Groups:
   $APP_CONFIG_GROUPS

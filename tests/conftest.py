@@ -1,5 +1,6 @@
 import contextlib
 import io
+import re
 import shutil
 import sys
 from types import SimpleNamespace
@@ -24,6 +25,7 @@ class Result(NamedTuple):
     status: int
     out: str
     err: str
+    unread: list
 
     def ok(self):
         assert (self.status, self.err) == (0, "")
@@ -47,7 +49,9 @@ def command(*arguments):
         pytest.raises(SystemExit) as stop,
     ):
         cli.main()
-    return Result(stop.value.code, out.getvalue(), err.getvalue())
+    # The tiny settings are shared by all jobs, so most jobs are given keys that they do not read.
+    unread = re.compile(r"^warning: \w+ does not read (.*)\n", re.MULTILINE)
+    return Result(stop.value.code, out.getvalue(), unread.sub("", err.getvalue()), unread.findall(err.getvalue()))
 
 
 @pytest.fixture(scope="session")

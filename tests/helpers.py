@@ -1,8 +1,10 @@
 """Small models, corpora and runs that the tests share."""
 
 import json
+import os
 import random
 from dataclasses import replace
+from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +15,7 @@ from recall.models.mamba2.geometry import Geometry
 from recall.models.mamba2.initialization import fresh_model
 from recall.models.tensors import exported_part
 from recall.provenance.documents import read_document, read_rows, write_manifest
+from recall.provenance.hashing import data_sha256, tensors_sha256
 from recall.training.checkpoint import Checkpoint, saved_checkpoints
 
 ROOT = Path(__file__).parents[1]
@@ -192,3 +195,16 @@ def write_shard(path, ids):
     header[:3] = 20240520, 1, len(ids)
     path.write_bytes(header.tobytes() + np.array(ids, "<u2").tobytes())
     return path
+
+
+def arithmetic():
+    """A hash of how this machine rounds torch's own operations, which no change to Recall can move."""
+    generator, results = torch.Generator().manual_seed(0), {}
+    for rows, inner, columns in ((4, 8, 50), (32, 16, 8), (32, 8, 1280), (8, 1280, 8)):
+        a, b = (torch.rand(shape, generator=generator) - 0.5 for shape in ((rows, inner), (inner, columns)))
+        x = a @ b
+        results[f"{rows} {inner}"] = torch.stack(
+            [x, x.exp(), x.log_softmax(1), x.abs().sqrt(), x.sigmoid(), x / x.norm()]
+        )
+    kind = [torch.__version__, version("numba"), torch.backends.cpu.get_cpu_capability(), os.environ.get("MKL_CBWR")]
+    return data_sha256([kind, tensors_sha256(results)])

@@ -18,7 +18,7 @@ from recall.runs.validation import validation_windows
 from recall.training.checkpoint import Checkpoint, saved_checkpoints
 from tests.helpers import ROOT, report
 
-FIXTURES = sorted((ROOT / "tests/fixtures").iterdir())
+FIXTURES = sorted((ROOT / "tests/fixtures").glob("version-*"))
 
 
 @pytest.fixture(params=FIXTURES, ids=lambda path: path.name)

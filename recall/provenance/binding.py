@@ -12,6 +12,7 @@ from recall.provenance.hashing import data_sha256
 
 Binding = dict[str, Any]
 
+UPGRADES = "upgrades"  # the one key that may grow while a run goes on, so it is neither compared nor hashed
 _SHA256 = re.compile(r"\b([0-9a-f]{12})[0-9a-f]{52}\b")
 
 
@@ -23,18 +24,18 @@ def flatten(nested: Mapping[str, Any], prefix: str = "") -> Binding:
 
 
 def group(binding: Binding, name: str) -> dict[str, Any]:
-    """The entries beneath `name`, without that part of their keys."""
+    """Returns the entries beneath `name`, without that part of their keys."""
     return {key.removeprefix(f"{name}."): value for key, value in binding.items() if key.startswith(f"{name}.")}
 
 
 def under(key: str, names: Iterable[str]) -> bool:
-    """Whether `key` is one of `names` or lies beneath one."""
+    """Returns whether `key` is one of `names` or lies beneath one."""
     return any(key == name or key.startswith(f"{name}.") for name in names)
 
 
 def differences(before: Binding, now: Binding) -> dict[str, list[Any]]:
     """A key that one side lacks counts as null or false: a setting that a release adds is off by default."""
-    pairs = {key: [before.get(key), now.get(key)] for key in sorted(before.keys() | now.keys())}
+    pairs = {key: [before.get(key), now.get(key)] for key in sorted({*before, *now} - {UPGRADES})}
     return {
         key: pair
         for key, pair in pairs.items()
@@ -47,14 +48,18 @@ def describe(changes: Mapping[str, list[Any]]) -> str:
     return _SHA256.sub(r"\1", text)
 
 
+def binding_sha256(binding: Binding) -> str:
+    return data_sha256({key: value for key, value in binding.items() if key != UPGRADES})
+
+
 def receipt(binding: Binding, **evidence: Any) -> dict[str, Any]:
-    """What a guard leaves when it passes. One that fails raises instead."""
-    return {"passed": True, "binding": data_sha256(binding), **evidence}
+    """Returns the record that a guard leaves when it passes. A guard that fails raises instead."""
+    return {"passed": True, "binding": binding_sha256(binding), **evidence}
 
 
 def require_receipts(receipts: Mapping[str, Any], names: Iterable[str], binding: Binding, where: str) -> None:
     for name in names:
         if not receipts.get(name, {}).get("passed"):
             raise ProofError(f"{where} has no receipt that the {name} check passed")
-        if receipts[name]["binding"] != data_sha256(binding):
+        if receipts[name]["binding"] != binding_sha256(binding):
             raise ProofError(f"{where}: the {name} check passed under another binding")

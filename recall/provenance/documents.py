@@ -16,7 +16,7 @@ from recall.provenance.hashing import data_sha256, file_sha256
 Document = dict[str, Any]
 
 # Each version so far only adds to the one before, so a reader treats what it lacks as absent.
-VERSIONS = {"report": 2, "stage": 2, "checkpoint": 2, "export": 2, "scores": 2, "targets": 1, "gpt": 1}
+VERSIONS = {"report": 2, "stage": 2, "checkpoint": 2, "export": 2, "scores": 2, "targets": 1, "gpt": 1, "callbacks": 1}
 
 
 def seal(kind: str, body: Document) -> str:
@@ -64,7 +64,7 @@ def write_manifest(path: Path, kind: str, body: Document, files: Iterable[Path])
 
 
 def read_manifest(path: Path, kind: str) -> Document:
-    """The document, once every file that it lists has been found unchanged."""
+    """Returns the document, once every file that it lists has been found unchanged."""
     manifest = read_document(path, kind)
     for name, expected in manifest["files"].items():
         if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
@@ -82,7 +82,7 @@ def write_rows(path: Path, rows: Iterable[Document]) -> None:
 
 
 def read_rows(path: Path, count: int | None = None) -> list[Document]:
-    """The first `count` rows of a JSONL file, or all."""
+    """Returns the first `count` rows of a JSONL file, or all."""
     rows = []
     for number, line in enumerate(read_bytes(path).splitlines()[:count], start=1):
         try:

@@ -1,4 +1,4 @@
-"""SHA-256 of files, plain data, tensors, and the code that decides a run's numbers."""
+"""SHA-256 of files, plain data, tensors, and Recall's own code."""
 
 import hashlib
 import json
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from recall.errors import InputError
 
-_NUMERICAL_PACKAGES = ("state", "kernels", "models", "data", "objectives", "evaluation", "training")
+_PACKAGE = Path(__file__).parents[1]
 
 
 def file_sha256(path: Path) -> str:
@@ -24,18 +24,18 @@ def file_sha256(path: Path) -> str:
 
 
 def data_sha256(data: Any) -> str:
-    """Of JSON-like data, whatever the order of its keys."""
+    """Returns the hash of JSON-like data, whatever the order of its keys."""
     return hashlib.sha256(json.dumps(data, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
 
 
 def joint_sha256(hashes: Iterable[str]) -> str:
-    """What `sha256sum` gives for a single file; for shards, the hash of their hashes."""
+    """Returns what `sha256sum` gives for a single file, and for several files the hash of their hashes."""
     listed = list(hashes)
     return listed[0] if len(listed) == 1 else data_sha256(listed)
 
 
 def text_sha256(pieces: Iterable[str]) -> str:
-    """`data_sha256` of the pieces joined, without holding them."""
+    """Returns `data_sha256` of the pieces joined, without holding them all in memory."""
     digest = hashlib.sha256(b'"')
     for piece in pieces:
         digest.update(json.dumps(piece)[1:-1].encode())
@@ -49,7 +49,7 @@ def require_pin(key: str, pinned: str | int | None, found: str | int) -> None:
 
 
 def tensors_sha256(tensors: Mapping[str, Tensor]) -> str:
-    """Of names, types, shapes and bytes."""
+    """Returns one hash of the tensors' names, types, shapes and bytes."""
     digest = hashlib.sha256()
     for name, tensor in sorted(tensors.items()):
         digest.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
@@ -58,15 +58,14 @@ def tensors_sha256(tensors: Mapping[str, Tensor]) -> str:
 
 
 @cache
-def code_sha256() -> dict[str, str]:
-    """One hash per numerical package, taken once: later edits do not reach the running process."""
-    root = Path(__file__).parents[1]
+def code_sha256(root: Path = _PACKAGE) -> dict[str, str]:
+    """Returns a hash for each folder of code or configuration in the package, and `recall` for its top-level files.
+
+    They are taken once, because later edits do not reach the running process.
+    """
+    folders = {path.name: [*path.rglob("*.py"), *path.rglob("*.yaml")] for path in sorted(root.iterdir())}
     return {
-        package: data_sha256(
-            {
-                path.relative_to(root).as_posix(): path.read_text(encoding="utf-8")
-                for path in (root / package).rglob("*.py")
-            }
-        )
-        for package in _NUMERICAL_PACKAGES
+        name: data_sha256({path.relative_to(root).as_posix(): path.read_text(encoding="utf-8") for path in files})
+        for name, files in (folders | {"recall": [*root.glob("*.py")]}).items()
+        if files
     }

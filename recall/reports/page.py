@@ -12,6 +12,7 @@ from recall.callbacks.journal import JOURNAL
 from recall.evaluation.evidence import Evidence
 from recall.provenance.documents import Document, read_document, read_rows
 from recall.reports import plots, tables
+from recall.reports.closing import closing_sentences
 from recall.reports.tables import Table
 
 PAGE = "report.html"
@@ -83,6 +84,7 @@ def _proofs(report: Document) -> Table:
 
 
 def _sections(root: Path, report: Document, summaries: list[Table]) -> Iterator[str]:
+    yield from (f"<p>{escape(sentence)}</p>" for sentence in reversed(closing_sentences(report)))
     yield from map(_table, summaries)
     if "arms" in report:
         yield from map(_table, (tables.arms_table(report), tables.comparisons_table(report)))

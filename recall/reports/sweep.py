@@ -1,4 +1,4 @@
-"""The end of a multirun: one table, its CSV, a plot against bytes, and TensorBoard's hparams."""
+"""The end of a multirun: one table, its CSV, and a plot against bytes."""
 
 import csv
 import io
@@ -24,8 +24,9 @@ class SweepJob(NamedTuple):
 
 def _varied(jobs: list[SweepJob]) -> list[dict[str, str]]:
     given = [{key.lstrip("+"): value for key, _, value in (x.partition("=") for x in job.overrides)} for job in jobs]
-    keys = [key for key in given[0] if len({each.get(key) for each in given}) > 1]
-    return [{key: each[key] for key in keys} for each in given]
+    every = dict.fromkeys(key for each in given for key in each)
+    keys = [key for key in every if len({each.get(key) for each in given}) > 1]
+    return [{key: each.get(key, "") for key in keys} for each in given]
 
 
 def _rows(report: Document | None) -> list[Document]:
@@ -47,15 +48,13 @@ def _label(settings: dict[str, str]) -> str:
 
 
 def summarize(jobs: list[SweepJob]) -> None:
-    """Of the jobs that have arms or a summary, and of any that failed beside them."""
+    """Compares the jobs that have arms or a summary, and of any that failed beside them."""
     reports = [None if job.status else read_document(job.out / "report.json", "report") for job in jobs]
     if not any(report and {"arms", "summary"} & report.keys() for report in reports):
         return
     root, flat, arms, summaries = jobs[0].out.parent, [], [], {}
     for job, settings, report in zip(jobs, _varied(jobs), reports, strict=True):
         rows, summary = _rows(report), (report or {}).get("summary", {})
-        if report is not None:
-            _write_hparams(job.out, settings, rows, summary)
         flat += [{"job": job.out.name, **settings, **row, **summary} for row in rows or [{}]]
         arms += [(f"{job.out.name}: {_label(settings)}", settings, row) for row in rows]
         summaries[f"{job.out.name}: {_label(settings)}"] = summary
@@ -102,33 +101,3 @@ def _csv(rows: list[Document]) -> bytes:
     text, columns = io.StringIO(), list(dict.fromkeys(key for row in rows for key in row))
     csv.writer(text).writerows([map(inert, columns), *([inert(row.get(key)) for key in columns] for row in rows)])
     return text.getvalue().encode(errors="backslashreplace")
-
-
-def _write_hparams(out: Path, settings: dict[str, str], rows: list[Document], summary: Document) -> None:
-    from tensorboard.compat.proto.event_pb2 import Event
-    from tensorboard.compat.proto.summary_pb2 import Summary
-    from tensorboard.plugins.hparams.summary_v2 import hparams_pb
-    from tensorboard.summary.writer.record_writer import RecordWriter
-
-    metrics = {f"summary/{name}": float(x) for name, x in summary.items() if isinstance(x, int | float)}
-    for row in rows:
-        figures = {
-            "recall": row["correct"] / row["count"],
-            "perplexity": row["perplexity"],
-            "bytes": row["sequence_bytes"],
-        }
-        metrics |= {f"{name}/{row['arm']}": value for name, value in figures.items()}
-    scalars = Summary(value=[Summary.Value(tag=tag, simple_value=value) for tag, value in metrics.items()])
-    buffer, hparams = io.BytesIO(), {key: _number(value) for key, value in settings.items()}
-    for each in (hparams_pb(hparams or {"job": out.name}, trial_id=out.name), scalars):
-        RecordWriter(buffer).write(Event(summary=each).SerializeToString())
-    # A run of its own: a stage's events tell TensorBoard to forget what stands beside them.
-    write_bytes(out / "hparams" / "events.out.tfevents.0.sweep", buffer.getvalue())
-
-
-def _number(text: str) -> float | str:
-    """TensorBoard can sort and filter numbers."""
-    try:
-        return float(text)
-    except ValueError:
-        return text

@@ -4,19 +4,22 @@ import os
 import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from importlib.metadata import version
 from pathlib import Path
-from typing import Generic, TypeVar, cast
+from typing import Any, Generic, TypeVar, cast
 
 import torch
 
 from recall import display
 from recall.kernels.scan import device_backend, find_backend
 from recall.models.base import compute_dtype
-from recall.provenance.binding import Binding, flatten, under
+from recall.provenance.binding import Binding, differences, flatten, under
+from recall.provenance.documents import Document
 from recall.provenance.hashing import code_sha256
+from recall.provenance.upgrades import JUDGED, as_upgraded, judged, with_upgrades
 from recall.runs.settings import RunSettings
+from recall.training.plugins import Plugins
 from recall.training.ranks import Ranks, join
 
 S = TypeVar("S", bound=RunSettings)
@@ -24,31 +27,66 @@ S_co = TypeVar("S_co", bound=RunSettings, covariant=True)
 
 
 @dataclass(frozen=True)
+class Launch:
+    """How a job was asked for."""
+
+    program: list[str]  # how the user calls Recall
+    overrides: list[str]  # what they typed after it
+    overlaid: list[str] = field(default_factory=list)  # the keys and groups that their own YAML files set
+    started: float = 0.0  # in Unix time
+
+    @property
+    def given(self) -> list[str]:
+        """The keys and groups that the user sets, on the command line or in an overlay."""
+        return list(dict.fromkeys([*map(_key, self.overrides), *self.overlaid]))
+
+    def resume_command(self, out: Path) -> str:
+        kept = [override for override in self.overrides if _key(override) not in ("out", "resume")]
+        return shlex.join([*self.program, *kept, f"out={out}", "resume=true"])
+
+
+@dataclass(frozen=True)
 class Context(Generic[S_co]):
     settings: S_co
     ranks: Ranks
-    program: list[str]  # how the user calls Recall
-    overrides: list[str]  # and what they typed after it
-    started: float  # when the job was launched, in Unix time
+    launch: Launch
+    resumed: Document | None  # the report of the run that is being resumed or replayed
+    plugins: Plugins
 
     def with_settings(self, settings: S) -> "Context[S]":
         return replace(cast("Context[S]", self), settings=settings)
 
     @property
     def given(self) -> list[str]:
-        """The keys that the command line sets."""
-        return [_key(override) for override in self.overrides]
+        return self.launch.given
 
     def gave(self, *names: str) -> bool:
-        """Whether the command line sets one of `names`, or a key beneath one."""
+        """Returns whether the user sets one of `names`, or a key beneath one."""
         return any(under(key, names) for key in self.given)
 
-    def resume_command(self, out: Path) -> str:
-        kept = [override for override in self.overrides if _key(override) not in ("out", "resume")]
-        return shlex.join([*self.program, *kept, f"out={out}", "resume=true"])
-
     def numerics(self) -> Binding:
-        """Returns how this process computes, for a binding."""
+        """Returns how this run computes, for a binding. A resumed run names the code that began it, and upgrades."""
+        today = self._todays_numerics()
+        if self.resumed is None:
+            return today
+        stored = self.resumed["binding"]
+        return with_upgrades({key: x for key, x in today.items() if not under(key, JUDGED)} | judged(stored), stored)
+
+    def code_changes(self) -> dict[str, list[Any]]:
+        """Returns how today's code differs from the code that last worked on the resumed run."""
+        if self.resumed is None:
+            return {}
+        return differences(judged(as_upgraded(self.resumed["binding"])), judged(self._todays_numerics()))
+
+    def bound_later(self, key: str) -> Binding:
+        """Returns the binding of a setting that earlier releases left unbound.
+
+        A run of such a release goes on without it, unless the setting has changed.
+        """
+        value, old = flatten(self.settings.plain())[key], self.resumed
+        return {} if old and key not in old["binding"] and flatten(old["settings"]).get(key) == value else {key: value}
+
+    def _todays_numerics(self) -> Binding:
         device = self.ranks.device
         numerics = {
             "device": device.type,
@@ -66,11 +104,12 @@ class Context(Generic[S_co]):
 
 
 def _key(override: str) -> str:
-    return override.split("=")[0].lstrip("+~")
+    key = override.split("=")[0].lstrip("+~")
+    return "parent.run" if key == "parent" else key
 
 
 @contextmanager
-def open_context(settings: S, program: list[str], overrides: list[str], started: float) -> Iterator[Context[S]]:
+def open_context(settings: S, launch: Launch, resumed: Document | None, plugins: Plugins) -> Iterator[Context[S]]:
     """Joins the other ranks and sets torch's global modes, which are put back afterwards."""
     trainer = settings.trainer
     threads, precision = torch.get_num_threads(), torch.get_float32_matmul_precision()
@@ -84,7 +123,7 @@ def open_context(settings: S, program: list[str], overrides: list[str], started:
                 find_backend("auto", ranks.device)  # Triton's absence is said before a long load
                 os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
                 torch.use_deterministic_algorithms(True)
-            yield Context(settings, ranks, program, overrides, started)
+            yield Context(settings, ranks, launch, resumed, plugins)
         finally:
             display.console.quiet = quiet
             torch.set_num_threads(threads)

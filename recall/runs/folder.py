@@ -1,6 +1,7 @@
 """A run folder: claimed by one process, bound to one configuration, and closed by its report."""
 
 import platform
+import shutil
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
@@ -11,12 +12,17 @@ from typing import Any, Generic, TypeVar
 
 import torch
 from filelock import FileLock, Timeout
+from lightning.pytorch.loggers import Logger
 
 from recall.display import progress, say, show_table
 from recall.errors import InputError, Interrupted, StorageError
 from recall.provenance.binding import Binding, describe, differences
 from recall.provenance.documents import Document, read_document, read_manifest, write_manifest
 from recall.provenance.durable import make_folder, write_bytes, writing
+from recall.provenance.upgrades import require_earlier, upgrades
+from recall.reports.closing import closing_sentences
+from recall.reports.figures import figures
+from recall.reports.logged import hyperparameters, log_results
 from recall.reports.tables import Table
 from recall.runs.context import Context, S, S_co
 from recall.runs.settings import RunSettings
@@ -24,7 +30,8 @@ from recall.training.stop import StopRequest, stop_if
 
 T = TypeVar("T")
 
-REPORT = "report.json"
+REPORT, EVALUATION = "report.json", "evaluation"
+TAKEN = "exists already and is never overwritten; choose another out=, or add resume=true"
 _RUNS = Path("runs")
 
 
@@ -36,7 +43,7 @@ def check_out(settings: RunSettings) -> None:
         return
     out = Path(settings.out).expanduser()
     if not settings.resume and out.exists():
-        raise InputError(f"{out} exists already and is never overwritten; choose another out=, or add resume=true")
+        raise InputError(f"{out} {TAKEN}")
     if settings.resume and not out.is_dir():
         raise InputError(f"there is no run in {out} to resume; resume=auto starts one if there is none")
     if settings.resume and not (out / REPORT).exists() and any(out.glob("[!.]*")):
@@ -60,6 +67,8 @@ class RunFolder(Generic[S_co]):
         self.checks: dict[str, Document] = {}
         self.stages: list[str] = []  # folders of finished stages, oldest first
         self.exports: dict[str, str] = {}  # the folder of each arm that has one
+        self.loggers: list[Logger] = []  # the user's
+        self.report: Document | None = None  # once the run has finished
         self._files: set[Path] = set()
 
     def keep(self, path: Path, listed: Document | None = None) -> None:
@@ -108,9 +117,17 @@ class RunFolder(Generic[S_co]):
             self.keep(self.root / PAGE)
         return write_manifest(self.root / REPORT, "report", report, () if error else self._files)
 
+    def _hparams(self) -> dict[str, Any]:
+        return hyperparameters(self.settings.plain(), self.context.given, self.context.launch.overrides)
+
     def finish(self, summaries: Sequence[Table] = (), **results: Any) -> Document:
         """`summaries` are the job's own tables, for the terminal and the page."""
-        report = self.ranks.on_rank0(lambda: self._write(None, summaries, **results))
+        if self.context.code_changes():  # a complete run is only shown: other code's report is not ours to rewrite
+            report = read_document(self.root / REPORT, "report")
+        else:
+            report = self.ranks.on_rank0(lambda: self._write(None, summaries, **results))
+            self.ranks.on_rank0(lambda: log_results(self.root, report, self._hparams(), self.loggers))
+        self.report = report
         for table in summaries:
             show_table(*table)
         say(f"Report: {self.root / REPORT}" + (", and report.html beside it" if self.settings.report_html else ""))
@@ -121,10 +138,12 @@ class RunFolder(Generic[S_co]):
         if (self.root / REPORT).exists():
             before = read_document(self.root / REPORT, "report")
             if changes := differences(before["binding"], self.binding):
-                upgraded = any(key.startswith("code.") for key in changes)
-                advice = "; after an upgrade, continue a finished run with parent=DIR" if upgraded else ""
-                raise InputError(f"cannot resume {self.root}: {describe(changes)}{advice}")
-            if before["complete"]:
+                raise InputError(f"cannot resume {self.root}: {describe(changes)}")
+            require_earlier(before["binding"], self.binding, str(self.root / REPORT))
+            if upgrades(before["binding"]) != upgrades(self.binding):  # all arms are scored by the same code
+                with writing(self.root), suppress(FileNotFoundError):
+                    shutil.rmtree(self.root / EVALUATION)
+            elif before["complete"]:
                 return True
         self._write("it is still running, or was killed")
         return False
@@ -141,7 +160,7 @@ def _claim(settings: RunSettings, held: ExitStack) -> Path:
         root = Path(settings.out).expanduser()
         make_folder(root.parent)
         with writing(root):
-            root.mkdir(exist_ok=settings.resume)
+            root.mkdir(exist_ok=bool(settings.resume))
     with writing(root):
         try:
             held.enter_context(FileLock(root / ".lock", timeout=0))
@@ -161,12 +180,20 @@ def open_run_folder(context: Context[S], binding: Binding) -> Iterator[RunFolder
         complete = ranks.on_rank0(run_folder._begin)
         say(f"{'Resuming' if context.settings.resume else 'Run folder'}: {root}")
         try:
+            run_folder.loggers = [] if complete else [make(root) for make in context.plugins.loggers]
+            for logger in run_folder.loggers if ranks.is_rank0 else ():
+                logger.log_hyperparams(run_folder._hparams())
             yield run_folder
         except Exception as error:
-            if ranks.is_rank0 and not complete:
+            if ranks.is_rank0 and not complete and run_folder.report is None:
                 with suppress(StorageError):  # the report written at the start is still true
                     run_folder._write(str(error) or type(error).__name__)
             if isinstance(error, Interrupted):
-                advice = f"{error}; nothing is lost. Resume with:\n{context.resume_command(root)}"
+                advice = f"{error}; nothing is lost. Resume with:\n{context.launch.resume_command(root)}"
                 raise Interrupted(error.signal, advice) from None
             raise
+    if (report := run_folder.report) is not None:
+        for name, value in figures(report, context.settings.optimize or []).items():
+            say(f"{name} = {value:.6g}")
+        for sentence in closing_sentences(report):
+            say(sentence)

@@ -31,6 +31,7 @@ class Job(Generic[S_contra]):
     takes: tuple[str, ...]  # the keys that it acts on, of those that other jobs refuse
     reads: tuple[str, ...]  # the other keys that it reads; setting any else draws a warning
     ignores: Callable[[Context[S_contra]], Sequence[str]] = lambda context: ()  # those of `reads` that this run leaves
+    arms: tuple[str, ...] = ()  # those that its report can have, if they are known before it runs
     dry_run: Callable[[S_contra, MemoryEstimate], None] = lambda settings, estimate: estimate.show()
 
 

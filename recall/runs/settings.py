@@ -115,7 +115,8 @@ class SharedTraining(Schema):
 class RunSettings(Schema):
     job: str
     out: str | None
-    resume: bool
+    resume: bool | Literal["anyway"]
+    optimize: str | list[str] | None
     run: str | None
     parent: ParentSettings
     seed: int = Field(ge=0, lt=2**63)

@@ -7,14 +7,18 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from lightning import Callback
+
 from recall.callbacks.admission import Admission
 from recall.callbacks.continuation import Continuation
 from recall.callbacks.exporting import Exporting
 from recall.callbacks.final_state import FinalState
+from recall.callbacks.forwarding import Forwarding
 from recall.callbacks.journal import JOURNAL, Journal
+from recall.callbacks.plugin_states import PluginStates
 from recall.callbacks.progress_bar import ProgressBar
 from recall.callbacks.saving import Saving
-from recall.callbacks.scalars import Scalars
+from recall.callbacks.scalars import Scalars, ScalarsLogger
 from recall.callbacks.scaler_transition import ScalerTransition
 from recall.callbacks.stopping import Stopping
 from recall.display import say
@@ -22,12 +26,14 @@ from recall.errors import ProofError
 from recall.provenance.binding import describe, differences
 from recall.provenance.documents import Document, read_bytes, read_manifest, read_rows, write_manifest
 from recall.provenance.durable import write_bytes, writing
+from recall.provenance.events import TENSORBOARD
 from recall.runs.folder import RunFolder
 from recall.runs.settings import RunSettings
 from recall.training.checkpoint import Checkpoint, checkpoint_path, saved_checkpoints
 from recall.training.fit import fit
 from recall.training.module import Hook, TrainingModule
 from recall.training.notes import Notes
+from recall.training.plugins import confine
 from recall.training.progress import Lineage
 from recall.training.spec import StageSpec
 
@@ -160,7 +166,10 @@ def _train(run_folder: RunFolder[RunSettings], stage: Stage, folder: Path, lates
         _require_same_binding(checkpoint.record, spec, latest)
         module = stage.module(checkpoint)
         say(f"{spec.name}: resuming after update {module.progress.updates}")
-    fit(module, [Admission("smoke"), *stage_hooks(run_folder, stage, module, run_folder.root)], options.num_nodes)
+    hooks = [Admission("smoke"), *stage_hooks(run_folder, stage, module, run_folder.root)]
+    own = ScalarsLogger(next((hook for hook in hooks if isinstance(hook, Scalars)), None))
+    callbacks, loggers = [*hooks, *_plugged_in(run_folder, module, folder)], [*run_folder.loggers, own]
+    fit(module, callbacks, options.num_nodes, loggers, options.log_every_n_steps, folder / "lightning")
     record = {
         "name": spec.name,
         "progress": asdict(module.progress),
@@ -171,7 +180,7 @@ def _train(run_folder: RunFolder[RunSettings], stage: Stage, folder: Path, lates
         "totals": module.totals(),
         "masters_file": stage.masters_file,
         "receipts": dict(sorted(module.receipts.items())),
-        "binding": spec.binding,
+        "binding": module.spec.binding,
     }
     files = [folder / JOURNAL, checkpoint_path(folder, module.progress.updates)]
 
@@ -182,6 +191,12 @@ def _train(run_folder: RunFolder[RunSettings], stage: Stage, folder: Path, lates
     run_folder.ranks.on_rank0(write)
 
 
+def _plugged_in(run_folder: RunFolder[RunSettings], module: TrainingModule[Any], folder: Path) -> list[Callback]:
+    """Returns the user's callbacks, made afresh for this stage, behind the hook that keeps their state."""
+    made = {key: confine(key, make(), module) for key, make in run_folder.context.plugins.callbacks.items()}
+    return [PluginStates(folder, made, module), *made.values()]
+
+
 def stage_hooks(
     run_folder: RunFolder[RunSettings], stage: Stage, module: TrainingModule[Any], root: Path
 ) -> list[Hook]:
@@ -189,8 +204,10 @@ def stage_hooks(
     options, folder = run_folder.settings.trainer, root / stage.spec.name
     saving, recorders = _saving(run_folder, folder), list[Hook]()
     if run_folder.ranks.is_rank0:
-        recorders = [Journal(folder), Scalars(root / "tensorboard", folder / JOURNAL, options.log_every_n_steps)]
+        recorders = [Journal(folder), Scalars(root / TENSORBOARD, folder, options.log_every_n_steps)]
         recorders += [ProgressBar()] if options.enable_progress_bar else []
+    if run_folder.loggers or run_folder.context.plugins.callbacks:
+        recorders.append(Forwarding(run_folder.loggers, options.log_every_n_steps))
     guarded = _guarded(stage, module, folder, saving)
     return [Stopping(run_folder.stop, saving), *recorders, *guarded, *stage.watchers(folder)]
 

@@ -5,7 +5,7 @@ Frozen weights are never saved, nothing is pickled, and equal states give equal 
 
 import json
 from copy import deepcopy
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ from recall.models.tensors import check_names_and_shapes
 from recall.provenance.documents import Document, seal, unseal
 from recall.provenance.durable import write_bytes
 from recall.provenance.hashing import tensors_sha256
+from recall.provenance.upgrades import with_upgrades
 from recall.training.module import TrainingModule
 from recall.training.notes import Notes
 from recall.training.progress import Progress
@@ -80,7 +81,7 @@ class Checkpoint:
         return Checkpoint({name: x for name, x in self.tensors.items() if not name.startswith(_AVERAGE)}, self.record)
 
     def continue_in(self, module: TrainingModule[Any]) -> None:
-        """Masters, moments, groups and scaler: the start of a new stage."""
+        """Starts a new stage from this checkpoint's masters, moments, groups and scaler."""
         check_names_and_shapes(module.masters, self.masters, "the checkpoint")
         module.trained.load_state_dict(self.masters)
         for optimizer in module.raw_optimizers:
@@ -98,22 +99,26 @@ class Checkpoint:
             module.scaler.load_state_dict({**module.scaler.state_dict(), "scale": scale, "_growth_tracker": counter})
 
     def resume_in(self, module: TrainingModule[Any]) -> None:
-        """All of that, and the place within the stage."""
+        """Puts the module where this checkpoint's own stage stood.
+
+        The stage keeps the stored binding, to which its receipts are tied: today's may have keys that are off.
+        """
         self.continue_in(module)
+        module.spec = replace(module.spec, binding=with_upgrades(self.record["binding"], module.spec.binding))
         module.progress = Progress(**self.record["progress"])
         module.notes = Notes(**deepcopy(self.record["notes"]))
         module.averages = {name: x.to(module.ranks.device, copy=True) for name, x in self._under(_AVERAGE).items()}
         module.receipts = dict(self.record["receipts"])
 
     def difference(self, other: "Checkpoint", *keys: str) -> str | None:
-        """The first tensor, or entry among groups, scaler and `keys`, that is not the same in both."""
+        """Returns the first tensor, or entry among groups, scaler and `keys`, that is not the same in both."""
         if name := first_difference(self.tensors, other.tensors):
             return name
         return next((key for key in ("groups", "scaler", *keys) if self.record[key] != other.record[key]), None)
 
 
 def first_difference(these: dict[str, Tensor], those: dict[str, Tensor]) -> str | None:
-    """The first name that is missing on one side, or differs in type, shape or any bit."""
+    """Returns the first name that is missing on one side, or differs in type, shape or any bit."""
     for name in sorted(these.keys() | those.keys()):
         if len({tensors_sha256({name: side[name]} if name in side else {}) for side in (these, those)}) > 1:
             return name
@@ -125,5 +130,5 @@ def checkpoint_path(folder: Path, updates: int) -> Path:
 
 
 def saved_checkpoints(folder: Path) -> list[Path]:
-    """Oldest first."""
+    """Returns a stage's checkpoints, oldest first."""
     return sorted((folder / "checkpoints").glob("update-*.safetensors"))

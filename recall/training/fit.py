@@ -5,9 +5,12 @@ import signal
 import warnings
 from collections.abc import Sequence
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Any
 
-from lightning import Trainer
+from lightning import Callback, Trainer
+from lightning.pytorch.callbacks import Checkpoint, ProgressBar
+from lightning.pytorch.loggers import Logger
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
@@ -20,14 +23,26 @@ _EXPECTED_WARNINGS = (
 )
 
 
-def fit(module: TrainingModule[Any], hooks: Sequence[Hook], nodes: int = 1) -> None:
+def fit(
+    module: TrainingModule[Any],
+    callbacks: Sequence[Callback],
+    nodes: int = 1,
+    loggers: Sequence[Logger] = (),
+    log_every: int = 1,
+    folder: Path | None = None,
+) -> None:
+    """Trains until the stage ends. `folder` is for the files of Lightning's callbacks that are given no place."""
+
+    def has(kind: type[Callback]) -> bool:
+        return any(isinstance(callback, kind) for callback in callbacks)
+
     for name in ("lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.ERROR)
-    ranks, module.hooks = module.ranks, list(hooks)
+    ranks, module.hooks = module.ranks, [each for each in callbacks if isinstance(each, Hook)]
     with warnings.catch_warnings(), ExitStack() as closing:
         for message in _EXPECTED_WARNINGS:
             warnings.filterwarnings("ignore", message)
-        for hook in hooks:
+        for hook in module.hooks:
             closing.callback(hook.close)
         trainer = Trainer(
             accelerator=ranks.device.type,
@@ -36,11 +51,13 @@ def fit(module: TrainingModule[Any], hooks: Sequence[Hook], nodes: int = 1) -> N
             num_nodes=nodes,
             plugins=[ranks.environment],
             precision="32-true",
-            callbacks=list(hooks),
+            callbacks=list(callbacks),
             max_epochs=1,
-            logger=False,
-            enable_checkpointing=False,
-            enable_progress_bar=False,
+            logger=list(loggers) or False,
+            log_every_n_steps=log_every,
+            default_root_dir=folder,
+            enable_checkpointing=has(Checkpoint),
+            enable_progress_bar=has(ProgressBar),
             enable_model_summary=False,
             use_distributed_sampler=False,
             inference_mode=False,

@@ -7,17 +7,18 @@ and reset the scaler's growth counter.
 import math
 import time
 from collections.abc import Iterator
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from typing import Any, Generic, TypeVar
 
 import torch
 from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.strategies import ParallelStrategy
+from lightning.pytorch.trainer import call
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from recall.data.stream import Stream
-from recall.errors import NumericalError
+from recall.errors import Interrupted, NumericalError
 from recall.objectives.head import Loss
 from recall.provenance.binding import receipt
 from recall.training.notes import Notes
@@ -37,28 +38,28 @@ class Hook(Callback):
     writes_tensors = False  # into the checkpoint, so a replay needs it too
 
     def start(self, module: "TrainingModule[Any]") -> None:
-        """After DDP's set-up, which touches every parameter, and before the first attempt."""
+        """Is called after DDP's set-up, which touches every parameter, and before the first attempt."""
 
     def on_attempt(self, module: "TrainingModule[Any]", row: Row) -> None:
-        """After every attempt, overflowed or not."""
+        """Is called after every attempt, overflowed or not."""
 
     def after_update(self, module: "TrainingModule[Any]") -> None:
-        """The moment to measure, and to change the plan."""
+        """Is called after each update. A hook may measure here, and change the plan."""
 
     def on_measurement(self, module: "TrainingModule[Any]", row: Row) -> None:
-        """Whenever one is noted."""
+        """Is called whenever a measurement is noted."""
 
     def settled(self, module: "TrainingModule[Any]") -> None:
-        """After every hook's `after_update`: the only moment at which the state may be saved."""
+        """Is called after every hook's `after_update`. Only here may the state be saved."""
 
     def before_save(self) -> None:
-        """On rank 0: make durable whatever the checkpoint will count on."""
+        """Is called on rank 0, to make durable whatever the coming checkpoint counts on."""
 
     def end(self, module: "TrainingModule[Any]") -> None:
-        """After the last update."""
+        """Is called after the last update."""
 
     def close(self) -> None:
-        """Always, however training ended."""
+        """Is called however training ended."""
 
     def on_train_start(self, trainer: Trainer, module: Any) -> None:
         self.start(module)
@@ -97,14 +98,14 @@ class TrainingModule(LightningModule, Generic[Batch]):
         self._threads = torch.get_num_threads()
 
     def losses(self, batch: Batch) -> Iterator[Loss]:
-        """Each is differentiated before the next is computed. Terms of one name are added up.
+        """Yields the losses of a batch. Each is differentiated before the next, and terms of one name are added up.
 
         A batch that gives none, on any rank, is skipped.
         """
         raise NotImplementedError
 
     def totals(self) -> dict[str, int]:
-        """The counters that a continuation inherits."""
+        """Returns the counters that a continuation inherits."""
         return self.spec.lineage.totals_after(self.progress)
 
     def attest(self, check: str, **evidence: Any) -> None:
@@ -130,8 +131,41 @@ class TrainingModule(LightningModule, Generic[Batch]):
         state = self.scaler.state_dict()
         return ScalerState(state.get("scale", 1.0), state.get("_growth_tracker", 0))
 
+    @property
+    def updates_so_far(self) -> int:
+        """The updates of this stage and of those that it continues. Curves and `trainer.global_step` count them."""
+        return self.spec.lineage.updates + self.progress.updates
+
+    def _sync_global_step(self) -> None:
+        """Lightning would count the steps of each optimizer, and would start from 0 on a resume."""
+        self.trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress.total.completed = self.updates_so_far
+
+    def _set_rates(self, factor: float) -> None:
+        for group, declared in zip(self.groups, self._declared, strict=True):
+            group.update(declared, lr=declared["lr"] * factor)
+
+    @contextmanager
+    def coming_rates(self) -> Iterator[None]:
+        """Shows the next update's rates in the optimizers for a while, as a scheduler of Lightning's would."""
+        before = [dict(group) for group in self.groups]
+        self._set_rates(self.schedule.factor(min(self.progress.updates, self.schedule.updates - 1)))
+        try:
+            yield
+        finally:
+            for group, kept in zip(self.groups, before, strict=True):
+                group.update(kept)
+
+    def _announce(self, hook: str) -> None:
+        """Calls one of the hooks that Lightning's own optimization would call, once for each optimizer."""
+        for optimizer in self.raw_optimizers:
+            call._call_callback_hooks(self.trainer, hook, optimizer)
+            call._call_lightning_module_hook(self.trainer, hook, optimizer)
+
     def setup(self, stage: str) -> None:
         torch.set_num_threads(self._threads)  # Lightning's DDP launcher has just chosen its own
+        self._sync_global_step()
+        # Lightning logs at this step, and adds one after each batch. An update's values stand at its own number.
+        self.trainer.fit_loop.epoch_loop._batches_that_stepped = self.updates_so_far + 1
 
     def configure_optimizers(self) -> list[Optimizer]:
         return self.raw_optimizers
@@ -140,28 +174,34 @@ class TrainingModule(LightningModule, Generic[Batch]):
         """Only indices go through Lightning: there is no sampler or RNG to restore."""
         return iter(range(self.progress.updates, self.stop_at))
 
-    def training_step(self, index: int) -> None:
-        batch = self.stream.batch(index, self.ranks.rank)
+    def training_step(self, index: int) -> dict[str, Tensor]:
+        batch, terms = self.stream.batch(index, self.ranks.rank), dict[str, float]()
         while self.progress.updates == index:
-            self._attempt(index, batch)
+            terms = self._attempt(index, batch)
             allowed = self.spec.scaler.max_overflows if self.spec.scaler else 0
             if self.progress.retries > allowed:
                 raise NumericalError(
                     f"{self.spec.name}: the gradient was not finite in {self.progress.retries} attempt(s), "
                     f"the last at update {index}; {allowed} are allowed in a stage"
                 )
+        return {"loss": torch.tensor(terms["total"])} if terms else {}
 
     def on_train_batch_end(self, *_: Any) -> None:
-        for hook in self.hooks:
-            hook.settled(self)
+        try:
+            for hook in self.hooks:
+                hook.settled(self)
+        except Interrupted:  # the update is saved, so what was logged in it must not be lost
+            self.trainer._logger_connector.update_train_step_metrics()
+            raise
         self.trainer.should_stop = self.progress.updates >= self.stop_at
 
-    def _attempt(self, index: int, batch: Batch) -> None:
+    def _attempt(self, index: int, batch: Batch) -> dict[str, float]:
         started, before, factor = time.perf_counter(), self.scaler_state, self.schedule.factor(index)
         terms, tokens, targets = self._differentiate(batch)
         norm = self._step(factor) if terms else None
         overflow = bool(terms) and norm is None
         self.progress.count(overflow, norm is not None, targets, bool(self.spec.skips))
+        self._sync_global_step()
         row = {
             "attempt": self.progress.attempts,
             "update": index,
@@ -179,19 +219,20 @@ class TrainingModule(LightningModule, Generic[Batch]):
         }
         for hook in self.hooks:
             hook.on_attempt(self, row)
+        return terms
 
     def _step(self, factor: float) -> float | None:
         """Returns the gradient's norm, or None if it was not finite and nothing stepped."""
         for optimizer in self.raw_optimizers:
             self.scaler.unscale_(optimizer)
+        self._announce("on_before_optimizer_step")
         # A non-finite gradient of a hidden state reaches every master before it, and the average every
         # rank, so this one norm decides for all.
         norm = float(nn.utils.clip_grad_norm_(self.masters.values(), self.spec.clip))
         if not math.isfinite(norm):
             self.scaler.update(new_scale=self.scaler_state.scale / 2)  # this form leaves the growth counter alone
             return None
-        for group, declared in zip(self.groups, self._declared, strict=True):
-            group.update(declared, lr=declared["lr"] * factor)
+        self._set_rates(factor)
         for optimizer in self.raw_optimizers:
             optimizer.step()
         self.scaler.update()
@@ -199,6 +240,7 @@ class TrainingModule(LightningModule, Generic[Batch]):
 
     def _differentiate(self, batch: Batch) -> tuple[dict[str, float], int, int]:
         """Leaves scaled gradients, averaged over the ranks. Returns the terms, the tokens read and the targets."""
+        self._announce("on_before_zero_grad")
         for master in self.masters.values():
             master.grad = None
         sums: dict[str, Tensor] = {}

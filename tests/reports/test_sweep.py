@@ -36,12 +36,19 @@ def test_it_ends_with_one_table_and_a_plot(sweep):
     assert (out / "sweep.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_tensorboard_gets_the_hparams(sweep):
-    events = EventAccumulator(str(sweep[0] / "0/hparams")).Reload()
+def test_curves_results_and_hparams_are_one_tensorboard_run(sweep):
+    events = EventAccumulator(str(sweep[0] / "0/tensorboard")).Reload()
     content = events.PluginTagToContent(metadata.PLUGIN_NAME)[metadata.SESSION_START_INFO_TAG]
     assert metadata.parse_session_start_info_plugin_data(content).hparams["seed"].number_value == 1
     logged = make_ndarray(events.Tensors("perplexity/quantized")[0].tensor_proto)
     assert logged == pytest.approx(report(sweep[0] / "0")["arms"]["quantized"]["perplexity"])
+    assert [event.step for event in events.Tensors("loss/total")] == list(range(1, 15))
+    (recalled,) = events.Tensors("recall/resurface_more")
+    tally = report(sweep[0] / "0")["arms"]["resurface_more"]["recall"]
+    assert (recalled.step, make_ndarray(recalled.tensor_proto)) == (
+        14,
+        pytest.approx(tally["correct"] / tally["count"]),
+    )
 
 
 def test_a_users_text_stays_text(run, finished, capsys, tmp_path):

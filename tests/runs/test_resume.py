@@ -13,7 +13,6 @@ from tensorboard.backend.event_processing.event_file_loader import LegacyEventFi
 
 from recall.callbacks import saving
 from recall.provenance import durable
-from recall.runs import context
 from recall.training.checkpoint import Checkpoint, saved_checkpoints
 from tests.helpers import assert_same_result, contents, flip_byte, journal, random_model, report
 from tests.kill_at_random import kill_runs
@@ -121,21 +120,19 @@ def test_a_finished_stage_is_checked_before_it_is_skipped(stopped, tiny):
     tiny("out=out", "resume=true").refused("adapter.safetensors has changed")
 
 
-def test_resuming_under_anything_changed_names_each_difference(stopped, tiny, corpus, tokenizer, tmp_path, monkeypatch):
+def test_resuming_under_anything_changed_names_each_difference(stopped, tiny, corpus, tokenizer, tmp_path):
     before = contents(stopped)
     random_model(seed=1).save(tmp_path / "other", tokenizer)
     (shutil.copytree(corpus, tmp_path / "prose") / "03.txt").write_text("Other text.")
     changed = ["seed=1", "stages.resurface_more.updates=9", "model.source=other", "data.prose=prose", "threads=2"]
     names = ["seed was 0 and is now 1", "updates was 8", "base was", "data.prose.text was", "numerics.threads was 1"]
     tiny("out=out", "resume=true", *changed).refused(*names)
-    hashes = context.code_sha256() | {"kernels": "new"}
-    monkeypatch.setattr(context, "code_sha256", lambda: hashes)
-    tiny("out=out", "resume=true").refused("code.kernels was", "parent=DIR")
     assert contents(stopped) == before
 
 
 def test_resuming_a_complete_run_changes_nothing(run, tiny):
     before = {name: data for name, data in contents(run).items() if name.name != "report.json"}
+    before = {name: data for name, data in before.items() if name.suffix != ".results"}
     tiny(f"out={run}", "resume=true").ok()
     assert contents(run).items() > before.items()
 

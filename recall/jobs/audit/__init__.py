@@ -1,21 +1,28 @@
 """`+experiment=audit`: check a finished run from its files alone, and stop at the first thing that is wrong."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+import torch
+
 from recall.display import say
 from recall.errors import InputError
-from recall.jobs.audit.replay import replay
 from recall.jobs.audit.scores import audit_scores
 from recall.jobs.audit.stages import audit_stage
+from recall.jobs.replay import relocated, replay, require_replayable
 from recall.jobs.settings import TEXT_KEYS, Settings
 from recall.models.export import open_export
 from recall.provenance.compare import require_same
+from recall.provenance.documents import Document
+from recall.provenance.upgrades import require_chain
+from recall.reports.closing import upgrade_notes
 from recall.runs.context import Context
 from recall.runs.folder import REPORT, finished_report
 from recall.runs.job import Job, Recipe
-from recall.runs.stage import FinishedStage
+from recall.runs.stage import PARENT, FinishedStage
+from recall.training.checkpoint import saved_checkpoints
 
 
 def run(recipes: Mapping[str, Recipe[Settings]], context: Context[Settings]) -> None:
@@ -27,6 +34,9 @@ def run(recipes: Mapping[str, Recipe[Settings]], context: Context[Settings]) -> 
     for folder in report["exports"].values():
         open_export(root / folder)
     say(f"ok: the report's seal and the hashes of {len(report['files'])} files")
+    require_chain(report["binding"], str(root / REPORT))
+    for note in upgrade_notes(report["binding"]):
+        say(f"note: {note}")
     stages = [FinishedStage.open(root / name) for name in report["stages"]]
     lineage = [
         (before if before and before.folder.parent == stage.folder.parent else None, stage)  # a control starts anew
@@ -45,8 +55,27 @@ def run(recipes: Mapping[str, Recipe[Settings]], context: Context[Settings]) -> 
     if context.settings.audit.replay:
         if not lineage:
             raise InputError(f"a {report['job']} run trains nothing, so there is nothing to replay")
-        replay(context, recipes[report["job"]], report, settings, lineage)
+        nodes = context.settings.trainer.num_nodes
+        _replay(relocated(context, settings), recipes[report["job"]], report, lineage, nodes)
     say(f"Audit passed: {root}")
+
+
+def _replay(
+    context: Context[Settings],
+    recipe: Recipe[Settings],
+    report: Document,
+    lineage: list[tuple[FinishedStage | None, FinishedStage]],
+    nodes: int,
+) -> None:
+    """Trains each stage again from its last checkpoint but one, with today's code, whichever code made it."""
+    torch.set_num_threads(report["binding"]["numerics.threads"])
+    rebuild = recipe.rebuild(replace(context, resumed=report), lineage[0][1].folder.parent)
+    for parent, finished in lineage:
+        if finished.folder.name != PARENT:
+            stage = rebuild(finished.record, parent)
+            require_replayable(stage, finished.record["binding"], finished.folder)
+            start = max((x for x in saved_checkpoints(finished.folder) if x < finished.checkpoint), default=None)
+            say(f"ok: {replay(stage, finished.folder, start, finished.checkpoint, nodes)} replayed bit for bit")
 
 
 def job(recipes: Mapping[str, Recipe[Settings]]) -> Job[Settings]:

@@ -6,10 +6,11 @@ from recall.callbacks.final_state import require_cast_equals_export
 from recall.callbacks.journal import JOURNAL
 from recall.errors import ProofError
 from recall.evaluation.comparison import CONTROL
-from recall.provenance.binding import flatten, require_receipts
+from recall.provenance.binding import UPGRADES, flatten, require_receipts
 from recall.provenance.compare import require_part, require_same
 from recall.provenance.documents import Document, read_rows
 from recall.provenance.hashing import data_sha256
+from recall.provenance.upgrades import require_earlier, with_upgrades
 from recall.runs.claims import Claims
 from recall.runs.stage import PARENT, RECORD, FinishedStage
 from recall.state.formats import S16
@@ -28,7 +29,8 @@ def audit_stage(
     continued = bool(record["lineage"]["ancestors"])
     if stage.folder.name != PARENT:  # a copied parent had settings and ancestors of its own
         run = report["binding"] | (flatten({"state": S16.plain()}) if name.startswith(f"{CONTROL}/") else {})
-        require_part(f"{place}: binding", binding, {k: v for k, v in run.items() if k in binding})
+        require_part(f"{place}: binding", binding, {k: v for k, v in run.items() if k in binding and k != UPGRADES})
+        require_earlier(binding, run, place)
         if claims.continues:
             require_same(f"{place}: lineage", record["lineage"], asdict(parent.lineage if parent else Lineage()))
     require_same(f"{place}: the hash of its lineage", binding["parent.lineage"], data_sha256(record["lineage"]))
@@ -40,6 +42,8 @@ def audit_stage(
     trace = _audit_journal(stage, parent if continued else None, claims)
     for path in saved_checkpoints(stage.folder):
         stored = Checkpoint.read(path).record
+        require_earlier(stored["binding"], binding, str(path))
+        stored["binding"] = with_upgrades(stored["binding"], binding)
         require_part(str(path), stored, {"binding": binding, "lineage": record["lineage"]})
         progress, scaler = trace.get(stored["progress"]["updates"], (Progress(), None))
         _require_progress(str(path), stored["progress"], progress)

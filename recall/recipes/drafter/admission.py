@@ -14,8 +14,9 @@ from recall.models.generation import Sampling, decode
 from recall.models.lora import Lora
 from recall.models.tensors import read_safetensors
 from recall.models.variant import Variant
-from recall.provenance.binding import Binding, describe, differences, flatten, require_receipts, under
+from recall.provenance.binding import UPGRADES, Binding, describe, differences, flatten, require_receipts, under
 from recall.provenance.documents import Document
+from recall.provenance.upgrades import computes
 from recall.recipes.drafter.module import drafted
 from recall.recipes.drafter.settings import DrafterRunSettings
 from recall.recipes.drafter.targets import PER_FILE, Targets, Taught, part_path
@@ -32,7 +33,7 @@ _TEACHER_TOLERANCE = 0.01  # of a probability: the targets may come from another
 
 @torch.no_grad()
 def check_parity(base: Base, variant: Variant, targets: Targets, block: int) -> Document:
-    """The unadapted drafter's training forward picks the tokens that its deployed decoding picks."""
+    """Requires the unadapted drafter to pick the same tokens in training as in deployed decoding."""
     fresh = replace(variant, lora=Lora(base.model.geometry, 1).to(base.model.head.device))
     blocks = targets.read([0])[1].sampled.shape[1] // block
     places = evenly_spaced(len(targets.prompts) * blocks, _PARITY_BLOCKS)
@@ -47,7 +48,7 @@ def check_parity(base: Base, variant: Variant, targets: Targets, block: int) -> 
 
 @torch.no_grad()
 def check_data(teacher: Base, targets: Targets) -> Document:
-    """Every stored position sums to 1, and a sample of them is what the teacher gives."""
+    """Requires every stored position to sum to 1, and a sample of them to be what the teacher gives."""
     for number in range(-(-len(targets.prompts) // PER_FILE)):
         stored = Taught(**read_safetensors(path := part_path(targets.folder, number)))
         sums = stored.log_probabilities.exp().sum(-1) + stored.tail
@@ -74,8 +75,9 @@ def check_pilot(measurements: list[Document]) -> Document:
 
 
 def subject(binding: Binding) -> Binding:
-    """What receipts are tied to: bases, state, data and code. Threads, ranks and the length of training are free."""
-    return {key: x for key, x in binding.items() if not under(key, ["numerics", "trainer", "drafter", "seed"])}
+    """Returns what receipts are tied to: the bases, the state, the data, and the code that computes with them."""
+    free = ["numerics", "trainer", "drafter", "seed", "code", UPGRADES]
+    return {key: x for key, x in binding.items() if computes(key) or not under(key, free)}
 
 
 def _required(settings: DrafterRunSettings) -> list[str]:
@@ -102,7 +104,7 @@ def inherit(context: Context[DrafterRunSettings]) -> tuple[Context[DrafterRunSet
 
 
 def admit(settings: DrafterRunSettings, report: Document, binding: Binding) -> dict[str, Document]:
-    """The receipts that were required, once each is found to be about this very run."""
+    """Returns the receipts that were required, once each is found to be about this very run."""
     names, place = [f"admission.{name}" for name in _required(settings)], str(settings.drafter.receipts)
     if changes := differences(report["subject"], subject(binding)):
         raise ProofError(f"the receipts in {place} are for another base, data or code: {describe(changes)}")

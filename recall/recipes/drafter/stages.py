@@ -44,7 +44,7 @@ _PLACES = {"model", "prompts", "plan", "start", "targets", "receipts"}  # files 
 
 
 def _drafter_inputs(context: Context[DrafterRunSettings], teacher: RunInputs) -> RunInputs:
-    """The teacher's own base, or a smaller one."""
+    """Returns the drafter's inputs, whose base is the teacher's own or a smaller one."""
     settings, source = context.settings, context.settings.drafter.model
     if source is None:
         return teacher
@@ -127,7 +127,7 @@ class DrafterRun:
             spec,
             lambda: build(variant),
             guards,
-            lambda module, export: write_export(export, base, module.variant, spec.binding),
+            lambda module, export: write_export(export, base, module.variant, module.spec.binding),
             masters,
             None,
             lambda _: [Measuring(measure)],

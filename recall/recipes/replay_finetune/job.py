@@ -162,7 +162,8 @@ class FinetuneRun:
 
     @property
     def binding(self) -> Binding:
-        return self.inputs.binding | self.calibration.binding | self.task.binding
+        chunk = self.context.bound_later("pretrain.logit_chunk")  # it decides the order of a sum
+        return self.inputs.binding | self.calibration.binding | self.task.binding | chunk
 
     def stage(self, root: Path) -> Stage:
         settings, s, task, base = (
@@ -229,7 +230,7 @@ def _report_ceiling(
     tables: list[Table],
     figures: Document,
 ) -> None:
-    """The trained weights with the tables that they trained on, scored as the adapter is."""
+    """Scores the trained weights with the tables that they trained on, as an adapter would be scored."""
     tuned, folder = load_base(Source(stage.export), run_folder.ranks.device, "float32"), run_folder.root / DEPLOYED
     tuned = replace(tuned, origin=tuned.origin | {"source": f"../{NAME}/{EXPORT}"})
     variant = read_export(run_folder.root / CALIBRATION, job.inputs.base)

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from recall.display import say
-from recall.evaluation.comparison import CONTROL
+from recall.evaluation.comparison import BASELINE, CONTROL, QUANTIZED
 from recall.provenance.binding import describe, flatten
 from recall.provenance.documents import Document
 from recall.recipes.resurface.audit import claims
@@ -80,6 +80,7 @@ def _recipe(stages: tuple[str, ...], takes: tuple[str, ...] = ()) -> Recipe[Adap
         takes=(*RESUMABLE, "dry_run", "control", *takes),
         reads=reads,
         ignores=lambda context: (f"stages.{FIRST}",) if context.settings.parent.run else (),
+        arms=(BASELINE, QUANTIZED, *stages, CONTROL, *[PARENT, BEST] * bool(takes)),
         rebuild=rebuild,
         claims=claims,
     )

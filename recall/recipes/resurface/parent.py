@@ -9,6 +9,7 @@ from recall.evaluation.comparison import CONTROL
 from recall.models.export import ADAPTER, MANIFEST, open_export
 from recall.provenance.binding import Binding, describe, differences, under
 from recall.provenance.hashing import file_sha256
+from recall.provenance.upgrades import as_upgraded
 from recall.recipes.resurface.settings import AdapterRunSettings
 from recall.runs.calibration import CALIBRATION
 from recall.runs.context import Context
@@ -59,7 +60,7 @@ class Parent:
                     f"parent.allow_changed cannot accept {name!r}; it takes keys of the binding under "
                     f"{', '.join(_ON_REQUEST)}"
                 )
-        found = differences(self.stage.record["binding"], binding)
+        found = differences(as_upgraded(self.stage.record["binding"]), binding)
         changes = {key: pair for key, pair in found.items() if under(key, _FIXED + _ON_REQUEST + _RECORDED)}
         if fixed := {key: pair for key, pair in changes.items() if under(key, _FIXED)}:
             raise InputError(f"{self.root} can only be continued with its own base and state: {describe(fixed)}")

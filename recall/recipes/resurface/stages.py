@@ -15,6 +15,7 @@ from recall.evaluation.comparison import CONTROL
 from recall.models.export import ADAPTER, MANIFEST, open_export, read_export, write_export
 from recall.provenance.binding import Binding, flatten, under
 from recall.provenance.hashing import data_sha256, file_sha256, tensors_sha256
+from recall.provenance.upgrades import computes, upgrades
 from recall.recipes.resurface.module import Student, Teacher
 from recall.recipes.resurface.pairs import PairOrder, PairStream
 from recall.recipes.resurface.settings import AdapterRunSettings, TrainingSettings
@@ -75,7 +76,7 @@ class AdapterRun:
         )
 
     def control(self) -> "AdapterRun":
-        """The same, on the unquantized model."""
+        """Returns the same training on the unquantized model."""
         binding = {key: value for key, value in self.inputs.binding.items() if not under(key, ["state"])}
         inputs = replace(self.inputs, format=S16, binding=binding | flatten({"state": S16.plain()}))
         return replace(self, inputs=inputs, place=f"{CONTROL}/")
@@ -125,7 +126,8 @@ class AdapterRun:
         if parent is not None:
             stored = parent.record["receipts"]["parity_end"]
             probe = [int(token) for token in stored["probe"].split()]
-            required = stored["logits_sha256"] if any(key.startswith("code.") for key in changes) else None
+            accepted = any(each["differs"] for each in upgrades(binding))  # with resume=anyway
+            required = stored["logits_sha256"] if any(map(computes, changes)) and not accepted else None
 
         def guards(export: Path) -> list[Hook]:
             return [
@@ -139,7 +141,7 @@ class AdapterRun:
             spec,
             lambda: Student(spec, self._stream(lineage), self.teacher, quantized, self.settings, ranks),
             guards,
-            lambda student, folder: write_export(folder, base, student.variant, binding),
+            lambda student, folder: write_export(folder, base, student.variant, student.spec.binding),
             ADAPTER,
             parent,
         )

@@ -17,7 +17,7 @@ from recall.models.interface import LanguageModel
 from recall.models.source import BUNDLED, Source
 from recall.models.tokenizer import Tokenizer
 from recall.models.weight_files import WEIGHTS
-from recall.provenance.binding import Binding, flatten, group
+from recall.provenance.binding import Binding, binding_sha256, flatten, group
 from recall.provenance.documents import Document
 from recall.provenance.hashing import data_sha256, require_pin
 from recall.recipes.pretrain import job as pretrain
@@ -90,7 +90,9 @@ class TimedRun:
             made = pretrain.prepare(context)
             if options.train is not None and settings.model.tokenizer is None:
                 raise InputError("a file of windows needs parent=, model.source= or model.tokenizer= for its tokenizer")
-            first, start = made.stage, data_sha256(made.stage.spec.binding)
+            first, start = made.stage, binding_sha256(made.stage.spec.binding)
+            if context.resumed:  # a later release may bind more keys; the first stage compares its binding itself
+                start = context.resumed["binding"][f"{NAME}.start"]
             prose = made.prose if options.train is None else _read_data(settings, made.tokenizer)
         count = len(prose.train) // (options.window + 1)
         most = min(count // options.windows, options.max_updates or count)
@@ -196,7 +198,7 @@ def summary(root: Path, settings: TimedRunSettings, stages: list[FinishedStage])
 
 def run(context: Context[TimedRunSettings]) -> None:
     options = context.settings.timed_continue
-    deadline = context.started + options.seconds if options.until is None else options.until.timestamp()
+    deadline = context.launch.started + options.seconds if options.until is None else options.until.timestamp()
     if not context.settings.resume and context.ranks.on_rank0(clock) > deadline - options.reserve:
         raise InputError(f"the deadline, less {options.reserve:g} seconds of reserve, has passed already")
     context, parent = _adopt(context)

@@ -9,6 +9,7 @@ from omegaconf import OmegaConf
 
 from recall.jobs.dispatch import Request
 from recall.jobs.registry import JOBS
+from recall.runs.context import Launch
 from tests.helpers import ROOT
 from tests.processes import PATIENCE, Process
 
@@ -20,7 +21,7 @@ def test_every_config_builds(choice):
     overrides = [f"+{choice}"] if choice.startswith("experiment") else ["+experiment=resurface", choice]
     with hydra.initialize_config_module("recall.conf", version_base="1.3"):
         config = OmegaConf.to_container(hydra.compose("config", [*overrides, "model.source=anywhere"]))
-    assert Request(config, [], []).settings().job == overrides[0].split("=")[1]
+    assert Request(config, Launch([], [])).settings().job == overrides[0].split("=")[1]
 
 
 def test_help_lists_every_experiment(recall_cli):

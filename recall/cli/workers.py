@@ -17,15 +17,18 @@ from dataclasses import asdict
 
 import torch
 
-from recall.jobs.dispatch import Request, complain, exit_status, run_job
+from recall.cli.plugins import make_plugins
+from recall.jobs.dispatch import Request, Tell, exit_status, run_job
+from recall.runs.context import Launch
 from recall.training.stop import SIGNALS
 
 _GRACE_SECONDS = 30.0  # for the other ranks, once one has failed
 _LONGEST_MESSAGE = 2**16
+_WORKER = f"from {__name__} import work; work()"
 
 
 def _rank_environments(count: int) -> list[dict[str, str]]:
-    """What torchrun would set, with all traffic on the loopback interface."""
+    """Returns the variables that torchrun would set, with all traffic on the loopback interface."""
     if count == 1:
         return [{}]
     with socket.create_server(("127.0.0.1", 0)) as probe:
@@ -41,7 +44,7 @@ def _rank_environments(count: int) -> list[dict[str, str]]:
     return [shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(count)]
 
 
-def supervise(request: Request, count: int) -> int:
+def supervise(request: Request, count: int, tell: Tell) -> int:
     """Returns the first failing worker's exit status, or 0. A message that several give is printed once."""
     workers: list[subprocess.Popen[bytes]] = []
     lines: list[socket.socket] = []
@@ -59,15 +62,15 @@ def supervise(request: Request, count: int) -> int:
             ours, theirs = socket.socketpair()
             lines.append(cleanup.enter_context(ours))
             with theirs:  # a session of its own: a terminal's Ctrl-C must reach it once, through us
-                command, variables = [sys.executable, "-m", __name__], os.environ | environment
+                command, variables = [sys.executable, "-c", _WORKER], os.environ | environment
                 worker = subprocess.Popen(command, stdin=theirs.fileno(), env=variables, start_new_session=True)
             workers.append(cleanup.enter_context(worker))
             cleanup.callback(worker.kill)
         for line in lines:
-            line.sendall(json.dumps(asdict(request)).encode() + b"\n")
+            line.sendall(json.dumps([asdict(request), [*map(str, sys.path)]]).encode() + b"\n")
         status = _wait(workers)
         for message in filter(None, dict.fromkeys(map(_last_words, lines))):
-            complain(message)
+            tell(message)
         return status or max(forwarded, default=0)  # a sweep stops even if this job was all but done
 
 
@@ -95,7 +98,13 @@ def _exit_with_supervisor() -> None:
     os._exit(1)
 
 
-if __name__ == "__main__":
-    received = Request(**json.loads(sys.stdin.readline()))
+def work() -> None:
+    """Runs, in a worker, the job that its supervisor sends."""
+    received, sys.path[:] = json.loads(sys.stdin.readline())  # the user's own callbacks are found as they were
+    request = Request(received["config"], Launch(**received["launch"]))
     threading.Thread(target=_exit_with_supervisor, daemon=True).start()
-    sys.exit(exit_status(lambda: run_job(received), lambda message: os.write(0, os.fsencode(message))))
+    sys.exit(
+        exit_status(
+            lambda: run_job(request, make_plugins(request.config)), lambda message: os.write(0, os.fsencode(message))
+        )
+    )

@@ -1,0 +1,76 @@
+"""Saves the `state_dict` of the user's callbacks beside each checkpoint, and gives it back on a resume."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning import Callback
+from torch import Tensor
+
+from recall.errors import InputError
+from recall.provenance.documents import read_document, write_document
+from recall.training.checkpoint import checkpoint_path
+from recall.training.module import Hook, TrainingModule
+
+
+def _encoded(value: Any) -> Any:
+    """JSON alone would turn a tuple into a list and a key into text, so containers are tagged with their type."""
+    if isinstance(value, Tensor):
+        return {"tensor": value.tolist(), "dtype": str(value.dtype).removeprefix("torch.")}
+    if isinstance(value, dict):
+        return {"dict": [[_encoded(key), _encoded(each)] for key, each in value.items()]}
+    if isinstance(value, list | tuple):
+        return {"list" if isinstance(value, list) else "tuple": list(map(_encoded, value))}
+    if value is None or isinstance(value, str | int | float):
+        return value
+    raise TypeError(type(value).__name__)
+
+
+def _decoded(value: Any) -> Any:
+    if not isinstance(value, dict):
+        return value
+    if "tensor" in value:
+        return torch.tensor(value["tensor"], dtype=getattr(torch, value["dtype"]))
+    if "dict" in value:
+        return {_decoded(key): _decoded(each) for key, each in value["dict"]}
+    return list(map(_decoded, value["list"])) if "list" in value else tuple(map(_decoded, value["tuple"]))
+
+
+def state_text(key: str, callback: Callback) -> str:
+    try:
+        return json.dumps(_encoded(callback.state_dict()))  # as text, since it may hold an infinity
+    except TypeError as error:
+        raise InputError(
+            f"{key}: the state_dict of {type(callback).__name__} holds a {error}; a run stores no pickle, so it may "
+            "hold only tensors, numbers, text, lists, tuples and dicts"
+        ) from None
+
+
+def load_states(path: Path, callbacks: dict[str, Callback]) -> None:
+    """Restores each callback that the run had under the same key and of the same class."""
+    for key, stored in read_document(path, "callbacks")["states"].items():
+        if key in callbacks and stored["class"] == type(callbacks[key]).__qualname__:
+            callbacks[key].load_state_dict(_decoded(json.loads(stored["state"])))
+
+
+class PluginStates(Hook):
+    def __init__(self, folder: Path, callbacks: dict[str, Callback], module: TrainingModule[Any]) -> None:
+        self.folder, self.callbacks, self.module = folder, callbacks, module
+
+    @property
+    def path(self) -> Path:
+        return checkpoint_path(self.folder, self.module.progress.updates).with_suffix(".callbacks.json")
+
+    def on_fit_start(self, *_: Any) -> None:
+        if self.path.exists():
+            load_states(self.path, self.callbacks)
+        self._states()  # so that one which cannot be stored is refused before the first update
+
+    def _states(self) -> dict[str, dict[str, str]]:
+        stateful = {key: callback for key, callback in self.callbacks.items() if callback.state_dict()}
+        return {key: {"class": type(x).__qualname__, "state": state_text(key, x)} for key, x in stateful.items()}
+
+    def before_save(self) -> None:
+        if states := self._states():
+            write_document(self.path, "callbacks", {"states": states})

@@ -1,0 +1,40 @@
+"""Finding what the user's own YAML files set. Some keys mean more when they are set than when they are defaults."""
+
+from typing import Any, cast
+
+from hydra._internal.config_repository import ConfigRepository
+from hydra._internal.config_search_path_impl import ConfigSearchPathImpl
+from hydra.core.default_element import GroupDefault
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.hydra_config import HydraConfig
+from hydra.types import RunMode
+from omegaconf import OmegaConf
+
+from recall.jobs.registry import JOBS
+from recall.provenance.binding import flatten
+
+# Recall's own files that set keys at the top level. Any other such file is an overlay, wherever it lies.
+_SHIPPED = ("config", "size/full", "size/quick", *(f"experiment/{job}" for job in JOBS))
+
+
+def overlaid_values() -> dict[str, Any]:
+    """Returns the keys that overlays set and the groups that they choose, for the job that Hydra is running."""
+    state, places = HydraConfig.get(), ConfigSearchPathImpl()
+    for source in state.runtime.config_sources:
+        places.append(source.provider, f"{source.schema}://{source.path}")
+    repository, loader = ConfigRepository(places), GlobalHydra.instance().config_loader()
+    overrides = [*state.overrides.hydra, *state.overrides.task]
+    values: dict[str, Any] = {}
+    for used in loader.compute_defaults_list(state.job.config_name, overrides, RunMode.RUN).defaults:
+        path, package = str(used.config_path).removesuffix(".yaml"), used.package or ""
+        if package.partition(".")[0] == "hydra" or (file := repository.load_config(path)) is None:
+            continue
+        if file.provider == "main" and (path in _SHIPPED or path.rpartition("/")[0] == package != ""):
+            continue  # a group's option counts as given when it is chosen
+        content = cast(dict[str, Any], OmegaConf.to_container(file.config))
+        values |= flatten(content, f"{package}." if package else "")
+        groups = [each for each in file.defaults_list or () if isinstance(each, GroupDefault)]
+        values |= {str(each.group).lstrip("/"): each.value for each in groups}
+    if "parent" in values:
+        values["parent.run"] = values.pop("parent")
+    return {key: value for key, value in values.items() if not key.startswith(("hydra.", "hydra/"))}

@@ -1,0 +1,60 @@
+"""How a binding names the code that computed a run.
+
+Its `code.*` entries are those of the run's start, and never change. Each time that the run is resumed by other code,
+an entry is added to its `upgrades` list. That entry holds:
+
+- `changed`: each key that differs from the code before, with its old and its new value;
+- `at`: the stage and update of the newest checkpoint, or None if there was none;
+- `reproduced`: the recorded work that the new code repeated bit for bit;
+- `differs`: None, or what it did not repeat, in which case the user asked for `resume=anyway`.
+"""
+
+from typing import Any
+
+from recall.errors import ProofError
+from recall.provenance.binding import UPGRADES, Binding, differences, under
+
+Upgrade = dict[str, Any]
+
+# A user cannot set these back, so a change in them is judged by what it computes. MKL's mode follows the processor.
+JUDGED = ("code", "numerics.mkl")
+_INERT = ("code.cli", "code.conf", "code.reports")  # they choose settings, which are bound themselves, or show results
+
+
+def upgrades(binding: Binding) -> list[Upgrade]:
+    return binding.get(UPGRADES) or []
+
+
+def judged(binding: Binding) -> Binding:
+    return {key: value for key, value in binding.items() if under(key, JUDGED)}
+
+
+def computes(key: str) -> bool:
+    """Returns whether a key of a binding names code that a model's numbers can depend on."""
+    return under(key, ["code"]) and not under(key, _INERT)
+
+
+def as_upgraded(binding: Binding) -> Binding:
+    """Returns the binding with the code that last worked on the run, in place of the code that began it."""
+    return binding | {key: now for each in upgrades(binding) for key, (_, now) in each["changed"].items()}
+
+
+def with_upgrades(binding: Binding, source: Binding) -> Binding:
+    """Returns `binding` with the upgrades of `source`."""
+    return binding | ({UPGRADES: upgrades(source)} if upgrades(source) else {})
+
+
+def require_chain(binding: Binding, place: str) -> None:
+    """Requires each upgrade to start from the code that the one before it left."""
+    code = judged(binding)
+    for number, each in enumerate(upgrades(binding), start=1):
+        before = {key: pair[0] for key, pair in each["changed"].items()}
+        if not before or differences({key: code.get(key) for key in before}, before):
+            raise ProofError(f"{place}: upgrade {number} does not start from the code that came before it")
+        code |= {key: pair[1] for key, pair in each["changed"].items()}
+
+
+def require_earlier(earlier: Binding, later: Binding, place: str) -> None:
+    """Requires that something written earlier in a run lists the first of the upgrades that `later` lists."""
+    if upgrades(earlier) != upgrades(later)[: len(upgrades(earlier))]:
+        raise ProofError(f"{place} records an upgrade that is missing from what the run wrote after it")

@@ -1,0 +1,68 @@
+"""A run's outcome in plain sentences, for the terminal and the page."""
+
+from recall.evaluation.comparison import BASELINE, CONTROL, QUANTIZED
+from recall.provenance.binding import Binding
+from recall.provenance.documents import Document
+from recall.provenance.upgrades import upgrades
+
+
+def upgrade_notes(binding: Binding) -> list[str]:
+    notes = []
+    for each in upgrades(binding):
+        at = "after update {update} of {stage}".format(**each["at"]) if each["at"] else "before any checkpoint"
+        if each["differs"]:
+            verdict = f"It computed something else, and the run went on with resume=anyway: {each['differs']}"
+        elif each["reproduced"]:
+            verdict = f"It first reproduced, bit for bit, {'; '.join(each['reproduced'])}"
+        else:
+            verdict = "No training was recorded yet to check it against"
+        notes.append(f"Other code took over {at} ({', '.join(each['changed'])}). {verdict}.")
+    return notes
+
+
+def _answers(count: int) -> str:
+    return f"{count} answer{'s' * (count != 1)}"
+
+
+def _failures(report: Document, name: str) -> str:
+    """Says what it means that the gate of the comparison `name` passed or failed."""
+    gate, pair = report["gates"][name], report["comparisons"][name]
+    margin, reasons = report["settings"]["evaluation"]["statistics"]["perplexity_margin"], []
+    if not gate["recall_rose"]:
+        reasons.append("the gain in recall could be chance" if pair["difference"] > 0 else "recall did not rise")
+    if not gate["perplexity_held"]:
+        reasons.append(f"perplexity rose by more than the {margin * 100:g}% allowed")
+    subject = f"the gate of {pair['candidate']} against {pair['reference']}"
+    return f"{subject} failed, because {' and '.join(reasons)}" if reasons else ""
+
+
+def verdict(report: Document) -> str | None:
+    """Returns one sentence on what quantizing lost, what was won back, at what cost, and which gates failed."""
+    arms = {name: arm for name, arm in report.get("arms", {}).items() if name != CONTROL}
+    if len(arms) < 2:
+        return None
+    exact, (name, last) = arms[BASELINE], list(arms.items())[-1]
+    right = {key: arm["recall"]["correct"] for key, arm in arms.items()}
+    cost = (
+        f"with {last['sequence_bytes'] / exact['sequence_bytes']:.0%} of the exact cache's bytes and a perplexity "
+        f"{abs(change := last['perplexity'] / exact['perplexity'] - 1):.2%} {'lower' if change < 0 else 'higher'}"
+    )
+    scores = f"{right[name]} of {last['recall']['count']} cases where the exact state answers {right[BASELINE]}"
+    if name == QUANTIZED or QUANTIZED not in arms:
+        return f"The {'quantized state' if name == QUANTIZED else name} answers {scores}, {cost}."
+    lost, won = right[BASELINE] - right[QUANTIZED], right[name] - right[QUANTIZED]
+    gained = f"{'won back' if lost > 0 else 'added'} {won}" if won > 0 else f"lost {-won} more" if won else "added none"
+    story = f"Quantizing lost {_answers(lost) if lost > 0 else 'no answers'} and the adapter {gained}"
+    own = [key for key in report["gates"] if report["comparisons"][key]["candidate"] == name]
+    failed = [text for key in own if (text := _failures(report, key))]
+    if not failed:
+        ending = "its gates passed, so the gain is unlikely to be chance and perplexity held"
+    elif report["gates"][f"{name}_vs_{QUANTIZED}"]["passed"]:
+        ending = f"it beats the quantized state, but {failed[0]}, so the last stage is not shown to help"
+    else:
+        ending = f"{failed[0]}, so this run does not show that the adapter is worth using"
+    return f"{story}, so it answers {scores}, {cost}; {ending}."
+
+
+def closing_sentences(report: Document) -> list[str]:
+    return [*upgrade_notes(report["binding"]), *filter(None, [verdict(report)])]

@@ -1,0 +1,37 @@
+"""A report's results as named numbers, for a sweeper, for TensorBoard and for other loggers."""
+
+from difflib import get_close_matches
+
+from recall.errors import InputError
+from recall.provenance.binding import flatten
+from recall.provenance.documents import Document
+
+SECTIONS = ("arms", "comparisons", "gates", "summary")
+
+
+def _numbers(report: Document) -> dict[str, float]:
+    """Returns every number by its dotted path. A tally of right answers also stands as a share, under its own name."""
+    flat = flatten({name: report[name] for name in SECTIONS if name in report})
+    tallies = [key.removesuffix(".correct") for key in flat if key.endswith(".correct")]
+    shares = {key: flat[f"{key}.correct"] / flat[f"{key}.count"] for key in tallies if flat.get(f"{key}.count")}
+    return {key: float(value) for key, value in (flat | shares).items() if isinstance(value, int | float)}
+
+
+def figures(report: Document, names: str | list[str]) -> dict[str, float]:
+    numbers, wanted = _numbers(report), [names] if isinstance(names, str) else names
+    for name in wanted:
+        if name not in numbers:
+            close = get_close_matches(name, numbers, n=3, cutoff=0)
+            advice = f"the nearest are {', '.join(close)}" if close else "it has none"
+            raise InputError(f"optimize={name} is not a figure of the report; {advice}")
+    return {name: numbers[name] for name in wanted}
+
+
+def headline(report: Document) -> dict[str, float]:
+    """Returns the final figures of a run, by the tags that they are logged under."""
+    numbers = _numbers(report)
+    tags = {f"summary/{name}": f"summary.{name}" for name in report.get("summary", ())}
+    for arm in report.get("arms", ()):
+        for tag, name in (("recall", "recall"), ("perplexity", "perplexity"), ("bytes", "sequence_bytes")):
+            tags[f"{tag}/{arm}"] = f"arms.{arm}.{name}"
+    return {tag: numbers[name] for tag, name in tags.items() if name in numbers}

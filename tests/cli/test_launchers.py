@@ -1,0 +1,53 @@
+"""Sweeps under Hydra's plug-ins."""
+
+import csv
+
+import pytest
+import yaml
+
+from tests.helpers import report
+from tests.processes import Process
+
+OPTUNA = ["hydra/sweeper=optuna", "hydra.sweeper.n_jobs=1", "+experiment=calibrate", "out=out"]
+
+
+def rows(folder):
+    with (folder / "sweep.csv").open(newline="") as file:
+        return list(csv.DictReader(file))
+
+
+@pytest.mark.parametrize("launcher", [["joblib", "hydra.launcher.n_jobs=2"], ["submitit_local"]], ids=lambda x: x[0])
+def test_a_launcher_ends_as_the_basic_one_does(launcher, tiny_arguments, finished, tmp_path):
+    given = tiny_arguments("+experiment=calibrate", "out=out", "evaluation.windows=0,3")
+    status, log = Process(["-m", f"hydra/launcher={launcher[0]}", *launcher[1:], *given]).wait(300)
+    assert (status, log.splitlines()[-1]) == (1, "error: job 0 of the sweep failed"), log
+    assert "evaluation.windows=0: Input should be" in log
+    assert [row["arm"] for row in rows(tmp_path / "out")] == ["failed", "s16", "quantized"]
+    assert report(tmp_path / "out/1")["arms"]["quantized"] == report(finished)["arms"]["quantized"]
+
+
+def test_optuna_optimises_a_figure_of_the_report_past_a_failed_trial(tiny_arguments, tmp_path):
+    grid = ["hydra/sweeper/sampler=grid", "evaluation.windows=0,1,2", "optimize=arms.quantized.perplexity"]
+    status, log = Process(["-m", *tiny_arguments(*OPTUNA, *grid)]).wait(300)
+    assert status == 1, log
+    assert "warning: this sweep tunes on the confirm split" in log
+    scored = [row for row in rows(tmp_path / "out") if row["arm"] == "quantized"]
+    best = min(scored, key=lambda row: float(row["perplexity"]))
+    found = yaml.safe_load((tmp_path / "out/optimization_results.yaml").read_text())
+    assert (len(scored), found["best_value"]) == (2, float(best["perplexity"]))
+    assert f"with: evaluation.windows={best['evaluation.windows']}" in log
+
+
+def test_optuna_needs_a_figure(tiny, tmp_path):
+    tiny("-m", *OPTUNA, "seed=0,1").refused("optimize=arms.resurface.perplexity")
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_figure_that_the_report_cannot_have_is_refused(tiny, run, tmp_path):
+    tiny("optimize=perplexity", "out=out").refused("whose sections are arms")
+    tiny("+experiment=resurface", "optimize=arms.resurface_more.recall", "out=out").refused("names no arm of resurface")
+    assert not (tmp_path / "out").exists()
+    again = (f"out={run}", "resume=true")
+    tiny(*again, "optimize=arms.resurface.perplexty").refused("the nearest are arms.resurface.perplexity")
+    assert report(run)["complete"]
+    assert "\narms.s16.recall = 0\n" in tiny(*again, "optimize=[arms.s16.recall,arms.s16.perplexity]").ok().out
