@@ -1,10 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test lint
+.PHONY: run notebooks test lint
 
 run: .venv/installed
 	$(BIN)/python run.py +experiment=resurface_more $(ARGS)
+
+notebooks: .venv/installed
+	$(BIN)/jupyter lab notebooks
 
 test: lint
 	$(BIN)/pytest -q --numprocesses 2 --dist loadfile

@@ -1,6 +1,10 @@
 import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
 
-from tests.helpers import execute_notebook, report
+from tests.helpers import ROOT, execute_notebook, report
 
 
 def test_reading_a_run(finished, monkeypatch):
@@ -19,3 +23,12 @@ def test_the_tour(tiny_arguments, base_folder, monkeypatch, tmp_path):
     assert list(names["models"]) == ["s16", "quantized", "resurface_best"]
     assert names["identical"]
     assert "Audit passed" in names["audit"]
+
+
+def test_jupyter_opens_the_newest_run_whatever_its_name(finished, tmp_path):
+    shutil.copytree(finished, tmp_path / "runs/a")
+    shutil.copytree(ROOT / "notebooks", tmp_path / "notebooks")
+    command = [Path(sys.executable).with_name("jupyter-execute"), "--inplace", "notebooks/read_a_run.ipynb"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert "image/png" in (tmp_path / "notebooks/read_a_run.ipynb").read_text()
