@@ -1,7 +1,9 @@
 # A Mamba-2 of the bundled base's shape, trained for a few minutes.
 geometry: {layers: 3, d_model: 128, heads: 16, head_dim: 16, state_size: 128, groups: 1, vocabulary: 2048, tied: true}
 gpt: null # a pretrain=gpt_* preset sets it, and then only geometry.vocabulary applies
+delta: null # likewise, pretrain=delta
 start: lookup
+init: null # an earlier export of the same shape, to start from its weights
 data: # llm.c shards, in place of data.prose
   train: null
   validation: null
@@ -17,6 +19,7 @@ mixture:
   last_records: 64
   ramp: 0.5
   style: {record: 3, query: 4, aside: 8, reworded: 0.3, absent: 0.4}
+syllabus: null # lessons, in place of the mixture; see pretrain=delta
 weights: {prose_ce: 0.3, answer_ce: 1.0}
 loss:
   z: 0.0

@@ -34,6 +34,7 @@ class Style(Schema):
 class Episode:
     text: str
     answers: list[tuple[int, int]]  # the spans of characters that are scored
+    records_end: int  # the first character after the records
 
 
 def word_fragments(tokenizer: Tokenizer) -> list[str]:
@@ -65,9 +66,11 @@ def _numbers(rng: random.Random, count: int) -> list[int]:
     return rng.sample(range(start, start + width), count)
 
 
-def make_episode(rng: random.Random, fragments: list[str], records: int, style: Style) -> Episode:
+def make_episode(rng: random.Random, fragments: list[str], records: int, style: Style, terse: bool = False) -> Episode:
+    """A `terse` record is a key, one mark and a value."""
     while True:
-        form = before, between = _wording(rng, fragments, style.record * (rng.random() < 0.5))
+        form = ("", rng.choice(_MARKS)) if terse else _wording(rng, fragments, style.record * (rng.random() < 0.5))
+        before, between = form
         if all(f"{before}{{k}}{between} {{v}}" != record.rstrip(".") for record, _ in FORMS):
             break
     end = rng.choice(_ENDS)
@@ -76,6 +79,7 @@ def make_episode(rng: random.Random, fragments: list[str], records: int, style: 
     title, interlude = (_phrase(rng, fragments, style.aside).lstrip() for _ in range(2))
     text = title and title + _marks(rng) + "\n"
     text += "".join(f"{before}{key}{between} {value}{end}" for key, value in pairs)
+    records_end = len(text)
     text += interlude and "\n" + interlude + rng.choice((" ", _marks(rng) + "\n"))
     answers = []
     for key, value in rng.sample(pairs, records):
@@ -85,4 +89,4 @@ def make_episode(rng: random.Random, fragments: list[str], records: int, style: 
         answer = f" {found}{end[0]}"
         answers.append((len(text), len(text) + len(answer)))
         text += answer + end[1:]
-    return Episode(text, answers)
+    return Episode(text, answers, records_end)

@@ -1,9 +1,10 @@
-"""`+experiment=pretrain`: train a Mamba-2 or a GPT from scratch, and its tokenizer unless one is given."""
+"""`+experiment=pretrain`: train a new Mamba-2, gated-delta model or GPT, and its tokenizer unless one is given."""
 
 import hashlib
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from torch import nn
 from recall.callbacks.averaging import Averaging
 from recall.callbacks.measuring import Measuring
 from recall.data.shards import read_shards
+from recall.data.stream import Stream
 from recall.data.windows import pieces
 from recall.display import say
 from recall.errors import InputError
@@ -25,30 +27,33 @@ from recall.models.source import Source
 from recall.models.tensors import AUXILIARY
 from recall.models.tokenizer import JsonTokenizer, open_tokenizer
 from recall.models.weight_files import WEIGHTS
-from recall.provenance.binding import Binding, flatten
+from recall.provenance.binding import Binding, flatten, group
 from recall.provenance.documents import Document
 from recall.provenance.hashing import file_sha256, require_pin
+from recall.recipes.pretrain.delta_model import DeltaNet
+from recall.recipes.pretrain.earlier_weights import EarlierWeights
 from recall.recipes.pretrain.episodes import word_fragments
-from recall.recipes.pretrain.mixture import Curriculum, MixtureStream
+from recall.recipes.pretrain.final_recall import case_groups, recalled
+from recall.recipes.pretrain.mixture import Curriculum, Microbatch, MixtureStream
 from recall.recipes.pretrain.module import Pretraining
 from recall.recipes.pretrain.muon import Muon
 from recall.recipes.pretrain.next_but_one import NextButOne
 from recall.recipes.pretrain.optimizers import QKV
 from recall.recipes.pretrain.settings import PretrainRunSettings, PretrainSettings
+from recall.recipes.pretrain.syllabus import Syllabus, SyllabusStream
 from recall.recipes.pretrain.validation import averaged, validator
 from recall.recipes.pretrain.vocabulary import train_tokenizer
 from recall.reports.tables import figures_table
 from recall.runs.arms import report_arms
-from recall.runs.claims import bound_claims
+from recall.runs.claims import Claims, bound_claims
 from recall.runs.context import Context
-from recall.runs.eval_set import EvalSet, evaluation_cases
+from recall.runs.eval_set import EvalSet
 from recall.runs.folder import open_run_folder
 from recall.runs.inputs import open_corpus
 from recall.runs.job import RESUMABLE, SCORING, TRAINING, Rebuild, Recipe
 from recall.runs.memory import require_room
 from recall.runs.stage import KEPT, FinishedStage, Stage, run_stage
-from recall.runs.validation import Prose, overflow_rule, score
-from recall.tasks.encoding import case_pairs, encode_pairs
+from recall.runs.validation import Prose, overflow_rule
 from recall.training.module import Hook
 from recall.training.spec import StageSpec
 
@@ -99,15 +104,26 @@ def with_auxiliary(model: LanguageModel, options: PretrainSettings, seed: int) -
     return model
 
 
+def _unset(options: PretrainSettings, vocabulary: int) -> LanguageModel:
+    """Returns the model as its constructor leaves it."""
+    if options.delta is not None:
+        return DeltaNet(options.delta, vocabulary)
+    return (
+        Mamba2(replace(options.geometry, vocabulary=vocabulary))
+        if options.gpt is None
+        else Gpt(options.gpt, vocabulary)
+    )
+
+
 def _fresh(options: PretrainSettings, seed: int, tokenizer: JsonTokenizer, prose: Prose) -> LanguageModel:
     model: LanguageModel
-    if options.gpt is None:
+    if options.is_mamba2:
         numbers = [token for token in range(tokenizer.size) if tokenizer.decode([token]).strip().isdecimal()]
         model = fresh_model(replace(options.geometry, vocabulary=tokenizer.size), seed, options.start, numbers)
     else:
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(seed)
-            model = Gpt(options.gpt, tokenizer.size)
+            model = _unset(options, tokenizer.size)
     if options.loss.unigram_bias is not None:
         counts = sum((x.bincount(minlength=tokenizer.size) for x in prose.train.chunks()), torch.tensor(1)).double()
         model.head_bias = nn.Parameter((counts / counts.sum()).log().float())
@@ -118,21 +134,23 @@ def _require_memory(context: Context[PretrainRunSettings]) -> None:
     """For the weights, their gradients and moments, and the copy that a checkpoint makes; activations come on top."""
     options = context.settings.pretrain
     with torch.device("meta"):
-        model = Mamba2(options.geometry) if options.gpt is None else Gpt(options.gpt, options.geometry.vocabulary)
+        model = _unset(options, options.geometry.vocabulary)
     count = sum(weight.numel() for weight in model.parameters())
     require_room(context.settings, context.ranks.device, f"training {count:,} parameters", _BYTES_A_PARAMETER * count)
 
 
 def _watchers(settings: PretrainRunSettings, prose: Prose, tokenizer: JsonTokenizer) -> Callable[[Path], list[Hook]]:
     options, validate = settings.pretrain, validator(prose.validation, settings.pretrain.validation)
+    groups = case_groups(settings, prose.validation, tokenizer) if settings.job == NAME else {}
 
     def measure(module: Pretraining) -> dict[str, float]:
         done, measured = module.progress.updates, validate(module)
+        if isinstance(module.stream, SyllabusStream):
+            measured |= module.stream.examine(module)
         if done in options.muon.diagnose and isinstance(muon := module.raw_optimizers[0], Muon):
             measured |= muon.diagnose(QKV)
-        if done == module.stop_at and settings.job == NAME:
-            cases = encode_pairs(case_pairs(evaluation_cases(settings)), tokenizer, [], 2**20)
-            measured["recall"] = score(module, [cases[index] for index in range(len(cases))]).accuracy
+        if done == module.stop_at:
+            measured |= recalled(module, groups, tokenizer)
         return measured
 
     ema, first = options.validation.ema, math.ceil(options.validation.ema_start * options.schedule.updates)
@@ -147,24 +165,39 @@ class PretrainRun:
 
 
 def prepare(context: Context[PretrainRunSettings]) -> PretrainRun:
-    settings, options, mixture = context.settings, context.settings.pretrain, context.settings.pretrain.mixture
-    if options.gpt is None and options.geometry.inner % options.geometry.d_model:
+    settings, options = context.settings, context.settings.pretrain
+    mixture, syllabus = options.mixture, options.syllabus
+    if options.is_mamba2 and options.geometry.inner % options.geometry.d_model:
         raise InputError("pretrain.geometry: heads * head_dim must be a multiple of d_model, as transformers requires")
     _require_memory(context)
     prose, tokenizer, binding = _read_data(settings)
-    if len(prose.train) <= mixture.prose_tokens:
+    if len(prose.train) <= (syllabus.longest_prose if syllabus else mixture.prose_tokens):
         raise InputError(f"the corpus is too short: {len(prose.train)} training tokens do not fill one row")
     growth = mixture.model_dump(include={"first_records", "last_records", "ramp"})
-    order = Curriculum(seed=settings.seed, updates=options.schedule.updates, **growth)
-    stream = MixtureStream(mixture, order, options.accumulate, prose.train, tokenizer, word_fragments(tokenizer))
-    bound = options.model_dump(mode="json", exclude={"data"})  # its files may move
-    binding |= flatten({NAME: bound, "seed": settings.seed}) | context.numerics()
+    order: Curriculum | Syllabus = Curriculum(seed=settings.seed, updates=options.schedule.updates, **growth)
+    if syllabus:
+        order = Syllabus(seed=settings.seed, lessons=syllabus.lessons)
+    material = options.accumulate, prose.train, tokenizer, word_fragments(tokenizer)
+    binding |= flatten({NAME: options.bound(), "seed": settings.seed}) | context.numerics()
+    earlier = None if options.init is None else EarlierWeights.open(options.init, binding["tokenizer"])
+    if earlier:
+        earlier.require_fit(_fresh(options, settings.seed, tokenizer, prose))
+        binding[f"{NAME}.init"] = earlier.sha256
     rule = overflow_rule(settings, options.precision == "fp16")
     spec = StageSpec.bound(NAME, binding, options.schedule, order, options.clip, **rule)
 
     def build() -> Pretraining:
         model = _fresh(options, settings.seed, tokenizer, prose).to(context.ranks.device)
-        return Pretraining(spec, stream, model, options, context.ranks)
+        if earlier:
+            earlier.copy_into(model)
+        stream: Stream[list[Microbatch]]
+        if isinstance(order, Syllabus):
+            assert syllabus is not None
+            stream = SyllabusStream(syllabus, order, *material, lambda: module.notes.measurements)
+        else:
+            stream = MixtureStream(mixture, order, *material)
+        module: Pretraining = Pretraining(spec, stream, model, options, context.ranks)
+        return module
 
     def export(module: Pretraining, folder: Path) -> None:
         module.model.save(folder, tokenizer)
@@ -181,6 +214,14 @@ def rebuild(context: Context[PretrainRunSettings], root: Path) -> Rebuild:
     return lambda stage, parent: prepare(context).stage
 
 
+def _claims(stage: FinishedStage) -> Claims:
+    if stage.record["binding"]["order.kind"] != "syllabus":
+        return bound_claims(stage, Curriculum)
+    order = Syllabus(**group(stage.record["binding"], "order"))
+    describe = partial(order.describe, measurements=stage.notes.measurements)
+    return replace(bound_claims(stage, Syllabus), describe=describe)
+
+
 def summary(root: Path, settings: PretrainRunSettings, stages: list[FinishedStage]) -> Document:
     (stage,) = stages
     last: dict[str, Any] = {name: x for name, x in stage.notes.measurements[-1].items() if name != "update"}
@@ -190,11 +231,11 @@ def summary(root: Path, settings: PretrainRunSettings, stages: list[FinishedStag
 def run(context: Context[PretrainRunSettings]) -> None:
     settings = context.settings
     if context.gave("model.source", "state") or "model" in context.given:
-        raise InputError("pretrain makes a new base on an exact state; its shape is pretrain.geometry or pretrain.gpt")
+        raise InputError("pretrain makes a new base on an exact state; its shape is pretrain.geometry, .delta or .gpt")
     if context.gave("model.dtype"):
         raise InputError("the masters are FP32; choose the type of the forward pass with pretrain.precision")
     prepared, eval_set = prepare(context), None
-    if settings.pretrain.gpt is None and (held := prepared.prose.validation) is not None:
+    if settings.pretrain.is_mamba2 and (held := prepared.prose.validation) is not None:
         eval_set = EvalSet.on(settings, held, "the validation data", prepared.tokenizer)
     scored = eval_set.binding if eval_set else flatten({"evaluation": settings.evaluation.plain()})
     with open_run_folder(context, prepared.stage.spec.binding | scored) as run_folder:
@@ -211,12 +252,17 @@ def run(context: Context[PretrainRunSettings]) -> None:
             say(f"Use it with: model.source={stage.export}")
 
 
+def _ignores(context: Context[PretrainRunSettings]) -> list[str]:
+    unread = ["calibration", "data.window", "data.windows", "data.cases.train", "training.recompute"]
+    return unread + [f"{NAME}.mixture"] * (context.settings.pretrain.syllabus is not None)
+
+
 RECIPE = Recipe(
     run=run,
     takes=RESUMABLE,
     reads=(*SCORING, *TRAINING, NAME, "max_skips"),
-    ignores=lambda context: ("calibration", "data.window", "data.windows", "data.cases.train", "training.recompute"),
+    ignores=_ignores,
     rebuild=rebuild,
-    claims=lambda settings, stage, parent: bound_claims(stage, Curriculum),
+    claims=lambda settings, stage, parent: _claims(stage),
     summary=summary,
 )

@@ -1,7 +1,10 @@
 """Language training data: rows of prose beside rows of lookup episodes, or windows of prose alone."""
 
 import random
+from bisect import bisect_left
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -14,8 +17,8 @@ from recall.models.tokenizer import JsonTokenizer
 from recall.recipes.pretrain.episodes import Episode, Style, make_episode
 from recall.schema import Schema
 
-PROSE, ANSWER = "prose_ce", "answer_ce"
-Microbatch = dict[str, Rows]  # by the name of their loss
+PROSE, ANSWER, FAR = "prose_ce", "answer_ce", "far_ce"
+Microbatch = dict[str, Rows]  # by the name of their loss; neighbours that share their tokens are read once
 
 
 class MixtureSettings(Schema):
@@ -55,6 +58,25 @@ def prose_rows(tokens: Tokens, starts: list[int], length: int) -> Rows:
     return Rows.of([Example(tokens[start : start + length], 1) for start in starts])
 
 
+def encode_episode(episode: Episode, tokenizer: JsonTokenizer) -> tuple[Rows, int]:
+    """Returns one row, without a batch axis, and how many of its tokens begin before the end of the records."""
+    encoding = tokenizer.backend.encode(episode.text, add_special_tokens=False)
+    starts, scored = [start for start, _ in encoding.offsets], {x for span in episode.answers for x in range(*span)}
+    row = Rows(torch.tensor(encoding.ids), torch.tensor([start in scored for start in starts]))
+    return row, bisect_left(starts, episode.records_end)
+
+
+def episode_rows(draw: Callable[[], Episode], tokenizer: JsonTokenizer, tokens: int) -> Rows:
+    """Draws episodes until they hold that many tokens."""
+    rows: list[Rows] = []
+    while (total := sum(len(row.tokens) for row in rows)) < tokens:
+        rows.append(encode_episode(draw(), tokenizer)[0])
+    # Cut to the mean length: a long row loses its last queries, and little is padding.
+    length = total // len(rows)
+    columns = zip(*rows, strict=True)
+    return Rows(*(torch.nn.utils.rnn.pad_sequence(list(column), batch_first=True)[:, :length] for column in columns))
+
+
 @dataclass(frozen=True)
 class MixtureStream:
     """A microbatch is what one more rank would have read."""
@@ -78,21 +100,6 @@ class MixtureStream:
         batch = {PROSE: prose_rows(self.prose, starts, s.prose_tokens + 1)}
         if s.episode_tokens:
             style = s.style.model_copy(update={"absent": s.style.absent * self.order.grown(index)})
-            batch[ANSWER] = self._episodes(rng, self.order.records(index), style)
+            draw = partial(make_episode, rng, self.fragments, self.order.records(index), style)
+            batch[ANSWER] = episode_rows(draw, self.tokenizer, s.episode_tokens)
         return batch
-
-    def _episodes(self, rng: random.Random, records: int, style: Style) -> Rows:
-        rows: list[Rows] = []
-        while (total := sum(len(row.tokens) for row in rows)) < self.settings.episode_tokens:
-            rows.append(self._encode(make_episode(rng, self.fragments, records, style)))
-        # Cut to the mean length: a long row loses its last queries, and little is padding.
-        length = total // len(rows)
-        columns = zip(*rows, strict=True)
-        return Rows(
-            *(torch.nn.utils.rnn.pad_sequence(list(column), batch_first=True)[:, :length] for column in columns)
-        )
-
-    def _encode(self, episode: Episode) -> Rows:
-        encoding = self.tokenizer.backend.encode(episode.text, add_special_tokens=False)
-        scored = {place for span in episode.answers for place in range(*span)}
-        return Rows(torch.tensor(encoding.ids), torch.tensor([start in scored for start, _ in encoding.offsets]))

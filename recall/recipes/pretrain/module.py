@@ -1,19 +1,26 @@
 """Training a language model on an exact state: from scratch, or on from a parent."""
 
 from collections.abc import Iterator
+from functools import reduce
+from itertools import groupby
 
 from torch import Tensor
 
+from recall.data.examples import Rows
 from recall.data.stream import Stream
 from recall.models.interface import LanguageModel
 from recall.models.tensors import AUXILIARY
 from recall.objectives.head import Loss
-from recall.recipes.pretrain.mixture import PROSE, Microbatch
+from recall.recipes.pretrain.mixture import FAR, PROSE, Microbatch
 from recall.recipes.pretrain.optimizers import language_optimizers
 from recall.recipes.pretrain.settings import PretrainSettings
 from recall.training.ranks import Ranks
 from recall.training.spec import StageSpec
 from recall.training.whole_model import Compute, WholeModelModule
+
+
+def _joined(a: Loss, b: Loss) -> Loss:
+    return a._replace(total=a.total + b.total, terms=a.terms | b.terms, targets=a.targets + b.targets)
 
 
 class Pretraining(WholeModelModule[list[Microbatch]]):
@@ -26,19 +33,26 @@ class Pretraining(WholeModelModule[list[Microbatch]]):
         compute = Compute(precision=s.precision, logit_chunk=s.logit_chunk, compile=s.compile)
         super().__init__(spec, stream, model, optimizers, ranks, compute)
         self.settings = s
+        self.weights = s.weights.plain() | ({FAR: s.syllabus.far_weight} if s.syllabus else {})
 
     def losses(self, batch: list[Microbatch]) -> Iterator[Loss]:
+        for microbatch in batch:
+            for _, sharing in groupby(microbatch.items(), key=lambda part: id(part[1].tokens)):
+                parts = dict(sharing)
+                hidden, following, _ = self.read(next(iter(parts.values())))
+                each = (self._loss(name, hidden, following, rows) for name, rows in parts.items())
+                yield reduce(_joined, each)._replace(tokens=following.numel()).shared_by(len(batch))
+
+    def _loss(self, name: str, hidden: Tensor, following: Tensor, rows: Rows) -> Loss:
         options, done = self.settings.loss, self.progress.updates / self.spec.schedule.updates
         shaping = options.shaping if options.shaping.enabled and done >= options.shaping.start else None
         ahead = options.next_but_one.weight * max(1 - done / options.next_but_one.until, 0)
-        for name, rows in (part for microbatch in batch for part in microbatch.items()):
-            hidden, following, scored = self.read(rows)
-            weight = getattr(self.settings.weights, name)
-            loss = self.cross_entropy(name, weight, hidden[scored], following[scored], options.z, shaping)
-            if ahead and name == PROSE:
-                extra = self._next_but_one(weight * ahead, hidden, following)
-                loss = loss._replace(total=loss.total + extra.total, terms=loss.terms | extra.terms)
-            yield loss._replace(tokens=scored.numel()).shared_by(len(batch))
+        weight, scored = self.weights[name], rows.scored[:, 1:].to(hidden.device)
+        loss = self.cross_entropy(name, weight, hidden[scored], following[scored], options.z, shaping)
+        if ahead and name == PROSE:
+            extra = self._next_but_one(weight * ahead, hidden, following)
+            loss = _joined(loss, extra._replace(targets=0))
+        return loss
 
     def _next_but_one(self, weight: float, hidden: Tensor, following: Tensor) -> Loss:
         """On one chunk of the row, another at each update."""

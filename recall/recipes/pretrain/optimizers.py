@@ -11,6 +11,7 @@ from recall.recipes.pretrain.muon import Muon
 from recall.schema import Beta, Schema
 
 QKV = "qkv"
+_PROJECTIONS = ("_proj.weight", "in_proj_qkv.weight", "in_proj_z.weight")  # how their names end
 
 
 class MuonSettings(Schema):
@@ -34,17 +35,17 @@ class AdamSettings(Schema):
 def language_optimizers(model: nn.Module, muon: MuonSettings | None, adam: AdamSettings) -> list[Optimizer]:
     named = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
 
-    def taking(name: str, ending: str, **options: Any) -> list[dict[str, Any]]:
+    def taking(name: str, ending: str | tuple[str, ...], **options: Any) -> list[dict[str, Any]]:
         weights = [named.pop(key) for key in list(named) if key.endswith(ending)]
         return [{"name": name, "params": weights, **options}] if weights else []
 
     optimizers: list[Optimizer] = []
     if muon is not None:
         groups = taking(QKV, "qkv_proj.weight", lr=muon.rate, split=muon.split_qkv)
-        groups += taking("muon", "_proj.weight", lr=muon.rate)
+        groups += taking("muon", _PROJECTIONS, lr=muon.rate)
         optimizers.append(Muon(groups, muon.momentum, muon.weight_decay, muon.steps, muon.hand_over, adam.betas))
     groups = [
-        *taking("matrices", "_proj.weight", weight_decay=adam.matrix_decay),
+        *taking("matrices", _PROJECTIONS, weight_decay=adam.matrix_decay),
         *taking("conv", "conv1d.weight", weight_decay=adam.conv_decay),
         *taking("bias", "head_bias", weight_decay=0.0, lr=adam.bias_rate),
         *taking("adam", "", weight_decay=0.0),

@@ -1,6 +1,6 @@
 """The `pretrain` group of the configuration."""
 
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
@@ -9,8 +9,10 @@ from recall.models.gpt.model import GptShape
 from recall.models.mamba2.geometry import Geometry
 from recall.models.mamba2.initialization import Start
 from recall.objectives.cross_entropy import Shaping
+from recall.recipes.pretrain.delta_model import DeltaShape
 from recall.recipes.pretrain.mixture import MixtureSettings
 from recall.recipes.pretrain.optimizers import AdamSettings, MuonSettings
+from recall.recipes.pretrain.syllabus import SyllabusSettings
 from recall.recipes.pretrain.validation import ValidationSettings
 from recall.runs.settings import RunSettings
 from recall.schema import Schema
@@ -58,9 +60,12 @@ class SourceSettings(Schema):
 class PretrainSettings(Schema):
     geometry: Geometry
     gpt: GptShape | None
+    delta: DeltaShape | None = None
     start: Start
+    init: str | None = None  # an earlier export, whose weights replace those of `start`
     data: SourceSettings
     mixture: MixtureSettings
+    syllabus: SyllabusSettings | None = None  # in place of the mixture
     weights: LossWeights
     loss: LossOptions
     schedule: Schedule
@@ -85,7 +90,21 @@ class PretrainSettings(Schema):
             raise ValueError(f"pretrain.compile={self.compile} is not a back end of torch.compile, such as inductor")
         if self.loss.next_but_one.weight and self.mixture.prose_tokens < 2:
             raise ValueError("next_but_one needs rows of at least two targets")
+        if self.loss.next_but_one.weight and (self.delta or self.syllabus):
+            raise ValueError("next_but_one goes with neither a gated-delta model nor a syllabus")
+        if self.delta and (self.gpt or self.start != "plain" or self.loss.unigram_bias):
+            raise ValueError("a gated-delta model needs gpt=null, start=plain and loss.unigram_bias=null")
         return self
+
+    @property
+    def is_mamba2(self) -> bool:
+        return self.gpt is None and self.delta is None
+
+    def bound(self) -> dict[str, Any]:
+        """Returns what a binding holds. Files may move, so they are bound by their hashes instead. Groups that the
+        first release lacked are left out while unused, so that the hash of such a binding stays what it was."""
+        unused = {name for name in ("delta", "syllabus") if getattr(self, name) is None}
+        return self.model_dump(mode="json", exclude={"data", "init", *unused})
 
 
 class PretrainRunSettings(RunSettings):

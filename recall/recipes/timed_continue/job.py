@@ -21,6 +21,7 @@ from recall.provenance.binding import Binding, binding_sha256, flatten, group
 from recall.provenance.documents import Document
 from recall.provenance.hashing import data_sha256, require_pin
 from recall.recipes.pretrain import job as pretrain
+from recall.recipes.pretrain.delta_model import DeltaNet
 from recall.recipes.pretrain.module import Pretraining
 from recall.recipes.pretrain.validation import validator
 from recall.recipes.timed_continue.deadline import Deadline
@@ -45,7 +46,9 @@ _UNBOUND = {"seconds", "until", "reserve", "train", "validation", "parent_sha256
 clock = time.time
 
 
-def _read_export(folder: Path) -> tuple[LanguageModel, Tokenizer, int | None]:
+def _read_export(folder: Path, settings: TimedRunSettings) -> tuple[LanguageModel, Tokenizer, int | None]:
+    if settings.pretrain.delta is not None:
+        return *DeltaNet.read(folder, settings.pretrain.delta), None
     if (folder / GPT_MANIFEST).exists():
         return *read_gpt(folder), None
     base = load_base(Source(folder), torch.device("cpu"), "float32")
@@ -81,7 +84,8 @@ class TimedRun:
                 f"and microbatches of {options.microbatch}"
             )
         if parent is not None:
-            start, prose = parent.files[parent.checkpoint], _read_data(settings, _read_export(parent.export)[1])
+            start = parent.files[parent.checkpoint]
+            prose = _read_data(settings, _read_export(parent.export, settings)[1])
         elif options.from_base:
             base = open_base(context, training=True, copies=WEIGHT_COPIES)
             warm = (base.model, base.tokenizer, next(iter(base.eos), None))
@@ -105,13 +109,13 @@ class TimedRun:
             updates=most, peak=options.peak, end=options.peak, shape="cosine", warmup=options.warmup, decay=None
         )
         bound = options.model_dump(mode="json", exclude=_UNBOUND) | {"start": start}
-        inherited = settings.pretrain.model_dump(mode="json", exclude={"data"})
+        inherited = settings.pretrain.bound()
         binding = flatten({NAME: bound, "pretrain": inherited, "seed": settings.seed}) | prose.binding(f"{NAME}.tokens")
         return cls(context, first, warm, prose, held, binding | context.numerics())
 
     def stage(self, parent: FinishedStage | None, deadline: float) -> Stage:
         settings, options, ranks = self.context.settings, self.context.settings.timed_continue, self.context.ranks
-        model, tokenizer, eos = _read_export(parent.export) if parent else self.warm  # type: ignore[misc]
+        model, tokenizer, eos = _read_export(parent.export, settings) if parent else self.warm  # type: ignore[misc]
         length, before = options.window + 1, group(parent.record["binding"], "order") if parent else {}
         read = (
             before["first"] + before["size"] * parent.record["progress"]["updates"]
@@ -215,7 +219,7 @@ def run(context: Context[TimedRunSettings]) -> None:
 
 def _ignores(context: Context[TimedRunSettings]) -> list[str]:
     """A run that starts from a base or a parent does no pretraining, and so reads none of its own keys."""
-    own = ("geometry", "gpt", "start", "data", "mixture", "schedule", "loss.shaping")
+    own = ("geometry", "gpt", "delta", "start", "init", "data", "mixture", "syllabus", "schedule", "loss.shaping")
     started = _from_base(context) or context.settings.parent.run is not None
     return [f"{NAME}.parent_updates", *(f"pretrain.{key}" for key in own)] if started else []
 
