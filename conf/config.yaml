@@ -98,7 +98,7 @@ audit:
 
 benchmark:
   tokens: 512
-  shapes: [base, mamba2_130m, nvidia_8b] # model=, and one layer of each of the others with random weights
+  shapes: [base, mamba2_130m, nvidia_8b, qwen3_5] # model=, and one random layer of each of the others; also kimi_linear
   batches: [1, 64, 128] # of decoding
   prefill: 32768
   updates: 40

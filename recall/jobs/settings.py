@@ -60,7 +60,7 @@ class AuditSettings(Schema):
 
 class BenchmarkSettings(Schema):
     tokens: PositiveInt
-    shapes: list[Literal["base", "mamba2_130m", "nvidia_8b"]]
+    shapes: list[Literal["base", "mamba2_130m", "nvidia_8b", "qwen3_5", "kimi_linear"]]
     batches: list[PositiveInt]
     prefill: int = Field(ge=8)
     updates: PositiveInt

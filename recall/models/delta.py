@@ -1,4 +1,4 @@
-"""The trace of a gated delta or KDA scan, and the measurements that calibration takes from its backward pass."""
+"""A gated delta or KDA layer's scan: its inputs, and the trace that calibration takes its measurements from."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -10,6 +10,25 @@ from recall.kernels.scan import delta_scan
 from recall.models.variant import Variant
 from recall.state.formats import FP32, StateFormat
 from recall.state.packing import PromptEnd, State
+
+_NORM_EPS = 1e-6  # transformers adds it to the squared length of a key or a query
+
+
+def scan_inputs(
+    variant: Variant, index: int, query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, beta: Tensor
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """Returns the tensors of `delta_scan`, from those that transformers' mixers give their scan in layer `index`.
+
+    They leave it to the scan to normalise the keys and queries, and to scale the queries.
+    """
+    key, query = _unit(key), _unit(query) * key.shape[-1] ** -0.5
+    decay, write, erase, query = variant.arrange_delta(index, log_decay.float().exp(), key, query)
+    return value.float(), decay, beta.float(), write, erase, query
+
+
+def _unit(x: Tensor) -> Tensor:
+    x = x.float()
+    return x * (x.square().sum(-1, keepdim=True) + _NORM_EPS).rsqrt()
 
 
 class DeltaTrace(NamedTuple):

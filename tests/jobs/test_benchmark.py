@@ -6,11 +6,13 @@ import torch
 
 from recall import scan
 from recall.errors import ProofError
-from recall.jobs.benchmark import layers, peers, race, scans
+from recall.jobs.benchmark import delta, layers, peers, race, scans
 from recall.kernels.mamba2 import chunked, cpu
 from recall.models.variant import Variant
+from recall.models.wrapped.model import Hybrid
 from recall.state.formats import FP32, StateFormat
 from tests.helpers import GEOMETRY, random_ids, random_model, report
+from tests.models.wrapped.tiny import build
 
 SMALL = ["+experiment=benchmark", "benchmark.shapes=[base]", "benchmark.tokens=8", "benchmark.repeats=1"]
 SMALL += ["benchmark.prefill=20", "benchmark.updates=2", "benchmark.batches=[2]"]
@@ -31,6 +33,27 @@ def test_every_rival_is_timed_and_its_ratios_follow(tiny, tmp_path):
     assert found["hardware"]["processor"] in out
     assert "mamba-ssm is left out" in out
     assert "decode 2: Recall" in (tmp_path / "out/report.html").read_text()
+
+
+def test_a_hybrid_and_the_delta_shapes_race_their_scans(tiny, tokenizer, tmp_path):
+    Hybrid(build("qwen3_5", vocab_size=tokenizer.size)).save(tmp_path / "hybrid", tokenizer)
+    shapes = "benchmark.shapes=[base,qwen3_5]"
+    tiny(*SMALL, "model.source=hybrid", shapes, "out=out").ok()
+    found = report(tmp_path / "out")
+    assert {"agreement, base", "agreement, qwen3_5"} <= set(found["checks"])
+    times = {(row["race"], row["work"]): row for row in found["timings"]}
+    assert len(times) == 12
+    ours, theirs = (times["qwen3_5, scan forward and backward", name] for name in ("Recall", "transformers"))
+    assert ours["ratios"] == {"transformers": ours["median_ms"] / theirs["median_ms"]}
+
+
+@pytest.mark.parametrize("rule", ["delta", "kda"])
+def test_a_delta_rule_that_is_not_transformers_is_caught(rule, monkeypatch):
+    given, format = delta.random_inputs(40, delta.Heads(rule, 2, 8, 16, 2), CPU), StateFormat(2, 8, 6)
+    assert delta.agreement(given, rule, format) < race.TOLERANCE
+    monkeypatch.setattr("recall.models.delta._NORM_EPS", 0.1)
+    with pytest.raises(ProofError, match="Recall and transformers disagree"):
+        delta.agreement(given, rule, format)
 
 
 def test_rivals_that_disagree_are_not_timed(tiny, monkeypatch):

@@ -1,20 +1,22 @@
 """`+experiment=benchmark`: check that the rivals agree, then time them in turn, in one run."""
 
 import platform
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 
 import psutil
 import torch
 
 from recall.display import say
-from recall.jobs.benchmark import layers, peers, scans
+from recall.jobs.benchmark import delta, layers, peers, scans
 from recall.jobs.benchmark.race import Race, run_race, timings_table
 from recall.jobs.benchmark.update import measure_updates, update_table
 from recall.jobs.settings import Settings
 from recall.models.base import compute_dtype
 from recall.models.mamba2.model import Mamba2
+from recall.models.shape import Shape
 from recall.provenance.binding import flatten, receipt
 from recall.provenance.documents import Document
 from recall.recipes.resurface.stages import AdapterRun
@@ -22,6 +24,8 @@ from recall.runs.context import Context
 from recall.runs.folder import RunFolder, open_run_folder
 from recall.runs.inputs import RunInputs
 from recall.runs.job import Job
+
+_SHAPES: dict[str, Shape | delta.Heads] = {**layers.SHAPES, **delta.SHAPES}
 
 
 def hardware(device: torch.device) -> Document:
@@ -39,27 +43,39 @@ def hardware(device: torch.device) -> Document:
 
 
 def _races(run_folder: RunFolder[Settings], inputs: RunInputs) -> Iterator[Race]:
-    """Made one after the other, so that only one shape's weights are held."""
+    """Made one after the other, so that only one shape's weights are held.
+
+    Whole layers and models race only if they are Recall's own Mamba-2. Of a hybrid, Recall runs just the scan.
+    """
     settings, options, device = run_folder.settings, run_folder.settings.benchmark, run_folder.ranks.device
-    dtype, base = compute_dtype(settings.model.dtype, device), inputs.base
-    assert isinstance(base.model, Mamba2)
-    for shape in options.shapes:
-        model = base.model if shape == "base" else layers.random_model(layers.SHAPES[shape], device, dtype)
-        format = settings.state.format(model.geometry.state_size)
-        tensors = scans.random_inputs(options.tokens, model.geometry, device)
-        error = max(scans.agreement(tensors, format), layers.agreement(model))
-        run_folder.checks[f"agreement, {shape}"] = receipt(run_folder.binding, error=error)
-        yield scans.scan_race(shape, tensors, format)
-        yield from layers.layer_races(shape, model, format, options.tokens, options.batches)
-    yield layers.training_race(base.model, options.tokens)
-    yield layers.prefill_race(base.model, inputs.format, options.prefill)
+    dtype, base = compute_dtype(settings.model.dtype, device), inputs.base.model
+    for name in options.shapes:
+        g = base.geometry if name == "base" else _SHAPES[name]
+        format = settings.state.format(g.state_size)
+        if isinstance(g, Shape) and g.rule == "mamba2":
+            model = base if name == "base" else layers.random_model(layers.SHAPES[name], device, dtype)
+            tensors = scans.random_inputs(options.tokens, g, device)
+            error = scans.agreement(tensors, format)
+            races: Iterable[Race] = [scans.scan_race(name, tensors, format)]
+            if isinstance(model, Mamba2):
+                error = max(error, layers.agreement(model))
+                races = chain(races, layers.layer_races(name, model, format, options.tokens, options.batches))
+        else:
+            heads = delta.Heads(g.rule, g.heads, g.head_dim, g.state_size, g.groups)
+            tensors = delta.random_inputs(options.tokens, heads, device)
+            error, races = delta.agreement(tensors, g.rule, format), delta.races(name, heads, tensors, format)
+        run_folder.checks[f"agreement, {name}"] = receipt(run_folder.binding, error=error)
+        yield from races
+    if isinstance(base, Mamba2):
+        yield layers.training_race(base, options.tokens)
+        yield layers.prefill_race(base, inputs.format, options.prefill)
 
 
 def run(context: Context[Settings]) -> None:
     settings, device = context.settings, context.ranks.device
     for shape in settings.benchmark.shapes:
         if shape != "base":
-            settings.state.format(layers.SHAPES[shape].state_size)
+            settings.state.format(_SHAPES[shape].state_size)
     prepared = AdapterRun.prepare(context)
     binding = flatten({"benchmark": settings.benchmark.plain()}) | prepared.inputs.binding
     with open_run_folder(context, binding) as run_folder:

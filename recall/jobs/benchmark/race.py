@@ -32,9 +32,9 @@ class Race:
     against: dict[str, list[str]] = field(default_factory=dict)  # the rivals that each is given as a ratio to
 
 
-def require_agreement(what: str, found: Tensor, expected: Tensor) -> float:
+def require_agreement(what: str, found: Tensor, expected: Tensor, tolerance: float = TOLERANCE) -> float:
     error = float((found - expected).norm() / expected.norm())
-    if not error <= TOLERANCE:
+    if not error <= tolerance:
         raise ProofError(f"{what} disagree by {error:.3g} in relative norm, so their times mean nothing")
     return error
 

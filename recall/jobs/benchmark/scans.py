@@ -1,5 +1,6 @@
-"""One layer's scan, against exact-state scans."""
+"""One layer's Mamba-2 scan, against exact-state scans."""
 
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -10,30 +11,33 @@ from recall.jobs.benchmark import peers
 from recall.jobs.benchmark.race import Race, Work, fastest, require_agreement
 from recall.kernels.mamba2 import chunked
 from recall.kernels.scan import scan
-from recall.models.mamba2.geometry import Geometry
+from recall.models.shape import Shape
 from recall.state.formats import FP32, StateFormat
+from recall.state.packing import State
 
-_AGREEMENT_TOKENS = 40  # more than a span of the kernels
+AGREEMENT_TOKENS = 40  # more than a span of the kernels
 
 
-def random_inputs(T: int, g: Geometry, device: torch.device) -> list[Tensor]:
+def random_inputs(T: int, g: Shape, device: torch.device) -> list[Tensor]:
     generator, shared = torch.Generator().manual_seed(0), (g.groups, g.state_size)
     u, B, C = (torch.randn(1, T, *shape, generator=generator) for shape in ((g.heads, g.head_dim), shared, shared))
     return [x.to(device) for x in (u, 0.999 - 0.2 * torch.rand(1, T, g.heads, generator=generator), B, C)]
 
 
-def agreement(inputs: list[Tensor], format: StateFormat) -> float:
-    u, decay, B, C = (x[:, :_AGREEMENT_TOKENS] for x in inputs)
-    (y, state), (wanted, expected) = (
-        scan(u, decay, B, C, format, None, x, prompt_end=0) for x in ("auto", "reference")
-    )
+def kernel_agreement(run: Callable[..., tuple[Tensor, State]]) -> float:
+    """`run` is a scan that has been given its inputs and its format. The kernel must give the reference's codes."""
+    (y, state), (wanted, expected) = (run(backend=x, prompt_end=0) for x in ("auto", "reference"))
     if not all(map(torch.equal, state.tensors, expected.tensors)):
         raise ProofError("the kernel's codes are not the reference's, so its time means nothing")
-    exact = scan(u, decay, B, C, FP32)[0]
+    return require_agreement("the scans", y, wanted)
+
+
+def agreement(inputs: list[Tensor], format: StateFormat) -> float:
+    u, decay, B, C = (x[:, :AGREEMENT_TOKENS] for x in inputs)
+    error, exact = kernel_agreement(partial(scan, u, decay, B, C, format)), scan(u, decay, B, C, FP32)[0]
     if peers.versions(u.device)["mamba-ssm"]:
         peers.require_mamba_ssm_agrees(exact, u, decay, B, C)
-    pairs = ((y, wanted), (exact, chunked.scan(u, decay, B, C)[0]))
-    return max(require_agreement("the scans", *pair) for pair in pairs)
+    return max(error, require_agreement("the scans", exact, chunked.scan(u, decay, B, C)[0]))
 
 
 def scan_race(shape: str, inputs: list[Tensor], format: StateFormat) -> Race:

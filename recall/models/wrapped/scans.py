@@ -15,7 +15,7 @@ from recall.errors import InputError
 from recall.kernels import rowwise
 from recall.kernels.launch import untraced
 from recall.kernels.scan import unchecked_delta_scan, unchecked_scan
-from recall.models.delta import DeltaTrace
+from recall.models.delta import DeltaTrace, scan_inputs
 from recall.models.mamba2.trace import Mamba2Trace
 from recall.models.wrapped.families import FAMILIES, modeling_module, transformers
 from recall.models.wrapped.passes import CALL, Call
@@ -24,7 +24,6 @@ from recall.state.tables import Rule
 
 Scan = Callable[..., Any]
 
-_NORM_EPS = 1e-6  # stock adds it to the squared length of a key or a query
 _installing = threading.Lock()
 
 
@@ -85,11 +84,6 @@ def _mamba2_step(
     return y[:, 0].to(x.dtype)
 
 
-def _unit(x: Tensor) -> Tensor:
-    x = x.float()
-    return x * (x.square().sum(-1, keepdim=True) + _NORM_EPS).rsqrt()
-
-
 def _delta(
     call: Call,
     query: Tensor,
@@ -102,12 +96,9 @@ def _delta(
     output_final_state: bool,
     **_: Any,
 ) -> tuple[Tensor, Tensor | None]:
-    """Stock leaves it to the scan to normalise keys and queries and to scale the queries. `g` is the log decay."""
     (batch, H, P), N = (len(value), *value.shape[2:]), key.shape[-1]
     state = call.state_before(initial_state, (batch, H, P, N), value)
-    variant = call.whole.variant_on(value.device)
-    decay, write, erase, query = variant.arrange_delta(call.index, g.float().exp(), _unit(key), _unit(query) * N**-0.5)
-    inputs = (value.float(), decay, beta.float(), write, erase, query)
+    inputs = scan_inputs(call.whole.variant_on(value.device), call.index, query, key, value, g, beta)
     y, state, finite = unchecked_delta_scan(*inputs, state)
     call.note(DeltaTrace(*inputs, y), finite)
     return call.finish(y).to(value.dtype), call.row_after(state, initial_state) if output_final_state else None
