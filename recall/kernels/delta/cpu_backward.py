@@ -31,6 +31,7 @@ from recall.kernels.lanes import (
 from recall.kernels.launch import Array, aligned_zeros, inner, signed, threaded
 
 Kept = tuple[Array, Array, Array, Array, Array, Array, Array, Array]  # errors, decay, beta, 3 keys, overlap, noise
+Token = tuple[Lanes, Lanes, Lanes]  # a block's u, dy and -dv
 
 
 @inner
@@ -39,58 +40,98 @@ def _add(array: Array, at: int, value: Lanes) -> None:
 
 
 @inner
-def _reverse_block(
+def _add_share(array: Array, at: int, value: Lanes, share: Lanes) -> None:
+    store(array, at, multiply_add(value, share, load(array, at)))
+
+
+@inner
+def _dot(a: Lanes, b: Lanes, c: Lanes, d: Lanes) -> Lanes:
+    return multiply_add(a, b, c * d)
+
+
+@inner
+def _recompute(
+    kept: Kept, h: Array, carries: Array, shape: Shape, layout: Layout, place: Place, start: int, stride: int
+) -> None:
+    """Fills `carries` with one block's carry before each token of the span that begins at token `start`."""
+    errors, decay, beta, write, _, _, _, noise = kept
+    _, T, H, P, G, N = shape
+    b, head, p = place
+    for t in range(start, min(start + SPAN, T)):
+        row, shared, slot = (b * T + t) * H + head, (b * T + t) * G + head // (H // G), (t - start) * layout[2] * W
+        prefetch(errors, (row + H) * P + p)
+        round_block(h, layout, noise, noise_of(noise, shape, layout, place, max(t - 1, 0)), carries, slot)
+        u = splat_at(beta, row) * load(errors, row * P + p)
+        write_block(h, layout, carries, slot, (decay, row * N if stride else row, stride), u, write, shared * N)
+
+
+@inner
+def _begin_token(kept: Kept, dy: Array, dv: Array, through: Lanes, token: tuple[int, int, int]) -> tuple[Token, Lanes]:
+    """Stores one block's dv. Returns what its coordinates need, and du * error. `through` is D times the write key."""
+    errors, _, beta, _, _, _, overlap, _ = kept
+    row, shared, at = token
+    error, dout, rate = load(errors, at), load(dy, at), splat_at(beta, row)
+    du = multiply_add(dout, splat_at(overlap, shared), through)
+    store(dv, at, rate * du)
+    return (rate * error, dout, splat(0) - rate * du), du * error
+
+
+@inner
+def _reverse_pair(
     kept: Kept,
     dy: Array,
     dv: Array,
-    room: tuple[Array, Array, Array, Array, Array],
+    room: tuple[Array, Array, Array, Array],
     shape: Shape,
-    layout: Layout,
+    live: int,
     place: Place,
     start: int,
     stride: int,
 ) -> None:
-    """Takes one block back through the span that begins at token `start`."""
-    errors, decay, beta, write, erase, query, overlap, noise = kept
-    h, dcarry, carries, products, sums = room
+    """Takes two neighbouring blocks back through a span, which halves the work of summing across lanes.
+
+    A head's last block may have no neighbour. It then stands in for one, and the sums are halved.
+    """
+    _, decay, _, write, erase, query, _, _ = kept
+    dcarry, carries, products, sums = room
     _, T, H, P, G, N = shape
-    live = layout[2]
     b, head, p = place
-    group, end = head // (H // G), min(start + SPAN, T)
-    for t in range(start, end):
-        row, shared, slot = (b * T + t) * H + head, (b * T + t) * G + group, (t - start) * live * W
-        prefetch(errors, (row + H) * P + p)
-        prefetch(dy, row * P + p)
-        round_block(h, layout, noise, noise_of(noise, shape, layout, place, max(t - 1, 0)), carries, slot)
-        u = splat_at(beta, row) * load(errors, row * P + p)
-        write_block(h, layout, carries, slot, (decay, row * N if stride else row, stride), u, write, shared * N)
-    through = splat(0)  # D times the write key; each token's pass works it out for the token before
+    group, end, apart = head // (H // G), min(start + SPAN, T), W if p + W < P else 0
+    share, other_dcarry, other_carries = splat(1.0 if apart else 0.5), apart * live, apart * live * SPAN
+    through_a, through_b = splat(0), splat(0)  # each token's pass works them out for the token before
     for n in range(live):
-        through = multiply_add(load(dcarry, n * W), splat_at(write, ((b * T + end - 1) * G + group) * N + n), through)
+        key = splat_at(write, ((b * T + end - 1) * G + group) * N + n)
+        through_a = multiply_add(load(dcarry, n * W), key, through_a)
+        through_b = multiply_add(load(dcarry, other_dcarry + n * W), key, through_b)
     for t in range(end - 1, start - 1, -1):
         row, shared, slot = (b * T + t) * H + head, (b * T + t) * G + group, (t - start) * live * W
         factors, keys, earlier = row * N if stride else row, shared * N, (shared - G * (t > 0)) * N
-        error, dout = load(errors, row * P + p), load(dy, row * P + p)
-        u, du = splat_at(beta, row) * error, multiply_add(dout, splat_at(overlap, shared), through)
-        store(dv, row * P + p, splat_at(beta, row) * du)
-        minus_dv, through = splat(0) - splat_at(beta, row) * du, splat(0)
+        prefetch(dy, (row - H) * P + p)
+        prefetch(dy, (row - H) * P + p + apart)
+        (u_a, dy_a, minus_dv_a), dbeta_a = _begin_token(kept, dy, dv, through_a, (row, shared, row * P + p))
+        (u_b, dy_b, minus_dv_b), dbeta_b = _begin_token(kept, dy, dv, through_b, (row, shared, row * P + p + apart))
+        through_a, through_b = splat(0), splat(0)
         for n in range(live):
-            carry, dnext = load(carries, slot + n * W), load(dcarry, n * W)
-            dfaded = multiply_add(dout, splat_at(query, keys + n), dnext)
-            dfaded = multiply_add(minus_dv, splat_at(erase, keys + n), dfaded)
-            store(products, n * W, halves(carry * dout, carry * minus_dv))
-            store(products, (N + n) * W, halves(dnext * u, dfaded * carry))
-            dnext = dfaded * splat_at(decay, factors + stride * n)
-            store(dcarry, n * W, dnext)
-            through = multiply_add(dnext, splat_at(write, earlier + n), through)
+            S_a, S_b = load(carries, slot + n * W), load(carries, other_carries + slot + n * W)
+            D_a, D_b = load(dcarry, n * W), load(dcarry, other_dcarry + n * W)
+            q, r = splat_at(query, keys + n), splat_at(erase, keys + n)
+            dM_a = multiply_add(minus_dv_a, r, multiply_add(dy_a, q, D_a))
+            dM_b = multiply_add(minus_dv_b, r, multiply_add(dy_b, q, D_b))
+            store(products, n * W, halves(_dot(S_a, dy_a, S_b, dy_b), _dot(S_a, minus_dv_a, S_b, minus_dv_b)))
+            store(products, (N + n) * W, halves(_dot(D_a, u_a, D_b, u_b), _dot(dM_a, S_a, dM_b, S_b)))
+            a, key = splat_at(decay, factors + stride * n), splat_at(write, earlier + n)
+            D_a, D_b = dM_a * a, dM_b * a
+            store(dcarry, n * W, D_a)
+            store(dcarry, other_dcarry + n * W, D_b)
+            through_a, through_b = multiply_add(D_a, key, through_a), multiply_add(D_b, key, through_b)
         at = (t - start) * (4 * N + 2 * W)
         for pair in range(2):
             for n in range(0, live, W):
                 first, second = half_totals(products, (pair * N + n) * W)
-                _add(sums, at + 2 * pair * N + n, first)
-                _add(sums, at + (2 * pair + 1) * N + n, second)
-        _add(sums, at + 4 * N, du * error)
-        _add(sums, at + 4 * N + W, dout * u)
+                _add_share(sums, at + 2 * pair * N + n, first, share)
+                _add_share(sums, at + (2 * pair + 1) * N + n, second, share)
+        _add_share(sums, at + 4 * N, dbeta_a + dbeta_b, share)
+        _add_share(sums, at + 4 * N + W, _dot(dy_a, u_a, dy_b, u_b), share)
 
 
 @inner
@@ -153,18 +194,21 @@ def backward(
         b, group = signed(item) // G, signed(item) % G
         kept = (errors, decay, beta, write, erase, query, overlap, noise)
         sizes, options = (batch, T, H, P, G, N), (kind, int8, live, stored_scale)
-        h, carries = aligned_zeros(size), aligned_zeros(SPAN * live * W)
+        h, carries = aligned_zeros(size), aligned_zeros(2 * SPAN * live * W)
         products, sums = aligned_zeros(2 * N * W), aligned_zeros(SPAN * width)
         for head in range(group * (H // G), (group + 1) * (H // G)):
             for span in range(spans - 1, -1, -1):
                 start = span * SPAN
                 for at in range(0, SPAN * width, W):
                     store(sums, at, splat(0))
-                for p in range(0, P, W):
+                for p in range(0, P, 2 * W):
                     block = ((b * H + head) * P + p) // W
-                    copy_block(saved, (block * spans + span) * size, h, 0, size)
-                    room = (h, dlink[block * live * W :], carries, products, sums)
-                    _reverse_block(kept, dy, dv, room, sizes, options, (b, head, p), start, stride)
+                    for i in range(min(2, (P - p) // W)):
+                        copy_block(saved, ((block + i) * spans + span) * size, h, 0, size)
+                        own = carries[i * SPAN * live * W :]
+                        _recompute(kept, h, own, sizes, options, (b, head, p + i * W), start, stride)
+                    room = (dlink[block * live * W :], carries, products, sums)
+                    _reverse_pair(kept, dy, dv, room, sizes, live, (b, head, p), start, stride)
                 for t in range(start, min(start + SPAN, T)):
                     token = ((b * T + t) * H + head, (b * T + t) * G + group, N, stride)
                     _finish_token(kept, (ddecay, dbeta, dwrite, derase, dquery), sums, (t - start) * width, token)
