@@ -11,6 +11,7 @@ from recall.data.windows import tokenize, training_windows
 from recall.display import say
 from recall.errors import InputError
 from recall.models.base import Base, load_base
+from recall.models.base import describe as describe_source
 from recall.models.shape import Shape
 from recall.models.source import Source
 from recall.provenance.binding import Binding, describe, differences, flatten
@@ -26,12 +27,15 @@ def open_base(context: Context[RunSettings], training: bool = False, copies: int
     """Refuses a base that does not fit in memory, or is not the one that its preset pins."""
     model = context.settings.model
     MemoryEstimate.make(context.settings, context.ranks.device).require_memory(training, copies)
-    base = load_base(Source(model.source, model.revision), context.ranks.device, model.dtype, model.tokenizer)
+    source = Source(model.source, model.revision)
+    if model.geometry is not None:  # before any weights are fetched
+        require_preset(model, describe_source(source).geometry, model.weights_sha256, model.tokenizer_sha256)
+    base = load_base(source, context.ranks.device, model.dtype, model.tokenizer)
     require_preset(model, base.model.geometry, base.weights_sha256, base.tokenizer_sha256)
     return base
 
 
-def require_preset(model: ModelSettings, geometry: Shape, weights: str, tokenizer: str) -> None:
+def require_preset(model: ModelSettings, geometry: Shape, weights: str | None, tokenizer: str | None) -> None:
     pinned: dict[str, Any] = model.model_dump(include={"geometry", "weights_sha256", "tokenizer_sha256"})
     found = {"geometry": asdict(geometry), "weights_sha256": weights, "tokenizer_sha256": tokenizer}
     given = [key for key, value in pinned.items() if value is not None]

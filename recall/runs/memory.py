@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 import torch
@@ -10,11 +11,10 @@ from recall.display import say, show_table
 from recall.errors import InputError
 from recall.models.adapter import Adapter
 from recall.models.base import compute_dtype, describe
-from recall.models.cache import Cache
-from recall.models.mamba2.cache import Mamba2Cache
-from recall.models.shape import Shape
+from recall.models.shape import SequenceBytes, Shape
 from recall.models.source import Source
 from recall.models.variant import Variant
+from recall.models.wrapped.shape import HybridShape
 from recall.runs.settings import RunSettings
 from recall.state.formats import FP32, S16
 from recall.state.presets import StatePreset, presets
@@ -23,7 +23,43 @@ from recall.state.tables import basis_shape, identity_tables
 GIB = 2**30
 _RUNTIME = 0.7 * GIB  # the interpreter, torch, the compiled kernels and the corpus
 _KEEP_ACTIVATIONS = 0.25 * GIB  # past this, layers are recomputed in backward
+_HYBRID_ACTIVATIONS = 2  # what a layer keeps with its share of attention, MLPs and experts, over a Mamba-2 layer
+_CONTEXTS = (256, 1024, 4096, 16384, 65536)  # tokens
 _CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
+
+
+class _Cost(NamedTuple):
+    """What a cache takes in one state format."""
+
+    name: str
+    sequence: SequenceBytes
+    tables: int  # bytes that all sequences share
+
+    def per_gib(self, tokens: int) -> str:
+        """A small count keeps its fraction, which matters when it is multiplied by the GiB of a device."""
+        count = max(GIB - self.tables, 0) / self.sequence.at(tokens)
+        return f"{int(count):,}" if count >= 100 or not self.sequence.attention(1) else f"{count:.3g}"
+
+
+def _show_caches(costs: list[_Cost], dtype: torch.dtype) -> None:
+    columns = ["state", "state bytes", "convolution", "bytes a sequence", "shared tables", "at batch 1"]
+    rows = [
+        [name, *(f"{count:,}" for count in (x.state, x.convolution, x.fixed, tables, x.fixed + tables))]
+        for name, x, tables in costs
+    ]
+    attention = costs[0].sequence.attention  # which no state format changes
+    if not attention(1):
+        rows = [[*row, cost.per_gib(0)] for row, cost in zip(rows, costs, strict=True)]
+        show_table("Cache", [*columns, "sequences per GiB"], rows)
+        return
+    show_table("Cache, without attention", columns, rows)
+    say(f"Attention adds {attention(1):,} bytes a token, in {str(dtype).removeprefix('torch.')}.")
+    rows = [["attention, MiB", *(f"{attention(tokens) / 2**20:,.1f}" for tokens in _CONTEXTS), ""]] + [
+        [x.name, *map(x.per_gib, _CONTEXTS), "never" if x.sequence.crossover is None else f"{x.sequence.crossover:,}"]
+        for x in costs
+    ]
+    columns = ["state", *(f"{tokens:,}" for tokens in _CONTEXTS), "attention exceeds the state from"]
+    show_table("With attention: sequences per GiB, by the tokens in each", columns, rows)
 
 
 @dataclass(frozen=True)
@@ -49,40 +85,48 @@ class MemoryEstimate:
             tables = torch.empty(basis_shape(g.table_shape, g.rule), dtype=torch.float16, device="meta")
         return Variant(format, tables, layers=layers)
 
-    def cache(self, variant: Variant) -> Cache:
-        return Mamba2Cache.zeros(self.geometry, variant, 1, torch.device("meta"))
+    @property
+    def _hybrid(self) -> bool:
+        return isinstance(self.geometry, HybridShape)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return compute_dtype(self.settings.model.dtype, self.device, self._hybrid)
+
+    def sizes(self, variant: Variant) -> SequenceBytes:
+        return self.geometry.sequence_bytes(variant, self.dtype)
 
     @property
     def weight_bytes(self) -> int:
-        return self.geometry.parameters * compute_dtype(self.settings.model.dtype, self.device).itemsize
+        return self.geometry.parameters * self.dtype.itemsize
 
     @property
-    def _tokens(self) -> int:
+    def tokens(self) -> int:
+        """The longest row that training reads."""
         s = self.settings
         return max(s.training.order.segment, s.task.longest)
 
     @property
-    def _layer_bytes(self) -> float:
-        """What one layer keeps for backward. The scan keeps a state every 32 tokens."""
+    def layer_bytes(self) -> float:
+        """What one recurrent layer keeps for backward. The scan keeps a state every 32 tokens."""
         g = self.geometry
-        states = g.state_size / 32
-        return 4 * self._tokens * (3 * g.d_model + 3 * g.conv_channels + (8 + states) * g.inner)
+        numbers = 3 * g.d_model + 3 * g.conv_channels + (8 + g.state_size / 32) * g.inner
+        return 4 * self.tokens * numbers * (_HYBRID_ACTIVATIONS if self._hybrid else 1)
 
     @property
     def recompute(self) -> bool:
         chosen = self.settings.training.recompute
-        return self.geometry.layers * self._layer_bytes > _KEEP_ACTIVATIONS if chosen is None else chosen
+        return self.geometry.layers * self.layer_bytes > _KEEP_ACTIVATIONS if chosen is None else chosen
 
     def needed_bytes(self, training: bool) -> int:
         g, s = self.geometry, self.settings
         logits = 8 * 4 * s.training.logit_chunk * g.vocabulary
-        working = (
-            s.evaluation.batch_size * self.cache(Variant(FP32 if s.state.exact_prompt else S16)).nbytes
-            + 2 * self._layer_bytes
-        )
+        longest = s.task.longest + max(s.evaluation.distances, default=0) + s.evaluation.max_new_tokens
+        caches = s.evaluation.batch_size * self.sizes(Variant(FP32 if s.state.exact_prompt else S16)).at(longest)
+        working = caches + 2 * self.layer_bytes
         if training:
-            kept = 4 * self._tokens * g.d_model if self.recompute else self._layer_bytes
-            working = max(working, g.layers * kept + 2 * self._layer_bytes) + s.kept_bytes(g.d_model)
+            kept = 4 * self.tokens * g.d_model if self.recompute else self.layer_bytes
+            working = max(working, g.layers * kept + 2 * self.layer_bytes) + s.kept_bytes(g.d_model)
         return int(_RUNTIME + self.weight_bytes + logits + working)
 
     def require_memory(self, training: bool, copies: int = 1) -> None:
@@ -94,16 +138,14 @@ class MemoryEstimate:
         g, s = self.geometry, self.settings
         with torch.device("meta"):
             adapter = sum(parameter.numel() for parameter in Adapter(g, 0).parameters())
+        layers = f"{g.family}, {g.layers} recurrent layers" if isinstance(g, HybridShape) else f"{g.layers} layers"
         say(
-            f"{s.model.source}: {g.layers} layers, d_model {g.d_model}, H {g.heads}, P {g.head_dim}, "
+            f"{s.model.source}: {layers}, d_model {g.d_model}, H {g.heads}, P {g.head_dim}, "
             f"N {g.state_size}, G {g.groups}; {self.geometry.parameters:,} parameters, and {adapter:,} in the adapter"
         )
-        rows = []
-        for name, preset in (presets() | {s.state.name: s.state}).items():
-            cache = self.cache(self.variant(preset))
-            each, tables = cache.sequence_bytes, cache.nbytes - cache.sequence_bytes
-            rows.append((name, f"{each:,}", f"{tables:,}", f"{cache.nbytes:,}", f"{(GIB - tables) // each:,}"))
-        show_table("Cache", ("state", "bytes a sequence", "shared tables", "at batch 1", "sequences per GiB"), rows)
+        variants = {name: self.variant(preset) for name, preset in (presets() | {s.state.name: s.state}).items()}
+        costs = [_Cost(name, self.sizes(x), 0 if x.tables is None else x.tables.nbytes) for name, x in variants.items()]
+        _show_caches(costs, self.dtype)
         say(
             f"Estimated memory on {self.device.type}: {self.needed_bytes(True) / GIB:.1f} GiB for training and "
             f"{self.needed_bytes(False) / GIB:.1f} GiB for evaluation, of which {self.weight_bytes / GIB:.1f} GiB "

@@ -1,13 +1,23 @@
 """The keys that all jobs share, typed and checked. Every default lives in `conf/`."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import torch
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    Discriminator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    Tag,
+    model_validator,
+)
 
 from recall.data.corpus import Dataset
 from recall.evaluation.comparison import Statistics
 from recall.models.mamba2.geometry import Geometry
+from recall.models.wrapped.shape import HybridShape
 from recall.schema import Schema
 from recall.state.presets import StatePreset
 from recall.tasks.benchmark import Benchmark
@@ -20,12 +30,21 @@ class Tuned(Schema):
     rate_multiplier: PositiveFloat
 
 
+def _kind_of_shape(given: Any) -> str:
+    return "hybrid" if isinstance(given, HybridShape) or (isinstance(given, dict) and "family" in given) else "mamba2"
+
+
+AnyShape = Annotated[
+    Annotated[Geometry, Tag("mamba2")] | Annotated[HybridShape, Tag("hybrid")], Discriminator(_kind_of_shape)
+]
+
+
 class ModelSettings(Schema):
     source: str
     revision: str | None
     tokenizer: str | None
     dtype: Literal["auto", "float32", "float16", "bfloat16"]
-    geometry: Geometry | None
+    geometry: AnyShape | None
     weights_sha256: str | None
     tokenizer_sha256: str | None
     dataset: Dataset | None

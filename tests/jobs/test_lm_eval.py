@@ -11,8 +11,14 @@ import torch
 
 import recall
 from recall.jobs import harness
+from recall.models.base import load_base
+from recall.models.export import write_export
+from recall.models.source import Source
+from recall.models.variant import Variant
 from recall.provenance.documents import read_rows
-from tests.helpers import edit_json, prose, report
+from recall.state.presets import resolve
+from tests.helpers import edit_json, prose, random_adapter, report
+from tests.models.wrapped import tiny as hybrids
 
 pytestmark = pytest.mark.filterwarnings("default:.*(no calibration tables|cuts the start):UserWarning")
 
@@ -135,6 +141,21 @@ def test_an_export_scores_as_it_decodes_one_token_at_a_time(scored, finished):
     written = [row for row in rows if row["task"] == "write"]
     texts = model.generate([row["arguments"][0][0] for row in written], 6)
     assert [row["resps"][0][0] for row in written] == [text.split("o")[0].split(" k")[0] for text in texts]
+
+
+@pytest.mark.parametrize("name", ["granitemoehybrid", "qwen3_5_text"])
+def test_a_hybrids_export_scores_the_same_in_the_job_and_wrapped_under_hflm(tasks, score, tmp_path, name):
+    folder, paths = hybrids.save(name, tmp_path / "base"), tasks(*TASKS)
+    base = load_base(Source(folder), torch.device("cpu"))
+    g = base.model.geometry
+    write_export(tmp_path / "export", base, Variant(resolve("int8", g.state_size), adapter=random_adapter(g)), {})
+    assert score(paths, "run=export", "out=run").status == 0
+    model = stock(folder)
+    exact, packed = from_hflm(model, folder, paths), from_hflm(recall.wrap(model, "export"), folder, paths)
+    assert_agree(stored(tmp_path / "run", "exact"), exact)
+    assert_agree(stored(tmp_path / "run", "export"), packed)
+    with pytest.raises(AssertionError, match="not close"):
+        assert_agree(packed, exact)
 
 
 def test_the_report_sets_each_arm_beside_the_exact_base_and_passes_an_audit(scored, recall_cli):

@@ -1,0 +1,14 @@
+defaults: [custom, _self_]
+
+source: ibm-granite/granite-4.0-h-tiny
+geometry:
+  family: granitemoehybrid
+  layers: 36
+  d_model: 1536
+  heads: 48
+  head_dim: 64
+  state_size: 128
+  groups: 1
+  vocabulary: 100352
+  attention_width: 4096
+  parameter_count: 6939037248
