@@ -93,7 +93,7 @@ class DeployParity(Hook):
             "decode_equal": _sha256(decoded) == expected,
             "decode_max_difference": float((decoded - trained).abs().max()),
             "cache_bytes": size,
-            **(_prove_stock_decoding(model, variant, ids, prompt_end) if model.stock_arithmetic else {}),
+            **(_prove_stock_decoding(model, variant, ids, prompt_end) if model.geometry.wrapped else {}),
         }
 
     def start(self, module: TrainingModule[Any]) -> None:

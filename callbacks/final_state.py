@@ -4,14 +4,15 @@ from pathlib import Path
 from typing import Any
 
 from recall.errors import ProofError
-from recall.models.tensors import exported_part, read_safetensors
+from recall.models.base import exported_tensors
+from recall.models.tensors import exported_part
 from recall.provenance.upgrades import with_upgrades
 from recall.training.checkpoint import Checkpoint, checkpoint_path, first_difference
 from recall.training.module import Hook, TrainingModule
 
 
 def require_cast_equals_export(check: str, checkpoint: Checkpoint, exported: Path) -> None:
-    stored = read_safetensors(exported)
+    stored = exported_tensors(exported, checkpoint.masters)
     cast = {name: x.to(stored.get(name, x).dtype) for name, x in exported_part(checkpoint.masters).items()}
     if name := first_difference(cast, stored):
         raise ProofError(f"{check}: the master {name}, once cast, is not the tensor in {exported}")

@@ -1,5 +1,6 @@
 """A frozen base: weights, tokenizer and their hashes, loaded strictly from any supported format."""
 
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from importlib.metadata import version
@@ -7,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from recall.errors import InputError
 from recall.models.fingerprint import Fingerprint
@@ -16,7 +18,7 @@ from recall.models.mamba2.loaders import huggingface, megatron, state_spaces
 from recall.models.mamba2.loaders.layout import Layout
 from recall.models.mamba2.loaders.strict import load_mamba2
 from recall.models.source import Source
-from recall.models.tensors import DTYPES
+from recall.models.tensors import DTYPES, read_safetensors
 from recall.models.tokenizer import Tokenizer, open_tokenizer
 from recall.models.weight_files import read_json
 from recall.models.wrapped import loader as hybrids
@@ -135,7 +137,7 @@ def open_vocabulary(layout: AnyLayout, tokenizer: str | None) -> Vocabulary:
 def load_base(source: Source, device: torch.device, dtype: str = "auto", tokenizer: str | None = None) -> Base:
     layout = describe(source)
     words = open_vocabulary(layout, tokenizer)
-    place = (device, compute_dtype(dtype, device, hybrid=not isinstance(layout, Layout)))
+    place = (device, compute_dtype(dtype, device, hybrid=layout.geometry.wrapped))
     model, paths = load_mamba2(layout, source.name, *place) if isinstance(layout, Layout) else layout.load(*place)
     return Base(
         model,
@@ -147,3 +149,13 @@ def load_base(source: Source, device: torch.device, dtype: str = "auto", tokeniz
         tokenizer_sha256=file_sha256(words.file),
         config=layout.config,
     )
+
+
+def exported_tensors(file: Path, names: Iterable[str]) -> dict[str, Tensor]:
+    """Returns what `file` holds of a trained module, whose parameters have `names`.
+
+    transformers renames, splits and unties a hybrid's tensors as it saves them, so those are read back through it.
+    """
+    if not any(name.startswith("stock.") for name in names):
+        return read_safetensors(file)
+    return dict(load_base(Source(file.parent), torch.device("cpu")).model.named_parameters())

@@ -55,7 +55,7 @@ def write_export(folder: Path, base: Base, variant: Variant, binding: Binding) -
         "layers": variant.layers,
         "binding": binding,
     }
-    if isinstance(base.model.geometry, HybridShape):
+    if base.model.geometry.wrapped:
         body["fingerprint"] = base.fingerprint.plain()
     write_manifest(folder / MANIFEST, "export", body, files)
 

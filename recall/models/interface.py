@@ -86,7 +86,6 @@ class RecurrentModel(LanguageModel):
     """A model with a recurrent state, which can be quantized, calibrated, adapted and decoded on a cache."""
 
     geometry: Shape
-    stock_arithmetic = False  # whether torch's own products run, whose sums depend on how many tokens go together
 
     @abstractmethod
     def text_tensors(self) -> Iterator[tuple[str, Tensor]]:

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 
+from recall.errors import InputError
 from recall.kernels import rowwise
 from recall.models.shape import Shape
 from recall.models.tensors import assign
@@ -13,6 +14,8 @@ class Lora(nn.Module):
 
     def __init__(self, geometry: Shape, rank: int, seed: int = 0) -> None:
         super().__init__()
+        if geometry.wrapped:
+            raise InputError("a hybrid or gated-delta model cannot be a drafter; name a pure Mamba-2 as drafter.model=")
         g, generator = geometry, torch.Generator().manual_seed(seed)
         shapes = {"in_proj": (g.inner + g.conv_channels + g.heads, g.d_model), "out_proj": (g.d_model, g.inner)}
         self.down, self.up = nn.ParameterDict(), nn.ParameterDict()

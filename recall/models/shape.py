@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
 import torch
 
@@ -60,6 +60,7 @@ class Shape(ABC):
     groups: int  # G
     vocabulary: int
     conv_width: int = 4
+    wrapped: ClassVar[bool] = False  # whether transformers runs everything but the recurrence
 
     def __post_init__(self) -> None:
         for name in _SIZES:

@@ -20,6 +20,7 @@ from recall.training.stop import stop_if
 _EXPECTED_WARNINGS = (
     "GPU available but not used",  # trainer.accelerator said so
     r".*LeafSpec.* is deprecated",  # Lightning's own use of torch
+    r"Found \d+ module\(s\) in eval mode",  # a hybrid trains without dropout
 )
 
 

@@ -9,7 +9,7 @@ import torch
 
 from recall.errors import InputError
 from recall.models.source import Source
-from recall.models.tensors import listed, require_finite_weight
+from recall.models.tensors import DTYPES, listed, require_finite_weight
 from recall.models.variant import EXACT
 from recall.models.weight_files import Weights, read_weights, tokenizer_file
 from recall.models.wrapped.families import Parts, find_parts, quietly, require_handled_mixers, transformers
@@ -48,6 +48,9 @@ class HybridLayout:
         stored, described = sum(x.numel() for x in tensors.values()), self.geometry.parameters
         if 2 * stored < described:  # transformers would allocate all that is missing before naming it
             raise InputError(f"{name} holds {stored:,} parameters, but its config describes {described:,}")
+        for key, tensor in tensors.items():
+            if tensor.dtype not in (*DTYPES.values(), torch.int32, torch.int64):  # a few models store indices
+                raise InputError(f"{name}: {key} is {tensor.dtype}, not FP32, FP16 or BF16")
         with quietly():
             stock, found = self.kind.from_pretrained(
                 None,

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -37,7 +37,6 @@ class Hybrid(RecurrentModel):
     """It takes over `stock`, a causal model of any family. Each forward pass brings its own variant."""
 
     geometry: HybridShape
-    stock_arithmetic = True
 
     def __init__(self, stock: Any) -> None:
         super().__init__()
@@ -47,6 +46,12 @@ class Hybrid(RecurrentModel):
         attach(self.parts)
         for layer in self.parts.decoder.layers:
             layer.forward = partial(_maybe_recomputed, layer)
+
+    def train(self, mode: bool = True) -> Self:
+        """Stock stays in evaluation mode. Dropout and a router's noise draw numbers that no checkpoint would hold."""
+        super().train(mode)
+        self.stock.eval()
+        return self
 
     @property
     def _logit_factors(self) -> tuple[float, float]:

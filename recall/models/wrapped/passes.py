@@ -4,6 +4,7 @@ Both objects travel as keyword arguments, which transformers hands down from the
 there to the scan functions. Nothing is global, so threads, copies and recomputation in backward need no care.
 """
 
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -22,6 +23,10 @@ PASS, CALL = "recall_pass", "recall_call"  # the two keywords
 PADDING_RULE = (
     "padding may only come before a sequence's first token, because padding on the right or in a gap would decay "
     "the recurrent state; set the tokenizer's padding_side to 'left'"
+)
+_NO_PROMPT = (  # scoring tools call the model as they would any other
+    "this state format keeps a prompt exact, but a plain forward pass cannot know where that ends, so every token "
+    "is rounded; pass prompt_end=, as generate does"
 )
 
 
@@ -62,6 +67,9 @@ class Call:
         if not (self.continued or self.done):  # after `reset`, stock passes a row of zeros, which has lost its clock
             row = None
         if row is None:
+            if format.exact_prompt and self.whole.prompt_end is None:
+                warnings.warn(_NO_PROMPT, stacklevel=1)
+                self.whole.prompt_end = 0
             state = State.zeros(format, shape, x.device, new_clock(format, len(x), x.device, self.whole.prompt_end))
         else:
             state = from_row(row, format, shape)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
@@ -32,6 +32,7 @@ class HybridShape(Shape):
     window: int = 0  # how many tokens those keep
     other_history: int = 0  # numbers kept by convolutions outside the recurrent layers
     history_tokens: int = 0  # token ids kept by n-gram embeddings
+    wrapped: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -34,8 +34,12 @@ def test_the_head_and_the_bytes_from_a_config_are_those_of_the_running_model(nam
     assert (shape, cache.sizes, cache.attention_bytes) == (model.geometry, planned, 0)
     model(ids, NOISY, cache)
     assert cache.sizes == planned
-    tails = sum(x.nbytes for layer in cache.stock.layers for x in getattr(layer, "compression_tails", {}).values())
-    assert cache.nbytes - tails == 2 * planned.at(24)  # sparse attention also keeps an unfinished group of tokens
+    if name.startswith(("qwen4", "glm", "lara")):  # an unfinished group of tokens, or a window that views more
+        assert cache.nbytes > 2 * planned.at(24)
+        held = [cache._held(part) for part in ("keys", "values", "compressed_states")]
+        assert sum(x.nbytes for part in held for x in part if x is not None) == 2 * planned.attention(24)
+    else:
+        assert cache.nbytes == 2 * planned.at(24)
 
 
 @pytest.mark.parametrize("seed", range(30))
@@ -107,3 +111,8 @@ def test_a_model_without_attention_decodes_on_a_cache_that_never_grows():
     assert (cache.nbytes, cache.sizes.crossover) == (size, None)
     wrapped = recall.wrap(build("qwen3_5_text", layer_types=[RECURRENT] * 3), state=NOISY.format)
     assert torch.equal(wrapped(ids).logits[:, -1].argmax(-1), wrapped.generate(ids, max_new_tokens=2)[:, -2])
+
+
+def test_training_draws_no_random_numbers_whatever_the_dropout():
+    model, ids = Hybrid(build("qwen3_5_text", attention_dropout=0.5)).train(), tokens(1, 6)
+    assert torch.equal(model(ids, EXACT).hidden, model(ids, EXACT).hidden)

@@ -113,8 +113,8 @@ def test_an_exact_prompt_is_exact_up_to_its_true_end(name):
     model, ids = build(name), tokens(1, 5).repeat(1, 2)
     stock = model(ids).logits
     recall.wrap(model, state=EXACT_PROMPT)
-    with pytest.raises(RecallError, match="needs prompt_end"):
-        model(ids)
+    with pytest.warns(UserWarning, match="every token is rounded; pass prompt_end="):
+        assert torch.equal(model(ids).logits, model(ids, prompt_end=0).logits)
     whole = model(ids, prompt_end=6).logits
     assert gap(whole[:, :6], stock[:, :6]) < 1e-5 < 1e-3 < gap(whole[:, 6:], stock[:, 6:])
     pieces, cache = stepwise(model, ids, [2, 1, 2, 1, 4], prompt_end=6)
@@ -272,3 +272,18 @@ def test_a_16_bit_model_keeps_its_type(name):
     found, _ = stepwise(recall.wrap(model, state="fp32"), ids, [4, 1, 1])
     assert found.dtype == stock.dtype
     assert gap(found.float(), stock.float()) < 0.05
+
+
+def test_a_multimodal_model_reads_an_image_through_the_packed_state():
+    model = build("qwen3_5")
+    model.config.image_token_id, vision = 1, model.config.vision_config
+    ids = torch.cat([tokens(1, 3), torch.ones(1, 4, dtype=torch.long), tokens(1, 3, seed=1)], dim=1)
+    patches = torch.randn(16, 3 * vision.temporal_patch_size * vision.patch_size**2)
+    image = {
+        "pixel_values": patches,
+        "image_grid_thw": torch.tensor([[1, 4, 4]]),
+        "mm_token_type_ids": (ids == 1).int(),
+    }
+    stock = scores(model, ids, **image)
+    assert gap(scores(recall.wrap(model, state="fp32"), ids, **image), stock) < 1e-5
+    assert gap(scores(recall.wrap(model, state="int4"), ids, **image), stock) > 1e-3

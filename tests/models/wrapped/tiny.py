@@ -49,6 +49,18 @@ _LATENT = _attention(
     n_group=1,
     topk_group=1,
 )
+_NGRAMS = {
+    "ple_layer_ids": [1],
+    "heads_per_ngram": 2,
+    "ngram_vocab_size_base": 50,
+    "split_ngram_parts": 2,
+    "eos_token_id": 1,
+}
+_SLIDING = {
+    "num_hidden_layers": 4,
+    "layer_types": [RECURRENT, "sliding_attention", FULL, RECURRENT],
+    "sliding_window": 5,
+}
 _KDA = {"linear_head_dim": 16, "linear_num_heads": 2}
 
 OPTIONS = {
@@ -106,8 +118,8 @@ OPTIONS = {
     "qwen3_5_moe_text": _QWEN | _QWEN_EXPERTS,
     "qwen4_text": _QWEN4 | _DENSE,
     "qwen4_moe_text": _QWEN4 | _QWEN_EXPERTS,
-    "qwen4_exp_text": _QWEN4 | _QWEN_EXPERTS,
-    "lara_mini": _QWEN | _QWEN_EXPERTS,
+    "qwen4_exp_text": _QWEN4 | _QWEN_EXPERTS | _NGRAMS,
+    "lara_mini": _QWEN | _QWEN_EXPERTS | _SLIDING,
     "olmo_hybrid": _DELTA | _DENSE,
     "kimi_linear": _LATENT | _KDA | {"num_local_experts": 4},
     "bailing_hybrid": _LATENT | {"head_dim": 16, "num_local_experts": 4},
