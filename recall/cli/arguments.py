@@ -7,6 +7,7 @@ import time
 from copy import deepcopy
 from dataclasses import dataclass
 from difflib import get_close_matches
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, cast
 
@@ -88,7 +89,7 @@ class Invocation:
     def _flags(self) -> list[str]:
         """Returns the options that say where the user's overlays are, which a command to resume must repeat."""
         flags = []
-        for flag, value in zip(self.arguments, [*self.arguments[1:], ""], strict=True):
+        for flag, value in pairwise([*self.arguments, ""]):
             if re.fullmatch(r"--config-(dir|name|path)|-c[dnp]", flag):
                 flags += [flag, value]
             elif re.match(r"(--config-(dir|name|path)|hydra\.searchpath)=", flag):

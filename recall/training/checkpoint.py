@@ -104,7 +104,9 @@ class Checkpoint:
         The stage keeps the stored binding, to which its receipts are tied: today's may have keys that are off.
         """
         self.continue_in(module)
-        module.spec = replace(module.spec, binding=with_upgrades(self.record["binding"], module.spec.binding))
+        stored, today = self.record["binding"], module.spec.binding
+        in_order = {key: stored[key] for key in (*today, *stored) if key in stored}  # so that an export's bytes repeat
+        module.spec = replace(module.spec, binding=with_upgrades(in_order, today))
         module.progress = Progress(**self.record["progress"])
         module.notes = Notes(**deepcopy(self.record["notes"]))
         module.averages = {name: x.to(module.ranks.device, copy=True) for name, x in self._under(_AVERAGE).items()}

@@ -38,8 +38,8 @@ def test_optuna_optimises_a_figure_of_the_report_past_a_failed_trial(tiny_argume
     assert f"with: evaluation.windows={best['evaluation.windows']}" in log
 
 
-def test_optuna_needs_a_figure(tiny, tmp_path):
-    tiny("-m", *OPTUNA, "seed=0,1").refused("optimize=arms.resurface.perplexity")
+def test_optuna_needs_a_figure(recall_cli, tmp_path):
+    recall_cli("-m", *OPTUNA, "seed=0,1").refused("optimize=arms.resurface.perplexity")
     assert not (tmp_path / "out").exists()
 
 
