@@ -2,9 +2,13 @@ import pytest
 import torch
 
 import recall
-from recall.models.export import open_export
+from recall.models.export import open_export, read_variant
+from recall.models.variant import Variant
+from recall.models.wrapped.model import Hybrid
 from recall.provenance.documents import read_rows
-from tests.helpers import report
+from recall.state.formats import FP32
+from tests.helpers import random_ids, relative_error, report
+from tests.models.wrapped.tiny import build
 
 CALIBRATE = "+experiment=calibrate"
 
@@ -30,6 +34,17 @@ def test_own_prompts_decide_the_tables_and_are_bound_by_content(choice, tiny, tm
     a, b, c = (open_export(tmp_path / name / "calibration") for name in "abc")
     assert a == b
     assert a["files"] != c["files"]
+
+
+@pytest.mark.parametrize(("family", "axes"), [("olmo_hybrid", 5), ("kimi_linear", 4)])
+def test_a_delta_model_gets_its_own_kind_of_basis_which_keeps_exact_outputs(family, axes, tiny, tokenizer, tmp_path):
+    (model := Hybrid(build(family, vocab_size=tokenizer.size))).save(tmp_path / "base", tokenizer)
+    tiny(CALIBRATE, "model.source=base", "calibration=balanced", "calibration.cases=1", "out=out").ok()
+    folder = tmp_path / "out/calibration"
+    variant = read_variant(folder, open_export(folder), torch.device("cpu"))
+    assert (variant.tables.ndim, len(variant.layers)) == (axes, model.geometry.layers)
+    arranged, exact = (model(random_ids(1, 30), Variant(FP32, x)).hidden.detach() for x in (variant.tables, None))
+    assert 0 < relative_error(arranged, exact) < 5e-3  # a basis is FP16
 
 
 def test_an_evaluation_case_cannot_calibrate(finished, tiny, tmp_path):
