@@ -6,7 +6,7 @@ from recall.errors import InputError
 from recall.provenance.binding import flatten
 from recall.provenance.documents import Document
 
-SECTIONS = ("arms", "comparisons", "gates", "summary")
+SECTIONS = ("arms", "comparisons", "gates", "summary", "lm_eval")
 
 
 def _numbers(report: Document) -> dict[str, float]:

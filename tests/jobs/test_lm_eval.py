@@ -22,6 +22,7 @@ from tests.models.wrapped import tiny as hybrids
 
 pytestmark = pytest.mark.filterwarnings("default:.*(no calibration tables|cuts the start):UserWarning")
 
+FIGURE = "lm_eval.read.bits_per_byte.quantized.value"
 TASKS = {
     "choose": "output_type: multiple_choice\ndoc_to_text: prompt\ndoc_to_choice: choices\ndoc_to_target: label\n"
     "metric_list: [{metric: acc, aggregation: mean, higher_is_better: true}]",
@@ -69,7 +70,7 @@ def score(recall_cli):
 @pytest.fixture(scope="module")
 def scored(tmp_path_factory, tasks, score, finished):
     out = tmp_path_factory.mktemp("scored") / "run"
-    result = score(tasks(*TASKS), f"run={finished}", f"out={out}", "report_html=true")
+    result = score(tasks(*TASKS), f"run={finished}", f"out={out}", "report_html=true", f"optimize={FIGURE}")
     assert result.status == 0, result.err
     return out, result.out
 
@@ -87,7 +88,7 @@ def responses(samples):
 
 
 def stored(out, arm):
-    return responses(read_rows(out / "lm_eval" / arm / "samples.jsonl"))
+    return responses(read_rows(out / "evaluation" / arm / "samples.jsonl"))
 
 
 def from_hflm(model, folder, paths, max_length=None, chat=False, num_fewshot=0):
@@ -132,7 +133,7 @@ def test_the_exact_arm_scores_as_hflm_does_and_the_exports_do_not(scored, tasks,
 
 def test_an_export_scores_as_it_decodes_one_token_at_a_time(scored, finished):
     model = recall.load(finished / "resurface_more/export")
-    rows = read_rows(scored[0] / "lm_eval/resurface_more/samples.jsonl")
+    rows = read_rows(scored[0] / "evaluation/resurface_more/samples.jsonl")
     asked = next(row for row in rows if row["task"] == "choose")
     for (context, text), ((found, _),) in zip(asked["arguments"], asked["resps"], strict=True):
         ids, cache = model.encode(context + text), model.new_cache(1)
@@ -160,14 +161,15 @@ def test_a_hybrids_export_scores_the_same_in_the_job_and_wrapped_under_hflm(task
 
 def test_the_report_sets_each_arm_beside_the_exact_base_and_passes_an_audit(scored, recall_cli):
     out, printed = scored
-    rows = {(row["task"], row["metric"]): row for row in report(out)["lm_eval"]}
-    assert {("choose", "acc"), ("read", "word_perplexity"), ("write", "exact_match")} <= rows.keys()
-    for (_, metric), row in rows.items():
-        assert list(row["values"]) == ["exact", "quantized", "resurface", "resurface_more"]
-        for arm, found in row["differences"].items():
-            assert found["difference"] == pytest.approx(row["values"][arm] - row["values"]["exact"])
-            assert (found["interval"] is not None) == (metric in ("acc", "exact_match"))
-    assert "less exact" in printed
+    figures = {(task, name): x for task, metrics in report(out)["lm_eval"].items() for name, x in metrics.items()}
+    assert {("choose", "acc"), ("read", "word_perplexity"), ("write", "exact_match")} <= figures.keys()
+    for (_, metric), arms in figures.items():
+        assert list(arms) == ["exact", "quantized", "resurface", "resurface_more"]
+        for found in list(arms.values())[1:]:
+            assert found["difference"] == pytest.approx(found["value"] - arms["exact"]["value"])
+            assert ("interval" in found) == (metric in ("acc", "exact_match"))
+    assert "minus exact" in printed
+    assert f"{FIGURE} = {figures['read', 'bits_per_byte']['quantized']['value']:.6g}" in printed
     assert "word_perplexity" in (out / "report.html").read_text()
     recall_cli("+experiment=audit", f"run={out}").ok()
 
@@ -191,7 +193,9 @@ def test_an_exact_prompt_covers_a_context_and_no_part_of_a_document(tasks, score
     given = (f"model.source={base_folder}", "state=int4", "state.exact_prompt=true", "out=run")
     assert score(tasks("choose", "read"), *given).status == 0
     model = recall.load(base_folder, recall.StateFormat(0, 32, 0, exact_prompt=True))
-    rows = {row["task"]: row for row in read_rows(tmp_path / "run/lm_eval/int4/samples.jsonl")}  # the longest of each
+    rows = {
+        row["task"]: row for row in read_rows(tmp_path / "run/evaluation/quantized/samples.jsonl")
+    }  # the longest of each
     (context, text), (document,) = rows["choose"]["arguments"][0], rows["read"]["arguments"][0]
     length, eos = len(model.encode(context)), json.loads((base_folder / "config.json").read_text())["eos_token_id"]
     for found, ids, first, right, wrong in (
@@ -209,7 +213,7 @@ def test_repeats_of_a_sampled_request_differ_and_a_seed_gives_them_again(tasks, 
         score(
             paths, f"model.source={base_folder}", "state=int8", sampled, "lm_eval.limit=1", f"seed={seed}", f"out={out}"
         )
-    a, b, c = (stored(tmp_path / out, "int8")[1] for out in "abc")
+    a, b, c = (stored(tmp_path / out, "quantized")[1] for out in "abc")
     assert a == b
     assert len({*a, *c}) == 6
 
@@ -223,9 +227,9 @@ def test_a_stopped_run_resumes_at_the_next_arm_unless_the_questions_changed(
     with monkeypatch.context() as patch:
         patch.setattr(Scores, "write", lambda *arguments: (write(*arguments), raise_signal(SIGINT)))
         assert score(paths, *given).status == 128 + SIGINT
-    first = tmp_path / "run/lm_eval/exact/results.json"
+    first = tmp_path / "run/evaluation/exact/results.json"
     written, text = first.stat().st_mtime_ns, paths[0].read_text()
-    assert not (tmp_path / "run/lm_eval/int4").exists()
+    assert not (tmp_path / "run/evaluation/quantized").exists()
     shutil.copytree(tmp_path / "run", tmp_path / "other")
     assert score(paths, *given, "resume=true").status == 0
     assert report(tmp_path / "run")["complete"]
@@ -256,11 +260,9 @@ def test_a_group_and_a_ruler_score_have_paired_intervals():
         )
 
     arms = {"exact": arm([1, 1, 1, 0], [1, -1]), "packed": arm([1, 0, 0, 1], [0, -1])}
-    rows = compare(arms, Statistics(draws=500, seed=0, confidence=0.9, perplexity_margin=0))
-    found = {
-        row["task"]: [row["differences"]["packed"][key] for key in ("gains", "regressions", "difference")]
-        for row in rows
-    }
+    figures = compare(arms, Statistics(draws=500, seed=0, confidence=0.9, perplexity_margin=0))
+    keys = ("gains", "regressions", "difference")
+    found = {task: [metrics["acc"]["packed"][key] for key in keys] for task, metrics in figures.items()}
     assert found == {"a": [1, 2, -0.25], "b": [0, 1, -1], "both": [1, 3, -0.4]}
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from recall.errors import InputError
+from recall.evaluation.comparison import QUANTIZED
 from recall.jobs.harness.comparison import EXACT_ARM, Scores, compare, scores_table
 from recall.jobs.settings import Settings
 from recall.models.base import Base
@@ -18,7 +19,7 @@ from recall.provenance.binding import flatten
 from recall.provenance.hashing import file_sha256
 from recall.runs.context import Context
 from recall.runs.earlier import Earlier
-from recall.runs.folder import open_run_folder
+from recall.runs.folder import EVALUATION, open_run_folder
 from recall.runs.inputs import open_base
 from recall.runs.job import RESUMABLE, Job
 
@@ -43,7 +44,7 @@ def _variants(settings: Settings, base: Base, exports: dict[str, Path]) -> dict[
     g, state = base.model.geometry, settings.state
     layers = state.layer_sizes(g.state_size, g.layers)
     packed = uncalibrated(state.format(g.state_size), g.table_shape, base.model.head.device, layers)
-    return {EXACT_ARM: EXACT, state.name: packed}
+    return {EXACT_ARM: EXACT, QUANTIZED: packed}
 
 
 def run(context: Context[Settings]) -> None:
@@ -66,14 +67,14 @@ def run(context: Context[Settings]) -> None:
         "base": base.sha256,
         "tokenizer": base.tokenizer_sha256,
         "seed": context.settings.seed,
-        "code.lm_eval": harness,
+        "lm_eval.version": harness,
         **{f"run.{arm}": file_sha256(folder / MANIFEST) for arm, folder in exports.items()},
         **flatten({"lm_eval": options.plain(), "state": context.settings.state.plain()}),
     }
     with open_run_folder(context, binding | context.numerics() | base.numerics) as run_folder:
         arms = {}
         for arm, variant in variants.items():
-            folder = run_folder.root / "lm_eval" / arm
+            folder = run_folder.root / EVALUATION / arm
             results, samples = Scores.files(folder)
             if not run_folder.ranks.on_rank0(results.exists):
                 scores = tasks.score(HarnessModel(base, variant, run_folder, arm, chat))
@@ -81,8 +82,9 @@ def run(context: Context[Settings]) -> None:
             run_folder.keep(results)
             run_folder.keep(samples)
             arms[arm] = Scores.read(folder)
-        rows = compare(arms, context.settings.evaluation.statistics)
-        run_folder.finish([scores_table(rows, context.settings.evaluation.statistics)], lm_eval=rows)
+        statistics = context.settings.evaluation.statistics
+        figures = compare(arms, statistics)
+        run_folder.finish([scores_table(figures, statistics)], lm_eval=figures)
 
 
 JOB = Job(

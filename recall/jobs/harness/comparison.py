@@ -74,35 +74,41 @@ def _number(value: object) -> float | None:
     return float(value) if isinstance(value, int | float) else None
 
 
-def compare(arms: dict[str, Scores], statistics: Statistics) -> list[Document]:
-    """Returns a row for each figure: every arm's value, and its difference from the exact arm's."""
-    exact, rows = arms[EXACT_ARM], []
+def _beside(scores: Scores, exact: Scores, figure: tuple[str, str, str], statistics: Statistics) -> Document:
+    value, reference = scores.value(*figure), exact.value(*figure)
+    if scores is exact or value is None or reference is None:
+        return {"value": value}
+    ours, theirs = scores.by_document(*figure), exact.by_document(*figure)
+    if ours is None or theirs is None or ours.keys() != theirs.keys():
+        return {"value": value, "difference": value - reference}
+    return {"value": value, **paired(ours, theirs, statistics)}
+
+
+def compare(arms: dict[str, Scores], statistics: Statistics) -> Document:
+    """Returns, by task, metric and arm, the value and its difference from the exact arm's."""
+    exact = arms[EXACT_ARM]
     for arm, scores in arms.items():
         if scores.questions != exact.questions:
-            raise ProofError(
-                f"the arms {arm} and {EXACT_ARM} were asked different questions, so they cannot be compared"
-            )
+            raise ProofError(f"{arm} and {EXACT_ARM} were asked different questions, so they cannot be compared")
+    figures: Document = {}
     for task, metric, filter in exact.figures():
-        values = {arm: scores.value(task, metric, filter) for arm, scores in arms.items()}
-        documents = {arm: scores.by_document(task, metric, filter) for arm, scores in arms.items()}
-        reference, differences = values[EXACT_ARM], {}
-        for arm, value in values.items():
-            if arm != EXACT_ARM and value is not None and reference is not None:
-                ours, theirs = documents[arm], documents[EXACT_ARM]
-                means = ours and theirs and ours.keys() == theirs.keys() and paired(ours, theirs, statistics)
-                differences[arm] = means or {"difference": value - reference, "interval": None}
-        rows.append({"task": task, "metric": metric, "filter": filter, "values": values, "differences": differences})
-    return rows
+        figures.setdefault(task, {})[metric if filter == "none" else f"{metric}/{filter}"] = {
+            arm: _beside(scores, exact, (task, metric, filter), statistics) for arm, scores in arms.items()
+        }
+    return figures
 
 
-def scores_table(rows: list[Document], statistics: Statistics) -> Table:
-    lines = []
-    for row in rows:
-        names = [row["task"], row["metric"] + ("" if row["filter"] == "none" else f", {row['filter']}")]
-        for arm, value in row["values"].items():
-            found = row["differences"].get(arm, {})
-            difference = f"{found['difference']:+.4g}" if found else ""
-            interval = "[{:+.4g}, {:+.4g}]".format(*found["interval"]) if found.get("interval") else ""
-            lines.append([*(names if arm == EXACT_ARM else ["", ""]), arm, shown(value), difference, interval])
+def scores_table(figures: Document, statistics: Statistics) -> Table:
+    def cells(found: Document) -> list[str]:
+        difference = f"{found['difference']:+.4g}" if "difference" in found else ""
+        interval = "[{:+.4g}, {:+.4g}]".format(*found["interval"]) if "interval" in found else ""
+        return [shown(found["value"]), difference, interval]
+
+    rows = [
+        [*([task, metric] if arm == EXACT_ARM else ["", ""]), arm, *cells(found)]
+        for task, metrics in figures.items()
+        for metric, arms in metrics.items()
+        for arm, found in arms.items()
+    ]
     interval = f"{100 * statistics.confidence:g}% interval"
-    return Table("lm-evaluation-harness", ["task", "metric", "arm", "value", f"less {EXACT_ARM}", interval], lines)
+    return Table("lm-evaluation-harness", ["task", "metric", "arm", "value", f"minus {EXACT_ARM}", interval], rows)
