@@ -8,6 +8,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 
 from recall.models.adapter import Adapter
@@ -208,3 +209,22 @@ def arithmetic():
         )
     kind = [torch.__version__, version("numba"), torch.backends.cpu.get_cpu_capability(), os.environ.get("MKL_CBWR")]
     return data_sha256([kind, tensors_sha256(results)])
+
+
+class Killed(BaseException):
+    pass
+
+
+def kill(monkeypatch, work, owner, name, call):
+    """Ends `work` as a kill would, before the `call`-th call of a function."""
+    original, calls = getattr(owner, name), []
+
+    def dying(*args, **kwargs):
+        calls.append(None)
+        if len(calls) == call:
+            raise Killed
+        return original(*args, **kwargs)
+
+    with monkeypatch.context() as patch, pytest.raises(Killed):
+        patch.setattr(owner, name, dying)
+        work()

@@ -32,7 +32,7 @@ def run(context: Context[RunSettings]) -> None:
     eval_set = EvalSet.prepare(context.settings, corpus, base.tokenizer)
     binding = {f"run.{arm}": file_sha256(folder / MANIFEST) for arm, folder in earlier.exports.items()}
     binding |= {"base": base.sha256, "tokenizer": base.tokenizer_sha256}
-    with open_run_folder(context, binding | eval_set.binding | context.numerics() | base.numerics) as run_folder:
+    with open_run_folder(context, binding | eval_set.binding | context.numerics(base.numerics)) as run_folder:
         report_arms(run_folder, base, eval_set, earlier.exports)
 
 

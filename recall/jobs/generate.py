@@ -46,7 +46,7 @@ def run(context: Context[Settings]) -> None:
             "seed": settings.seed,
             **flatten({"generate": settings.generate.plain()}),
         }
-        with open_run_folder(context, binding | context.numerics() | base.numerics) as run_folder:
+        with open_run_folder(context, binding | context.numerics(base.numerics)) as run_folder:
             write_rows(path := run_folder.root / "generations.jsonl", rows)
             run_folder.keep(path)
             run_folder.finish()

@@ -3,9 +3,9 @@
 import os
 import shlex
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
-from importlib.metadata import version
+from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any, Generic, TypeVar, cast
 
@@ -64,19 +64,27 @@ class Context(Generic[S_co]):
         """Returns whether the user sets one of `names`, or a key beneath one."""
         return any(under(key, names) for key in self.given)
 
-    def numerics(self) -> Binding:
-        """Returns how this run computes, for a binding. A resumed run names the code that began it, and upgrades."""
-        today = self._todays_numerics()
+    def numerics(self, of_base: Binding | None = None) -> Binding:
+        """Returns how this run computes, for a binding, with what its base adds to that.
+
+        A resumed run goes on naming the code that began it, and lists its upgrades.
+        """
+        today = self._todays_numerics() | (of_base or {})
         if self.resumed is None:
             return today
         stored = self.resumed["binding"]
-        return with_upgrades({key: x for key, x in today.items() if not under(key, JUDGED)} | judged(stored), stored)
+        kept = {key: value for key, value in today.items() if key in stored or not under(key, JUDGED)}
+        return with_upgrades(kept | judged(stored), stored)
 
     def code_changes(self) -> dict[str, list[Any]]:
         """Returns how today's code differs from the code that last worked on the resumed run."""
         if self.resumed is None:
             return {}
-        return differences(judged(as_upgraded(self.resumed["binding"])), judged(self._todays_numerics()))
+        before, today = judged(as_upgraded(self.resumed["binding"])), judged(self._todays_numerics())
+        if "code.transformers" in before:  # only a hybrid's run binds it
+            with suppress(PackageNotFoundError):  # loading the base says that it is missing
+                today["code.transformers"] = version("transformers")
+        return differences(before, today)
 
     def bound_later(self, key: str) -> Binding:
         """Returns the binding of a setting that earlier releases left unbound.

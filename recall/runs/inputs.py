@@ -85,7 +85,7 @@ class RunInputs:
             "state": format.plain() | ({"layers": settings.state.plain()["layers"]} if settings.state.layers else {}),
             "data.prose": {"text": corpus.sha256, "count": len(windows), "length": data.window},
         }
-        bound = flatten(binding) | windows_binding(windows) | context.numerics() | base.numerics
+        bound = flatten(binding) | windows_binding(windows) | context.numerics(base.numerics)
         return cls(base, format, windows, eval_set, tokens, held_out, bound)
 
 

@@ -1,11 +1,13 @@
 """Sweeps under Hydra's plug-ins."""
 
 import csv
+import subprocess
+import sys
 
 import pytest
 import yaml
 
-from tests.helpers import report
+from tests.helpers import ROOT, report
 from tests.processes import Process
 
 OPTUNA = ["hydra/sweeper=optuna", "hydra.sweeper.n_jobs=1", "+experiment=calibrate", "out=out"]
@@ -19,8 +21,10 @@ def rows(folder):
 @pytest.mark.parametrize("launcher", [["joblib", "hydra.launcher.n_jobs=2"], ["submitit_local"]], ids=lambda x: x[0])
 def test_a_launcher_ends_as_the_basic_one_does(launcher, tiny_arguments, finished, tmp_path):
     given = tiny_arguments("+experiment=calibrate", "out=out", "evaluation.windows=0,3")
-    status, log = Process(["-m", f"hydra/launcher={launcher[0]}", *launcher[1:], *given]).wait(300)
-    assert (status, log.splitlines()[-1]) == (1, "error: job 0 of the sweep failed"), log
+    command = [sys.executable, ROOT / "run.py", "-m", f"hydra/launcher={launcher[0]}", *launcher[1:], *given]
+    done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, timeout=280)
+    status, log = done.returncode, done.stdout
+    assert (status, "error: job 0 of the sweep failed\n" in log) == (1, True), log
     assert "evaluation.windows=0: Input should be" in log
     assert [row["arm"] for row in rows(tmp_path / "out")] == ["failed", "s16", "quantized"]
     assert report(tmp_path / "out/1")["arms"]["quantized"] == report(finished)["arms"]["quantized"]

@@ -14,7 +14,7 @@ from tests.processes import run_ranks
 STOCK = "lightning.pytorch.callbacks"
 CSV = "+logger.csv._target_=lightning.pytorch.loggers.CSVLogger"
 COUNTING = "+callbacks.count._target_=tests.plugins.Counting"
-RATES = f"+callbacks.rates._target_={STOCK}.LearningRateMonitor"
+RATES = f"+callbacks.rates={{_target_:{STOCK}.LearningRateMonitor,logging_interval:step}}"
 
 
 def curves(run):

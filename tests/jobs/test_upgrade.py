@@ -21,6 +21,7 @@ from tests.helpers import (
     contents,
     flip_byte,
     journal,
+    kill,
     last_checkpoint,
     record,
     report,
@@ -29,25 +30,6 @@ from tests.helpers import (
 )
 
 HALF_DONE = ROOT / "tests/fixtures/half-done"
-
-
-class Killed(BaseException):
-    pass
-
-
-def kill(monkeypatch, work, owner, name, call):
-    """Ends `work` as a kill would, before the `call`-th call of a function."""
-    original, calls = getattr(owner, name), []
-
-    def dying(*args, **kwargs):
-        calls.append(None)
-        if len(calls) == call:
-            raise Killed
-        return original(*args, **kwargs)
-
-    with monkeypatch.context() as patch, pytest.raises(Killed):
-        patch.setattr(owner, name, dying)
-        work()
 
 
 @pytest.fixture(scope="module")

@@ -71,7 +71,7 @@ def run(context: Context[Settings]) -> None:
         **{f"run.{arm}": file_sha256(folder / MANIFEST) for arm, folder in exports.items()},
         **flatten({"lm_eval": options.plain(), "state": context.settings.state.plain()}),
     }
-    with open_run_folder(context, binding | context.numerics() | base.numerics) as run_folder:
+    with open_run_folder(context, binding | context.numerics(base.numerics)) as run_folder:
         arms = {}
         for arm, variant in variants.items():
             folder = run_folder.root / EVALUATION / arm
