@@ -1,4 +1,4 @@
-# The second part of the second bundled base's training: long lists, long distances, and a falling rate.
+# The second of three parts of the second bundled base's training: long lists and long distances.
 defaults: [delta, _self_]
 
 init: ??? # the export of pretrain=delta
@@ -13,4 +13,4 @@ syllabus:
       far: 0.2
       distance: 800
     - {records: [16, 72], style: *wordy, prose_tokens: 192, far: 0.15, distance: 2400}
-schedule: {updates: 4500, warmup: 30, peak: 1.0, end: 0.0, decay: 0.8}
+schedule: {updates: 750, warmup: 30}
