@@ -145,7 +145,7 @@ def load(
     tokenizer: str | os.PathLike[str] | None = None,
     dtype: str = "auto",
 ) -> Model:
-    """Load an `export/` or `calibration/` folder, or a base: a folder, a hub id, or "bundled".
+    """Load an `export/` or `calibration/` folder, or a base: a folder, a hub id, "bundled" or "bundled_delta".
 
     An export brings its own state format, and finds its base by its manifest unless `base` says where that
     is now. A base runs with `state`: a preset's name or a `StateFormat`, "s16" by default.

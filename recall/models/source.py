@@ -1,4 +1,4 @@
-"""Where a base's files are: the bundled folder, a local folder, or a repository on the Hugging Face Hub."""
+"""Where a base's files are: a bundled folder, a local folder, or a repository on the Hugging Face Hub."""
 
 import re
 from pathlib import Path
@@ -6,6 +6,7 @@ from pathlib import Path
 from recall.errors import InputError
 
 BUNDLED = "bundled"
+_BUNDLED_FOLDERS = {BUNDLED: "base", "bundled_delta": "base_delta"}  # within the package
 _HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
 
 
@@ -13,13 +14,14 @@ class Source:
     """Hub files are fetched one by one as they are asked for, all from the commit of the first."""
 
     def __init__(self, name: str | Path, revision: str | None = None) -> None:
-        path = Path(__file__).parents[1] / "base" if name == BUNDLED else Path(name).expanduser()
+        bundled = _BUNDLED_FOLDERS.get(name) if isinstance(name, str) else None
+        path = Path(__file__).parents[1] / bundled if bundled else Path(name).expanduser()
         self.name, self.revision = str(name), revision
         self.folder = path if self.name and path.is_dir() else None
         if self.folder is None and (not _HUB_ID.fullmatch(self.name) or path.parent.is_dir()):
             raise InputError(f"{self.name!r} is neither a folder nor a hub id such as state-spaces/mamba2-130m")
         if self.folder is not None:
-            self.name, self.revision = BUNDLED if name == BUNDLED else str(path.resolve()), None
+            self.name, self.revision = self.name if bundled else str(path.resolve()), None
 
     def find(self, file: str) -> Path | None:
         if self.folder is not None:

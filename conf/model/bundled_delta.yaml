@@ -1,0 +1,3 @@
+defaults: [custom, _self_]
+
+source: bundled_delta
