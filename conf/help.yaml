@@ -1,6 +1,6 @@
 # @package hydra.help
 template: |
-  Recall: quantize a Mamba-2's state, win its recall back, and prove the result.
+  Recall: quantize a model's recurrent state, win its recall back, and prove the result.
 
   Usage: python run.py +experiment=NAME [key=value ...]       (installed: recall ...)
          python run.py -m +experiment=NAME key=a,b ...        (a sweep)
