@@ -126,3 +126,9 @@ def test_recomputing_layers_changes_no_gradient_and_keeps_no_state():
     assert all(map(torch.equal, *gradients))
     assert kept[1] < 64 * GEOMETRY.d_model * (GEOMETRY.layers + 2) < kept[0]
     assert kept[0] < 64 * GEOMETRY.inner * GEOMETRY.state_size  # one layer's dense state for every token
+
+
+@pytest.mark.parametrize("changes", [{}, {"tied": False, "bias": True}, {"conv_bias": False, "groups": 1}])
+def test_a_geometry_counts_its_models_parameters(changes):
+    model = random_model(**changes)
+    assert model.geometry.parameters == sum(weight.numel() for weight in model.parameters())

@@ -43,3 +43,14 @@ def test_closure():
     shut, half_open = torch.full((1, 4), -8.0), torch.zeros(1, 4)
     expected = (math.log1p(math.exp(-8)) + math.log(2) + 10 * (0.5 - 0.006)) / 2
     assert float(closure([shut, half_open], 0.006, 10)) == pytest.approx(expected)
+
+
+def test_a_heads_bias_and_scale_reach_the_loss_and_its_gradients():
+    generator = torch.Generator().manual_seed(0)
+    leaves = [torch.randn(shape, generator=generator).requires_grad_() for shape in ((30, 8), (50, 8), (50,))]
+    (hidden, weight, bias), targets = leaves, torch.randint(50, (30,), generator=generator)
+    found = over_head(hidden, Head(weight, bias, 0.25), cross_entropy("ce", targets), {"ce": 1.0}, 7, scale=8).total
+    expected = F.cross_entropy((hidden @ weight.T + bias) / 4, targets)
+    assert relative_error(found, expected) < 1e-6
+    for a, b in zip(*(torch.autograd.grad(total, leaves) for total in (found, expected)), strict=True):
+        assert relative_error(a, b) < 1e-5

@@ -38,3 +38,11 @@ def acceptance(rows: list[Document], settings: Statistics) -> Document:
         chosen = [row for row in rows if row["kind"] == kind]
         figures |= {f"{kind}_accepted_{name}": _rate(_counts(chosen, name)) for name in (BEFORE, AFTER)}
     return figures
+
+
+def in_words(figures: Document) -> str:
+    verdict = "the gain is unlikely to be chance" if figures["gain_low"] > 0 else "no gain is shown beyond chance"
+    return (
+        f"The teacher accepted {figures[f'accepted_{BEFORE}']:.2f} drafted tokens a block before training and "
+        f"{figures[f'accepted_{AFTER}']:.2f} after it, with its own text unchanged; {verdict}."
+    )

@@ -12,7 +12,7 @@ from recall.models.variant import Variant
 from recall.provenance.binding import receipt
 from recall.provenance.documents import Document, read_rows, write_rows
 from recall.recipes.drafter import admission
-from recall.recipes.drafter.acceptance import AFTER, BEFORE, GATED, acceptance, require_same_text
+from recall.recipes.drafter.acceptance import AFTER, BEFORE, GATED, acceptance, in_words, require_same_text
 from recall.recipes.drafter.settings import DrafterRunSettings
 from recall.recipes.drafter.stages import DISTIL, RATE, START, DrafterRun
 from recall.recipes.drafter.targets import Planned, Targets, open_targets
@@ -99,6 +99,8 @@ def run(context: Context[DrafterRunSettings]) -> None:
         title = "Pilot" if s.pilot else f"Accepted tokens for each block of {job.teaching.block}, and held-out losses"
         run_folder.finish([figures_table(title, figures)], summary=figures, subject=subject)
         say(f"A formal run takes: drafter.receipts={root}" if s.pilot else f"The drafter: {root / RATE / 'export'}")
+        if not s.pilot:
+            say(in_words(figures))
 
 
 RECIPE = Recipe(

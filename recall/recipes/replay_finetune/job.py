@@ -255,6 +255,11 @@ def run(context: Context[FinetuneRunSettings]) -> None:
         else:
             run_folder.finish(tables, summary=figures)
         say(f"Use it with: model.source={stage.export}, or a folder in {stage.folder / KEPT}")
+        say(
+            "The task went from {accuracy_before:.1%} to {accuracy:.1%} right, and prose from "
+            "{bits_per_character_before:.3f} to {bits_per_character:.3f} bits a character, ".format(**figures)
+            + f"which is {'within' if figures['language_retained'] else 'past'} the limit on forgetting."
+        )
 
 
 RECIPE = Recipe(
