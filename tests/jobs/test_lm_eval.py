@@ -274,6 +274,7 @@ def test_a_group_and_a_ruler_score_have_paired_intervals():
         ("write", "unsafe_code: true", [], "lm_eval.unsafe_code=true"),
         ("write", "", ["lm_eval.max_length=6"], "leaves no room for a context"),
         ("choose", "test_split: absent", [], "lm-eval could not load"),
+        ("write", "doc_to_text: '{{1 / (1 - label)}}'", [], "lm-eval could not score"),
         ("choose", "[", [], "lm-eval could not load"),
         ("choose", "", ["lm_eval.tasks=[]"], "name the harness's tasks"),
     ],
@@ -282,6 +283,12 @@ def test_what_cannot_be_scored_is_refused(tasks, score, base_folder, task, more,
     result = score(tasks(task, more=more), f"model.source={base_folder}", "state=int8", *overrides)
     assert result.status == 1
     assert phrase in result.err.splitlines()[-1]
+
+
+def test_a_fault_in_recalls_own_model_keeps_its_traceback(tasks, score, base_folder, monkeypatch):
+    monkeypatch.setattr("recall.jobs.harness.model.token_scores", None)
+    with pytest.raises(TypeError, match="not callable"):
+        score(tasks("choose"), f"model.source={base_folder}", "state=int8")
 
 
 def test_an_unknown_task_is_said_before_the_base_is_loaded(tasks, score, monkeypatch):

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
 from pathlib import Path
+from traceback import walk_tb
 from typing import Any
 
 import numpy as np
@@ -28,13 +29,16 @@ _STDERR_DRAWS = 1000  # of the harness's own bootstrap, for the standard error o
 
 @contextmanager
 def _refusing(what: str) -> Iterator[None]:
+    """Turns the failure of a task into one message. A fault in Recall's own model keeps its traceback."""
     try:
         yield
     except RecallError:
         raise
     except Exception as error:  # a task's template, data set and code raise what they like
+        if any(frame.f_globals.get("__name__") == HarnessModel.__module__ for frame, _ in walk_tb(error.__traceback__)):
+            raise
         reason = " ".join(str(error).split())[:400]
-        raise InputError(f"lm-eval could not load {what}: {type(error).__name__}: {reason}") from error
+        raise InputError(f"lm-eval could not {what}: {type(error).__name__}: {reason}") from error
 
 
 def _plain(value: Any) -> Any:
@@ -55,7 +59,7 @@ class Tasks:
         """Checks the names. Listing the harness's own tasks takes seconds, so files that need none skip it."""
         self.options, self.scratch = options, scratch
         files = [path for name in options.tasks if (path := Path(name).expanduser()).is_file()]
-        with _refusing(", ".join(map(str, files)) or "its tasks"):
+        with _refusing(f"load {', '.join(map(str, files)) or 'its tasks'}"):
             alone = [path for path in files if "group" not in yaml.load(path.read_bytes(), yaml.BaseLoader)]
             self.manager = TaskManager(
                 include_path=options.include_path and Path(options.include_path).expanduser(),
@@ -78,7 +82,7 @@ class Tasks:
         (self.scratch / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "PreTrainedTokenizerFast"}))
         random.seed(DEFAULT_RANDOM_SEED)
         np.random.seed(DEFAULT_OTHER_SEED)
-        with _refusing(", ".join(self.options.tasks)):
+        with _refusing(f"load {', '.join(self.options.tasks)}"):
             self.loaded = self.manager.load(list(self.options.tasks))
         self.generators = random.getstate(), np.random.get_state()
         for name, task in self.loaded["tasks"].items():
@@ -104,14 +108,15 @@ class Tasks:
         np.random.set_state(self.generators[1])
         for task in self.loaded["tasks"].values():
             task.set_fewshot_seed(DEFAULT_OTHER_SEED)
-        results = evaluate(
-            lm=model,
-            task_dict=self.loaded,
-            limit=self.options.limit,
-            bootstrap_iters=_STDERR_DRAWS,
-            apply_chat_template=self.options.chat,
-            fewshot_as_multiturn=self.options.chat,
-            confirm_run_unsafe_code=self.options.unsafe_code,
-        )
+        with _refusing(f"score {', '.join(self.options.tasks)}"):
+            results = evaluate(
+                lm=model,
+                task_dict=self.loaded,
+                limit=self.options.limit,
+                bootstrap_iters=_STDERR_DRAWS,
+                apply_chat_template=self.options.chat,
+                fewshot_as_multiturn=self.options.chat,
+                confirm_run_unsafe_code=self.options.unsafe_code,
+            )
         samples = [row | {"task": task} for task, rows in results.pop("samples").items() for row in rows]
         return Scores(_plain(results), _plain(samples))
