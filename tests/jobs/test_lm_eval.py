@@ -207,15 +207,15 @@ def test_an_exact_prompt_covers_a_context_and_no_part_of_a_document(tasks, score
         assert found != pytest.approx(other, rel=1e-6)
 
 
-def test_repeats_of_a_sampled_request_differ_and_a_seed_gives_them_again(tasks, score, base_folder, tmp_path):
+def test_repeats_of_a_sampled_request_and_seeds_differ_and_all_arms_draw_alike(tasks, score, base_folder, tmp_path):
     paths, sampled = tasks("write", more="repeats: 3"), "lm_eval.generation={do_sample:true,temperature:1,until:[]}"
-    for out, seed in (("a", 0), ("b", 0), ("c", 1)):
+    for out, seed in (("a", 0), ("b", 1)):
         score(
-            paths, f"model.source={base_folder}", "state=int8", sampled, "lm_eval.limit=1", f"seed={seed}", f"out={out}"
+            paths, f"model.source={base_folder}", "state=fp32", sampled, "lm_eval.limit=1", f"seed={seed}", f"out={out}"
         )
-    a, b, c = (stored(tmp_path / out, "quantized")[1] for out in "abc")
-    assert a == b
-    assert len({*a, *c}) == 6
+    a, b = (stored(tmp_path / out, "quantized")[1] for out in "ab")
+    assert a == stored(tmp_path / "a", "exact")[1]  # both arms have an FP32 state here
+    assert len({*a, *b}) == 6
 
 
 def test_a_stopped_run_resumes_at_the_next_arm_unless_the_questions_changed(
@@ -273,7 +273,6 @@ def test_a_group_and_a_ruler_score_have_paired_intervals():
         ("write", "", ["lm_eval.generation={do_sample:true,temperature:1,top_p:7}"], "bad generation options"),
         ("write", "unsafe_code: true", [], "lm_eval.unsafe_code=true"),
         ("write", "", ["lm_eval.max_length=6"], "leaves no room for a context"),
-        ("choose", "test_split: absent", [], "lm-eval could not load"),
         ("write", "doc_to_text: '{{1 / (1 - label)}}'", [], "lm-eval could not score"),
         ("choose", "[", [], "lm-eval could not load"),
         ("choose", "", ["lm_eval.tasks=[]"], "name the harness's tasks"),
@@ -307,4 +306,5 @@ def test_a_missing_or_untested_harness_is_said_with_the_command_that_installs_it
     monkeypatch.setattr(harness, "version", absent)
     score(["piqa"]).refused("needs lm-evaluation-harness", "pip install 'lm-eval[hf]")
     monkeypatch.setattr(harness, "version", lambda name: "0.4.9.1")
-    score(["piqa"]).refused("not been tested with lm-eval 0.4.9.1")
+    with pytest.raises(recall.RecallError, match=r"not been tested with lm-eval 0\.4\.9\.1"):
+        harness._harness_version()

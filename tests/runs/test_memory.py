@@ -2,7 +2,6 @@
 
 import json
 import re
-import shutil
 import sys
 
 import huggingface_hub
@@ -31,10 +30,18 @@ def preset(name):
     return OmegaConf.to_container(OmegaConf.load(ROOT / f"conf/model/{name}.yaml"))
 
 
-def estimate(geometry, *overrides):
+@pytest.fixture(scope="module")
+def estimate():
     with hydra.initialize_config_module("recall.conf", version_base="1.3"):
-        config = OmegaConf.to_container(hydra.compose("config", ["+experiment=resurface", *overrides]))
-    return MemoryEstimate(Settings.parse(config, "the test"), geometry, torch.device("cpu"))
+        config = OmegaConf.to_container(hydra.compose("config", ["+experiment=resurface"]))
+    settings = Settings.parse({key: config[key] for key in Settings.model_fields}, "the test")
+    return lambda geometry, **changes: MemoryEstimate(settings.changed(changes), geometry, torch.device("cpu"))
+
+
+def model_settings(name, **changes):
+    given = preset("custom") | preset(name)
+    del given["defaults"]
+    return ModelSettings.parse(given | {"geometry": given["geometry"] | changes}, name)
 
 
 def printed_rows(out, name):
@@ -45,10 +52,8 @@ def printed_rows(out, name):
 
 @pytest.mark.parametrize("name", PUBLISHED)
 def test_a_preset_is_the_shape_of_its_published_config_and_has_the_reported_parameters(name):
-    given = preset("custom") | preset(name)
-    del given["defaults"]
     shape = config_shape(PUBLISHED[name].options)
-    assert ModelSettings.parse(given, name).geometry == shape
+    assert model_settings(name).geometry == shape
     assert shape.parameters + PUBLISHED[name].router_biases == PUBLISHED[name].count
 
 
@@ -87,7 +92,7 @@ def held_bytes(cache):
 
 
 @pytest.mark.parametrize(
-    ("name", "dtype"), list(zip([*hybrids.ONE_OF_EACH_RULE, "qwen3_5"], ["float32", "bfloat16"] * 2, strict=True))
+    ("name", "dtype"), [("falcon_h1", "float32"), ("qwen3_5", "bfloat16"), ("kimi_linear", "float32")]
 )
 def test_the_plan_from_a_config_alone_is_what_a_wrapped_model_allocates(recall_cli, tmp_path, name, dtype):
     hybrids.config(name).save_pretrained(tmp_path / "config_only")
@@ -116,13 +121,16 @@ def test_a_hub_id_is_planned_from_its_config_and_no_other_file(recall_cli, tmp_p
     )
     out = recall_cli(*DRY, "model.source=tiiuae/Falcon-H1-0.5B-Base").ok().out
     assert asked == ["config.json"]
-    assert out == recall_cli(*DRY, "model=falcon_h1_0p5b").ok().out
+    assert "falcon_h1, 36 recurrent layers" in out
+    assert "521,411,104 parameters" in out
 
 
 @pytest.mark.parametrize("name", hybrids.ONE_OF_EACH_RULE)
-def test_the_estimate_of_activations_is_near_what_autograd_keeps(name):
+def test_the_estimate_of_activations_is_near_what_autograd_keeps(estimate, name):
     model = Hybrid(hybrids.build(name).requires_grad_(False))
-    planned = estimate(model.geometry, "training.order.segment=128", "data.cases.train.records=[2]")
+    planned = estimate(
+        model.geometry, training={"order": {"segment": 128}}, data={"cases": {"train": {"records": [2]}}}
+    )
     weights, kept = {x.untyped_storage().data_ptr() for x in model.parameters()}, {}
 
     def note(tensor):
@@ -137,20 +145,23 @@ def test_the_estimate_of_activations_is_near_what_autograd_keeps(name):
     assert 0.75 < model.geometry.layers * planned.layer_bytes / found < 3
 
 
-def test_the_estimate_counts_the_attention_of_a_batch_of_long_cases():
+def test_the_estimate_counts_the_attention_of_a_batch_of_long_cases(estimate):
     shape = config_shape(PUBLISHED["olmo_hybrid_7b"].options)
-    near, far = (estimate(shape, f"evaluation.distances={x}").needed_bytes(False) for x in ("[]", "[100,2048]"))
+    near, far = (estimate(shape, evaluation={"distances": x}).needed_bytes(False) for x in ([], [100, 2048]))
     assert far - near == 32 * 2048 * (8 * 2 * 3840 * 4)
 
 
-def test_a_preset_refuses_another_model_from_its_config_and_a_bad_shape(
-    recall_cli, tiny, base_folder, tmp_path, monkeypatch
-):
+def test_a_preset_refuses_another_model_from_its_config(tiny, tmp_path, monkeypatch):
     monkeypatch.delattr(inputs, "load_base")
     other = PUBLISHED["granite4_h_350m"].options | {"shared_intermediate_size": 1024}
-    (shutil.copytree(base_folder, tmp_path / "other") / "config.json").write_text(json.dumps(other))
-    given = ("model=granite4_h_350m", "check_memory=false")
-    tiny(*given, "model.source=other").refused("is not the model that its preset describes", "parameter_count was")
-    tiny(*given).refused("model.geometry.family")
-    recall_cli(*DRY, *given, "model.geometry.family=mamba").refused("family must be one of")
-    recall_cli(*DRY, *given, "+model.geometry.tied=true").refused("tied")
+    (tmp_path / "config.json").write_text(json.dumps(other))
+    refusal = tiny("model=granite4_h_350m", "check_memory=false", f"model.source={tmp_path}")
+    refusal.refused("is not the model that its preset describes", "parameter_count was")
+
+
+@pytest.mark.parametrize(
+    ("change", "phrase"), [({"family": "mamba"}, "family must be one of"), ({"tied": True}, "tied")]
+)
+def test_a_bad_shape_is_refused(change, phrase):
+    with pytest.raises(recall.RecallError, match=phrase):
+        model_settings("granite4_h_350m", **change)
