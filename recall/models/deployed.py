@@ -49,8 +49,8 @@ class Model:
         return self._base.tokenizer.decode([int(token) for token in ids])
 
     def new_cache(self, batch_size: int, *, prompt_end: PromptEnd = None) -> Cache:
-        """An empty packed cache. Its `nbytes` never changes, except inside an exact prompt, whose length in
-        tokens is `prompt_end`."""
+        """An empty packed cache. Its `nbytes` changes only with a hybrid's attention, and inside an exact prompt,
+        whose length in tokens is `prompt_end`."""
         _require_count("batch_size", batch_size, 1)
         return self._base.model.new_cache(self._variant, batch_size, prompt_end)
 

@@ -128,7 +128,7 @@ def drift_figure(arms: Document) -> Figure:
         kl.plot(list(arm["kl_by_position"]), list(arm["kl_by_position"].values()), **style)
         for axes, (text, layers) in zip(errors, arm["state_error"].items(), strict=True):
             axes.plot(layers, **style)
-            axes.set(title=f"state error on {text}", xlabel="layer", ylabel="relative error of the readout")
+            axes.set(title=f"state error on {text}", xlabel="recurrent layer", ylabel="relative error of the readout")
             axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     kl.set(title="KL to the exact state", xlabel="positions up to", ylabel="nats a token")
     kl.tick_params(axis="x", labelrotation=45)
@@ -143,18 +143,19 @@ def context_figure(arms: dict[str, SequenceBytes]) -> Figure:
     first = next(iter(arms.values()))
     longest = 32 * max(first.crossover or first.window, 16)
     lengths = sorted({round(x) for x in np.geomspace(1, longest, _POINTS)})
+    unit, size = ("MiB", 2**20) if first.fixed >= 2**20 else ("KiB", 2**10)
     for index, (name, sizes) in enumerate(arms.items()):
-        held.plot(lengths, [sizes.at(n) / 1024 for n in lengths], color=_colour(index), label=name)
+        held.plot(lengths, [sizes.at(n) / size for n in lengths], color=_colour(index), label=name)
         if sizes.crossover is not None:
-            held.plot(sizes.crossover, sizes.at(sizes.crossover) / 1024, "o", color=_colour(index), markersize=5)
+            held.plot(sizes.crossover, sizes.at(sizes.crossover) / size, "o", color=_colour(index), markersize=5)
         if index:
             saved.plot(lengths, [100 * (1 - sizes.at(n) / first.at(n)) for n in lengths], color=_colour(index))
-    held.set(title="a sequence; at the dot, attention overtakes the state", ylabel="KiB")
+    held.set(title="a sequence; at the dot, attention overtakes the state", ylabel=unit)
     saved.set(title=f"saved against {next(iter(arms))}", ylabel="% of a sequence's bytes")
     _logarithmic(held)
     for axes in (held, saved):
         axes.set(xscale="log", xlabel="tokens of context", xlim=(1, longest))
-        axes.xaxis.set_major_formatter(_PLAIN)
+        axes.xaxis.set_major_formatter("{x:,.0f}")
     return _legend(figure, held)
 
 

@@ -72,7 +72,8 @@ def check_against_stock(parts: Parts) -> None:
     """Raises unless Recall's scans, with an exact state, give what transformers' own give."""
     install(parts.family)
     try:
-        with quietly():
+        # The user may have allowed lower precision, by autocast or in oneDNN's products.
+        with quietly(), torch.autocast("cpu", enabled=False), torch.backends.mkldnn.flags(False, None, None, None):
             gap = _gap(parts)
     except RecallError:
         raise

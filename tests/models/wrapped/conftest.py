@@ -4,7 +4,14 @@ import torch
 from recall.models.wrapped.model import Hybrid
 from tests.models.wrapped.tiny import build
 
-SHORT = ["stages.resurface.updates=3", "stages.resurface_more.updates=3", "checkpoint.every=2"]
+SHORT = [
+    "stages.resurface.updates=3",
+    "stages.resurface_more.updates=3",
+    "checkpoint.every=2",
+    "evaluation.windows=1",
+    "data.cases.confirm.samples=1",
+    "training.probe_tokens=6",
+]
 
 
 @pytest.fixture

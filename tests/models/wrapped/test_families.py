@@ -2,10 +2,11 @@
 
 import pytest
 import torch
-from transformers import DynamicCache
+from transformers import AutoModelForCausalLM, DynamicCache
 
 import recall
 from recall import StateFormat
+from recall.models.source import Source
 from recall.models.wrapped.families import FAMILIES, find_parts
 from tests.models.wrapped.tiny import NAMES, build, gap, left_padded, stepwise, tokens
 
@@ -32,6 +33,13 @@ def test_an_exact_state_matches_stock_and_a_damaged_one_does_not(name):
         recall.wrap(model, state=StateFormat(int8=1, dropped=15))
     assert gap(model(ids).logits, expected) > 0.02
     assert torch.equal(recall.unwrap(model)(ids).logits, expected)
+
+
+def test_trained_weights_with_an_exact_state_match_stock_too():
+    model, ids = AutoModelForCausalLM.from_pretrained(Source("bundled_delta").folder), tokens(1, 200)
+    expected = model(ids).logits
+    assert gap(stepwise(recall.wrap(model, state="fp32"), ids, [198, 1, 1])[0], expected) < 1e-5
+    assert gap(recall.wrap(model, state="int4")(ids).logits, expected) > 1e-3
 
 
 @pytest.mark.parametrize("name", NAMES)

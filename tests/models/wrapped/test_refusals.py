@@ -105,3 +105,15 @@ def test_transformers_is_optional(monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
     with pytest.raises(RecallError, match="need the transformers package: pip install"):
         recall.wrap(torch.nn.Linear(2, 2))
+
+
+@pytest.mark.parametrize("name", ["falcon_h1", "qwen3_5_text"])
+def test_the_users_own_modes_do_not_fail_the_comparison_with_stock(name):
+    model, precision = build(name), torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("medium")
+    try:
+        with torch.inference_mode(), torch.autocast("cpu", torch.bfloat16):
+            assert recall.wrap(model, state="int8").generate(tokens(1, 4), max_new_tokens=2).shape == (1, 6)
+        assert torch.get_float32_matmul_precision() == "medium"
+    finally:
+        torch.set_float32_matmul_precision(precision)
