@@ -26,35 +26,34 @@ def ranked(scores: Tensor) -> Tensor:
 
 def balanced_basis(written: Tensor, read: Tensor, max_condition: float) -> Tensor:
     """The basis in which two second moments [..., N, N] are one descending diagonal: balanced truncation."""
-    basis = _balancing(written, read, max_condition)
+
+    def root(moment: Tensor) -> Tensor:
+        values, vectors = torch.linalg.eigh(moment.double())
+        return vectors * _floored(values, max_condition).sqrt()[..., None, :]
+
+    of_written, of_read = root(written), root(read)
+    left, shared, _ = torch.linalg.svd(of_read.mT @ of_written)
+    basis = shared.rsqrt()[..., None] * (of_read @ left).mT
     # A determinant of 1 keeps the state near its own size, which the FP16 scales have to hold.
     basis = basis / (basis.slogdet().logabsdet / basis.shape[-1]).exp()[..., None, None]
     basis = basis.half().double()
     return torch.stack([basis, basis.inverse().mT], dim=-3).half()
 
 
-def orthogonal_basis(written: Tensor, read: Tensor, max_condition: float) -> Tensor:
-    """The balanced basis for the gated delta rule: each row is made orthogonal to those before it, and scaled.
-
-    The first rows still span what balanced truncation keeps. Dropping the others is now an orthogonal projection
-    of the keys, which cannot make the rule expand the state, wherever the tiers end.
-    """
-    axes = torch.linalg.qr(_balancing(written, read, max_condition).mT).Q.mT
-    written, read = (((axes @ moment.double()) * axes).sum(-1) for moment in (written, read))
-    scales = _scales(written, read, max_condition)
-    return torch.stack([axes * scales[..., None], axes / scales[..., None]], dim=-3).half()
-
-
 def scaled_permutation(written: Tensor, read: Tensor, max_condition: float) -> Tensor:
-    """The balanced basis for KDA, [..., 2, N]: it makes the diagonals of the two moments equal and descending."""
+    """The delta rule's basis, [..., 2, N]: it makes the diagonals of the two moments proportional and descending.
+
+    Dropping its coordinates only weakens what a token erases, so the rule stays stable wherever the tiers end.
+    """
     written, read = (moment.double().diagonal(dim1=-2, dim2=-1) for moment in (written, read))
-    order = ranked(written * read).long()
-    return torch.stack([order, _scales(written, read, max_condition).gather(-1, order)], dim=-2).half()
+    logs = (_floored(read, max_condition) / _floored(written, max_condition)).log() / 4
+    order, scales = ranked(written * read).long(), (logs - logs.mean(-1, keepdim=True)).exp()
+    return torch.stack([order, scales.gather(-1, order)], dim=-2).half()
 
 
 BASES: dict[Rule, Callable[[Tensor, Tensor, float], Tensor]] = {
     "mamba2": balanced_basis,
-    "delta": orthogonal_basis,
+    "delta": scaled_permutation,
     "kda": scaled_permutation,
 }
 
@@ -66,19 +65,3 @@ def _floored(values: Tensor, max_condition: float) -> Tensor:
     """
     relative = values / values.amax(-1, keepdim=True).clamp_min(torch.finfo(values.dtype).tiny)
     return relative.clamp_min(max_condition**-2)
-
-
-def _balancing(written: Tensor, read: Tensor, max_condition: float) -> Tensor:
-    def root(moment: Tensor) -> Tensor:
-        values, vectors = torch.linalg.eigh(moment.double())
-        return vectors * _floored(values, max_condition).sqrt()[..., None, :]
-
-    of_written, of_read = root(written), root(read)
-    left, shared, _ = torch.linalg.svd(of_read.mT @ of_written)
-    return shared.rsqrt()[..., None] * (of_read @ left).mT
-
-
-def _scales(written: Tensor, read: Tensor, max_condition: float) -> Tensor:
-    """Returns the factors, with a product of 1, that make two sets of variances proportional to each other."""
-    logs = (_floored(read, max_condition) / _floored(written, max_condition)).log() / 4
-    return (logs - logs.mean(-1, keepdim=True)).exp()

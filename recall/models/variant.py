@@ -46,15 +46,12 @@ class Variant:
         """
         if self.tables is None:
             return decay, key, key, query
-        table, by_coordinate = self.tables[index], decay.ndim == 4
+        table = self.tables[index]
         if table.ndim == 4:
-            if by_coordinate:
-                raise InputError("KDA decays each coordinate by itself, so its basis must be a scaled permutation")
-            erase, query = _multiplied(torch.cat([key, query]), table[:, 1]).chunk(2)
-            return decay, _multiplied(key, table[:, 0]), erase, query
+            raise InputError("a basis for the delta rule must be a scaled permutation; a matrix can make it diverge")
         order = table[:, 0] if table.is_floating_point() else table
         key, query = _permuted(key, order), _permuted(query, order)
-        if by_coordinate:
+        if decay.ndim == 4:
             decay = _permuted(decay, order.repeat_interleave(decay.shape[2] // len(order), dim=0))
         if not table.is_floating_point():
             return decay, key, key, query

@@ -2,18 +2,16 @@
 
 They are permutations [layers, G, N] of the coordinates, or a basis in FP16, whose form depends on the recurrence:
 
-    mamba2  [layers, G, 2, N, N]  the matrix that B is multiplied by, and its inverse transposed, for C
-    delta   the same, for the write key and for the erase key and query. The matrix has orthogonal rows
-    kda     [layers, G, 2, N]     a permutation, and a scale for each coordinate in its new place
+    mamba2      [layers, G, 2, N, N]  the matrix that B is multiplied by, and its inverse transposed, for C
+    delta, kda  [layers, G, 2, N]     a permutation, and a scale for each coordinate in its new place
 
-The delta rule reads its own state back. If a dropped row of the basis were not orthogonal to the live ones, that
-loop could amplify the state at every token. KDA's decay stays a vector under no basis but a scaled permutation.
+The delta rule reads its own state back. Once coordinates of a general basis are dropped, that loop can amplify the
+state at every token. A scaled permutation cannot, and under no other basis does KDA's decay stay a vector.
 """
 
 from typing import Literal
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from recall.errors import InputError
@@ -21,7 +19,6 @@ from recall.errors import InputError
 Rule = Literal["mamba2", "delta", "kda"]  # the recurrences; "delta" is the gated delta rule
 
 _INVERSE_TOLERANCE = 0.05  # FP16 entries of a basis at the largest condition number allowed stay within it
-_COSINE_TOLERANCE = 2**-9  # rounding to FP16 moves the cosine of two rows by at most half of this
 
 
 def narrowed(tables: Tensor) -> Tensor:
@@ -35,7 +32,7 @@ def identity_tables(shape: tuple[int, int, int]) -> Tensor:
 def basis_shape(shape: tuple[int, int, int], rule: Rule) -> tuple[int, ...]:
     """Returns the shape of a basis for a model whose permutations have `shape`."""
     layers, G, N = shape
-    return (layers, G, 2, N) if rule == "kda" else (layers, G, 2, N, N)
+    return (layers, G, 2, N, N) if rule == "mamba2" else (layers, G, 2, N)
 
 
 def table_name(tables: Tensor) -> str:
@@ -46,8 +43,9 @@ def checked_tables(tables: object, shape: tuple[int, int, int], source: str, rul
     """Returns tables read from `source`, once they are found to suit the model and to be stable under its rule."""
     wanted = basis_shape(shape, rule)
     if isinstance(tables, Tensor) and tables.dtype == torch.float16 and tables.shape == wanted:
+        check = _require_inverses if rule == "mamba2" else _require_scaled_permutations
         for layer in tables:
-            _BASIS_CHECKS[rule](layer[:, 0].float(), layer[:, 1].float(), source)
+            check(layer[:, 0].float(), layer[:, 1].float(), source)
         return tables
     if not isinstance(tables, Tensor) or list(tables.shape) != list(shape) or tables.is_floating_point():
         raise InputError(
@@ -67,17 +65,7 @@ def _require_inverses(forward: Tensor, backward: Tensor, source: str) -> None:
         raise InputError(f"{source}: the basis for C is not the inverse of the one for B")
 
 
-def _require_orthogonal_rows(forward: Tensor, backward: Tensor, source: str) -> None:
-    _require_inverses(forward, backward, source)
-    cosines = F.normalize(forward, dim=-1) @ F.normalize(backward, dim=-1).mT
-    if not (cosines - torch.eye(forward.shape[-1])).abs().max() <= _COSINE_TOLERANCE:
-        raise InputError(f"{source}: the rows of the basis are not orthogonal, so the delta rule's state could diverge")
-
-
 def _require_scaled_permutations(orders: Tensor, scales: Tensor, source: str) -> None:
     _require_permutations(orders, source)
     if not (scales.isfinite() & (scales > 0)).all():
         raise InputError(f"{source}: the scales of the basis must be positive and finite")
-
-
-_BASIS_CHECKS = {"mamba2": _require_inverses, "delta": _require_orthogonal_rows, "kda": _require_scaled_permutations}

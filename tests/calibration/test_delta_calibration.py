@@ -33,7 +33,7 @@ def test_tables_leave_an_exact_scan_alone_and_do_not_depend_on_the_split(rule, k
     scores = moment(2, (1, 2, 24), 1)[..., 0]
     tables = {"none": None, "permutations": ranked(scores), "basis": random_basis(rule, 2, 24)}[kind]
     whole = trace.arranged(Variant(FP32, tables), 0)
-    assert relative_error(whole.rerun(FP32)[0], trace.y) < (1e-3 if (rule, kind) == ("delta", "basis") else 1e-6)
+    assert relative_error(whole.rerun(FP32)[0], trace.y) < 1e-6
     assert torch.equal(whole.write, trace.write) == (kind == "none")
     token = DeltaTrace(*(x[1:, 7:8] for x in trace)).arranged(Variant(FP32, tables), 0)
     assert all(torch.equal(a, b[1:, 7:8]) for a, b in zip(token, whole, strict=True))
@@ -48,30 +48,30 @@ def test_whatever_is_dropped_a_token_erases_between_nothing_and_all(rule, rank, 
     assert checked_tables(tables, (1, 2, 32), "here", rule) is tables
     _, write, erase, _ = Variant(FP32, tables).arrange_delta(0, decay, key, key)
     erased = (write * erase).cumsum(-1)
-    assert -1e-3 < erased.min() < erased.max() < 1 + 1e-3
+    assert 0 <= erased.min() < erased.max() < 1 + 1e-6
     lengths = write.norm(dim=1) / erase.norm(dim=1)  # each coordinate's scale, squared
     assert (lengths.amax(-1) / lengths.amin(-1)).max().sqrt() <= limit * 1.01
 
 
-def test_the_orthogonal_basis_keeps_the_spans_of_the_balanced_one():
-    moments = moment(0, (8,), 20), moment(1, (8,), 20)
-    ours, balanced = (F.normalize(BASES[x](*moments, 100)[0].double(), dim=-1) for x in ("delta", "mamba2"))
-    assert (balanced @ ours.T).triu(1).abs().max() < 1e-3 < (balanced @ ours.T).tril(-1).abs().max() / 100
+def test_the_basis_makes_both_diagonals_proportional_and_descending():
+    moments = [moment(seed, (8,), 3) for seed in (0, 1)]
+    order, scales = BASES["delta"](*moments, 100).double()
+    written, read = (x.diag()[order.long()] * scales**power for x, power in zip(moments, (2, -2), strict=True))
+    assert relative_error(written / written[0], (read / read[0]).sort(descending=True).values) < 5e-3
 
 
-def test_unstable_or_broken_tables_are_refused():
-    general, scaled = balanced_basis(moment(0, (1, 2, 8), 9), moment(1, (1, 2, 8), 9), 100), random_basis("kda", 2, 8)
-    with pytest.raises(RecallError, match="not orthogonal"):
-        checked_tables(general, (1, 2, 8), "here", "delta")
+@each_rule
+def test_unstable_or_broken_tables_are_refused(rule):
+    general, scaled = balanced_basis(moment(0, (1, 2, 8), 9), moment(1, (1, 2, 8), 9), 100), random_basis(rule, 2, 8)
     with pytest.raises(RecallError, match=r"basis of shape \[1, 2, 2, 8\]"):
-        checked_tables(general, (1, 2, 8), "here", "kda")
+        checked_tables(general, (1, 2, 8), "here", rule)
     with pytest.raises(RecallError, match="scaled permutation"):
-        traced(*delta_inputs(1, 2, 2, 1, 2, 8, kda=True)).arranged(Variant(FP32, general), 0)
+        traced(*delta_inputs(1, 2, 2, 1, 2, 8, kda=rule == "kda")).arranged(Variant(FP32, general), 0)
     for part, value, message in ((0, 0.5, "not a permutation"), (1, 0, "positive"), (1, torch.inf, "finite")):
         broken = scaled.clone()
         broken[0, 1, part, 3] = value
         with pytest.raises(RecallError, match=message):
-            checked_tables(broken, (1, 2, 8), "here", "kda")
+            checked_tables(broken, (1, 2, 8), "here", rule)
 
 
 @each_rule

@@ -36,15 +36,15 @@ def test_own_prompts_decide_the_tables_and_are_bound_by_content(choice, tiny, tm
     assert a["files"] != c["files"]
 
 
-@pytest.mark.parametrize(("family", "axes"), [("olmo_hybrid", 5), ("kimi_linear", 4)])
-def test_a_delta_model_gets_its_own_kind_of_basis_which_keeps_exact_outputs(family, axes, tiny, tokenizer, tmp_path):
+@pytest.mark.parametrize("family", ["olmo_hybrid", "kimi_linear"])
+def test_a_delta_model_gets_its_own_kind_of_basis_which_keeps_exact_outputs(family, tiny, tokenizer, tmp_path):
     (model := Hybrid(build(family, vocab_size=tokenizer.size))).save(tmp_path / "base", tokenizer)
     tiny(CALIBRATE, "model.source=base", "calibration=balanced", "calibration.cases=1", "out=out").ok()
     folder = tmp_path / "out/calibration"
     variant = read_variant(folder, open_export(folder), torch.device("cpu"))
-    assert (variant.tables.ndim, len(variant.layers)) == (axes, model.geometry.layers)
+    assert (variant.tables.ndim, len(variant.layers)) == (4, model.geometry.layers)
     arranged, exact = (model(random_ids(1, 30), Variant(FP32, x)).hidden.detach() for x in (variant.tables, None))
-    assert 0 < relative_error(arranged, exact) < 5e-3  # a basis is FP16
+    assert 0 < relative_error(arranged, exact) < 1e-5
 
 
 def test_an_evaluation_case_cannot_calibrate(finished, tiny, tmp_path):

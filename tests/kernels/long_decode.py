@@ -18,8 +18,18 @@ DROPPING = StateFormat(80, 0, 48)
 
 
 def basis(rule):
-    """Returns a basis from two unrelated moments of half rank, so its condition number is near the cap."""
-    return BASES[rule](moment(0, (1, 1, N), N // 2), moment(1, (1, 1, N), N // 2), 100)
+    """Returns the rule's kind of basis, from two unrelated moments of half rank."""
+    sizes = torch.logspace(0, -1, N).double()
+    sizes = 1 if rule == "mamba2" else sizes[:, None] * sizes  # or its scales would all be near 1
+    return BASES[rule](moment(0, (1, 1, N), N // 2) * sizes, moment(1, (1, 1, N), N // 2), 100)
+
+
+def arranged(trace, tables):
+    """A matrix, which `arrange_delta` refuses, is the control: its keys go to the scan directly."""
+    if tables is None or tables.ndim == 4:
+        return trace.arranged(Variant(FP32, tables), 0)
+    write, erase = Variant(FP32, tables).arrange(0, trace.write, trace.erase)
+    return trace._replace(write=write, erase=erase, query=erase)
 
 
 def stream(rule, decay):
@@ -42,13 +52,13 @@ def pieces(trace, size):
 def peak_norm(trace, variant):
     """Returns the state's largest norm in the model's own coordinates, read every 256 tokens, and the last state."""
     axes, state, peak = torch.eye(N)[None, :, None], None, 0.0
-    back = variant.arrange_delta(0, torch.ones(1, N, 1), axes, axes)[2][0, :, 0].T
-    for index, piece in enumerate(pieces(trace.arranged(variant, 0), PIECE)):
+    unit = arranged(trace._replace(decay=torch.ones(1, N, 1), write=axes, erase=axes, query=axes), variant.tables)
+    for index, piece in enumerate(pieces(arranged(trace, variant.tables), PIECE)):
         try:
             state = piece.rerun(variant.format, state)[1]
         except NumericalError as error:
             raise OverflowError(f"overflow by token {(index + 1) * PIECE}") from error
-        peak = max(peak, float((state.decode() @ back).norm()))
+        peak = max(peak, float((state.decode() @ unit.erase[0, :, 0].T).norm()))
     return peak, state
 
 
