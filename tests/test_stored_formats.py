@@ -4,8 +4,10 @@ import shutil
 
 import pytest
 import torch
+import transformers
 
 import recall
+from recall.callbacks.plugin_states import load_states
 from recall.data.corpus import read_corpus
 from recall.data.examples import Examples
 from recall.data.windows import tokenize
@@ -16,7 +18,8 @@ from recall.provenance.documents import VERSIONS, read_rows
 from recall.recipes.drafter.targets import Targets
 from recall.runs.validation import validation_windows
 from recall.training.checkpoint import Checkpoint, saved_checkpoints
-from tests.helpers import ROOT, report
+from tests.helpers import ROOT, random_ids, report
+from tests.plugins import Counting
 
 FIXTURES = sorted((ROOT / "tests/fixtures").glob("version-*"))
 
@@ -66,3 +69,15 @@ def test_exports_and_calibrations_give_what_they_gave(stored, recall_cli, tmp_pa
     recall_cli("+experiment=evaluate", *places, *sizes, "out=out").ok()
     for name, arm in report(stored / "run")["arms"].items():
         assert report(tmp_path / "out")["arms"][name]["perplexity"] == pytest.approx(arm["perplexity"], rel=1e-4)
+
+
+def test_a_hybrids_export_and_a_callbacks_state_give_what_they_gave():
+    stored = ROOT / "tests/fixtures/version-3"
+    run, counting = stored / "others/hybrid", Counting()
+    rows = read_rows(run / "evaluation/resurface/cases.jsonl")
+    model = recall.load(run / "resurface/export", base=stored / "hybrid")
+    assert model.generate([row["prompt"] for row in rows], 3) == [row["output"] for row in rows]
+    stock = recall.wrap(transformers.AutoModelForCausalLM.from_pretrained(stored / "hybrid"), run / "resurface/export")
+    assert torch.equal(stock(ids := random_ids(1, 9)).logits, model.logits(ids))
+    load_states(stored / "run/resurface/checkpoints/update-0000002.callbacks.json", {"callbacks.count": counting})
+    assert counting.state == {"seen": 2, 1: (float("inf"), [None])}

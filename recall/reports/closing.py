@@ -43,9 +43,11 @@ def verdict(report: Document) -> str | None:
         return None
     exact, (name, last) = arms[BASELINE], list(arms.items())[-1]
     right = {key: arm["recall"]["correct"] for key, arm in arms.items()}
+    aside = ", attention aside," if exact.get("attention_token_bytes") else ""
+    share, change = last["sequence_bytes"] / exact["sequence_bytes"], last["perplexity"] / exact["perplexity"] - 1
     cost = (
-        f"with {last['sequence_bytes'] / exact['sequence_bytes']:.0%} of the exact cache's bytes and a perplexity "
-        f"{abs(change := last['perplexity'] / exact['perplexity'] - 1):.2%} {'lower' if change < 0 else 'higher'}"
+        f"with {share:.0%} of the exact cache's bytes{aside} and a perplexity "
+        f"{abs(change):.2%} {'lower' if change < 0 else 'higher'}"
     )
     scores = f"{right[name]} of {last['recall']['count']} cases where the exact state answers {right[BASELINE]}"
     if name == QUANTIZED or QUANTIZED not in arms:

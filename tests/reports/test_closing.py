@@ -56,3 +56,9 @@ def test_each_outcome_is_told_as_it_is(arms, said):
 def test_a_tally_is_optimised_as_a_share():
     names = ["arms.quantized.recall", "arms.quantized.recall.correct"]
     assert list(figures(made(s16=(90, 20), quantized=(50, 20)), names).values()) == [0.5, 50]
+
+
+def test_a_hybrids_saving_is_not_said_to_cover_its_attention():
+    report = made(s16=(90, 20), quantized=(50, 20))
+    report["arms"]["s16"]["attention_token_bytes"] = 64
+    assert "25% of the exact cache's bytes, attention aside, and" in verdict(report)
