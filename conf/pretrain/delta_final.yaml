@@ -1,7 +1,7 @@
 # The last part: the hardest lesson alone, at a rate that falls to zero.
 defaults: [delta_long, _self_]
 
-init: ??? # the export of pretrain=delta_long
+init: runs/long/pretrain/export # of pretrain=delta_long
 syllabus:
   lessons:
     - records: [16, 72]

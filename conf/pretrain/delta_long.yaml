@@ -1,7 +1,7 @@
 # The second of three parts of the second bundled base's training: long lists and long distances.
 defaults: [delta, _self_]
 
-init: ??? # the export of pretrain=delta
+init: runs/delta/pretrain/export # of pretrain=delta
 syllabus:
   episode_tokens: 900
   exam_every: 100

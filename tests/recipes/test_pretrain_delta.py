@@ -183,3 +183,8 @@ def test_an_exam_counts_an_answer_only_if_every_token_is_right():
 )
 def test_settings_that_cannot_apply(tiny, option, phrase):
     tiny(*TINY_DELTA, option).refused(phrase)
+
+
+@pytest.mark.parametrize("preset", ["delta_long", "delta_final"])
+def test_a_later_part_never_starts_from_random_weights(tiny, preset):
+    tiny("+experiment=pretrain", f"pretrain={preset}", "model.tokenizer=bundled").refused("pretrain/export")
