@@ -108,6 +108,8 @@ def tiny_arguments(base_folder, corpus):
             del merged["model.source"]
         if "parent" in merged and merged["+experiment"].endswith("timed_continue"):
             merged = {key: x for key, x in merged.items() if not key.startswith("pretrain") or "validation" in key}
+        if not merged["+experiment"].endswith("resurface_best"):  # so that the main job reads every key
+            del merged["stages.resurface_best.updates"]
         if "pretrain.data.train" in merged:
             del merged["data.prose"]
         return list(merged.values())

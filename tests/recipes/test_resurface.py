@@ -58,7 +58,8 @@ def test_tensorboard_has_every_scalar_at_every_step(finished):
     events = EventAccumulator(str(finished / "tensorboard")).Reload()
     losses = {f"loss/{name}" for name in ("total", "answer_ce", "prose_ce", "kl", "closure")}
     others = {"rate/read", "rate/router", "optimizer/loss_scale", "optimizer/grad_norm", "gate/prose", "gate/recall"}
-    assert set(events.Tags()["scalars"]) == losses | others | {"throughput/tokens_per_second"}
+    final = {f"{name}/{arm}" for name in ("recall", "perplexity", "bytes") for arm in report(finished)["arms"]}
+    assert set(events.Tags()["scalars"]) == losses | others | final | {"throughput/tokens_per_second"}
     assert [event.step for event in events.Scalars("loss/kl")] == list(range(1, 15))
     assert events.Scalars("rate/router")[6].value == pytest.approx(30 * 3e-4 * 0.1)
 
