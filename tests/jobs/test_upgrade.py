@@ -196,7 +196,8 @@ def test_a_released_half_done_run_finishes_with_its_stored_settings(name, recall
     unbroken = json.loads((HALF_DONE / "unbroken.json").read_text())
     alike = unbroken["arithmetic"] == arithmetic()
     places = [f"data.prose={ROOT}/tests/fixtures/version-2/prose.txt"]
-    places += ["pretrain.schedule.updates=4"] if name == "timed_continue" else ["model.source=base"]
+    timed = ["pretrain.schedule.updates=4", "timed_continue.until=2999-01-01T00:00:00Z"]
+    places += timed if name == "timed_continue" else ["model.source=base"]
     arguments = [f"+experiment={name}", "out=out", f"resume={'true' if alike else 'anyway'}", *places]
     if name == "replay_finetune":
         recall_cli(*arguments, "pretrain.logit_chunk=4").refused("pretrain.logit_chunk")
