@@ -90,7 +90,7 @@ def _unread(context: Context[Settings]) -> list[str]:
         key
         for key in context.given
         if under(key, [*Settings.model_fields, *_PLUGINS])  # and not a group of overlays
-        and key not in needed
+        and key not in (*needed, *job.takes)
         and (under(key, ignored) or not (under(key, read) or any(under(each, [key]) for each in read)))
     ]
 

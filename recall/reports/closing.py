@@ -58,7 +58,7 @@ def verdict(report: Document) -> str | None:
     own = [key for key in report["gates"] if report["comparisons"][key]["candidate"] == name]
     failed = [text for key in own if (text := _failures(report, key))]
     if not failed:
-        ending = "its gates passed, so the gain is unlikely to be chance and perplexity held"
+        ending = "its gates passed, so the gain is unlikely to be chance and the adapter did not harm perplexity"
     elif report["gates"][f"{name}_vs_{QUANTIZED}"]["passed"]:
         ending = f"it beats the quantized state, but {failed[0]}, so the last stage is not shown to help"
     else:

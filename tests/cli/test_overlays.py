@@ -73,3 +73,7 @@ def test_a_key_that_the_job_does_not_read_draws_a_warning(recall_cli, overlay, g
     result = recall_cli(*given, "data.prose=absent", *overlay("drafter: {epochs: 2}"))
     result.refused("absent")
     assert result.unread == ([unread] if unread else [])
+
+
+def test_an_audit_reads_its_run_and_other_paths_only_for_a_replay(recall_cli, finished):
+    assert recall_cli("+experiment=audit", f"run={finished}", "data.prose=moved").ok().unread == ["data.prose"]

@@ -89,7 +89,7 @@ def test_counters_and_best_epochs():
 
 def test_a_dry_run_checks_and_plans_without_a_model(tiny, tmp_path, monkeypatch):
     monkeypatch.delattr(inputs, "load_base")
-    monkeypatch.delattr(bases, "_load_weights")
+    monkeypatch.delattr(bases, "load_mamba2")
     (tmp_path / "pairs.csv").write_text("prompt,answer\n" + "".join(f"{n}:,ban\n" for n in range(30)))
     dry = [*TINY_REPLAY, "dry_run=true", f"{NAME}.pairs=pairs.csv"]
     lines = [line.split() for line in tiny(*dry).ok().out.splitlines()]

@@ -31,7 +31,7 @@ def test_the_whole_sentence():
     assert verdict(made(s16=(90, 20), quantized=(50, 20.1), best=(80, 20.1), control=(99, 20))) == (
         "Quantizing lost 40 answers and the adapter won back 30, so it answers 80 of 100 cases where the exact state "
         "answers 90, with 25% of the exact cache's bytes and a perplexity 0.50% higher; its gates passed, so the gain "
-        "is unlikely to be chance and perplexity held."
+        "is unlikely to be chance and the adapter did not harm perplexity."
     )
 
 
