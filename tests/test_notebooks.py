@@ -15,7 +15,8 @@ def test_reading_a_run(finished, monkeypatch):
 
 
 def test_the_tour(tiny_arguments, base_folder, monkeypatch, tmp_path):
-    given = [x for x in tiny_arguments("calibration.cases=2") if not x.startswith(("+experiment", "model.source"))]
+    best = tiny_arguments("+experiment=resurface_best", "calibration.cases=2")
+    given = [x for x in best if not x.startswith(("+experiment", "model.source"))]
     monkeypatch.setenv("BASE", str(base_folder))
     monkeypatch.setenv("OVERRIDES", shlex.join(given))
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
