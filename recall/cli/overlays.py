@@ -2,12 +2,12 @@
 
 from typing import Any, cast
 
-from hydra._internal.config_repository import ConfigRepository
+from hydra._internal.config_repository import CachingConfigRepository, ConfigRepository
 from hydra._internal.config_search_path_impl import ConfigSearchPathImpl
+from hydra._internal.defaults_list import create_defaults_list
 from hydra.core.default_element import GroupDefault
-from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
-from hydra.types import RunMode
+from hydra.core.override_parser.overrides_parser import OverridesParser
 from omegaconf import OmegaConf
 
 from recall.jobs.registry import JOBS
@@ -22,10 +22,11 @@ def overlaid_values() -> dict[str, Any]:
     state, places = HydraConfig.get(), ConfigSearchPathImpl()
     for source in state.runtime.config_sources:
         places.append(source.provider, f"{source.schema}://{source.path}")
-    repository, loader = ConfigRepository(places), GlobalHydra.instance().config_loader()
-    overrides = [*state.overrides.hydra, *state.overrides.task]
+    repository = CachingConfigRepository(ConfigRepository(places))  # each file is read once
+    overrides = OverridesParser.create().parse_overrides([*state.overrides.hydra, *state.overrides.task])
+    chosen = create_defaults_list(repository, state.job.config_name, overrides, prepend_hydra=True, skip_missing=False)
     values: dict[str, Any] = {}
-    for used in loader.compute_defaults_list(state.job.config_name, overrides, RunMode.RUN).defaults:
+    for used in chosen.defaults:
         path, package = str(used.config_path).removesuffix(".yaml"), used.package or ""
         if package.partition(".")[0] == "hydra" or (file := repository.load_config(path)) is None:
             continue
