@@ -10,7 +10,7 @@ notebooks: .venv/installed
 	$(BIN)/jupyter lab notebooks
 
 test: lint
-	$(BIN)/pytest -q --numprocesses 2 --dist loadfile
+	$(BIN)/pytest -q --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import io
 import re
 import shutil
@@ -17,8 +18,25 @@ from recall.models.source import Source
 from recall.models.tokenizer import JsonTokenizer
 from recall.recipes.pretrain.vocabulary import train_tokenizer
 from recall.recipes.timed_continue import job as timed_continue
-from tests.helpers import GEOMETRY, TINY, TINY_PRETRAIN, prose, random_model
+from tests import composing
+from tests.helpers import GEOMETRY, ROOT, TINY, TINY_PRETRAIN, prose, random_model
 from tests.processes import Process
+
+# Files in the order that they are dealt to the two workers, before all others, so that no long one is left to the end.
+# The first worker begins with those that need no Numba kernel of this tree, while the second compiles them for both.
+FIRST = [
+    *("test_wheel", "kernels/test_delta", "kernels/test_triton", "kernels/test_scan", "kernels/test_delta_triton"),
+    *("models/test_mamba2", "runs/test_resume", "cli/test_launchers", "recipes/test_every_recipe"),
+]
+
+
+def pytest_configure():
+    composing.remember()
+
+
+def pytest_collection_modifyitems(items):
+    places = {ROOT / f"tests/{name}.py": place for place, name in enumerate(FIRST)}
+    items.sort(key=lambda item: places.get(item.path, len(places)))
 
 
 class Result(NamedTuple):
@@ -62,6 +80,14 @@ def recall_cli():
 @pytest.fixture(autouse=True)
 def _own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _short_collections():
+    """What outlives a file of tests is mostly imported code, which later collections need not walk through."""
+    yield
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(params=[1, 2])

@@ -1,21 +1,27 @@
 """Running Recall in new processes, with a fault planted at an exact place.
 
-They are forked from a clean server that has imported Recall and done nothing else, which saves the imports.
+They are forked from a clean server that has imported Recall and run no job, which saves the imports. The workers that
+they start are forked too, unless a test asks for new interpreters.
 """
 
-import multiprocessing
+import multiprocessing.forkserver
 import os
 import pkgutil
 import re
+import signal
 import socket
+import subprocess
 import sys
 import tempfile
 import time
+import traceback
 from pathlib import Path
+from types import SimpleNamespace
 from typing import NamedTuple
+from unittest import mock
 
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["recall.cli", "torch._dynamo"])
+CONTEXT.set_forkserver_preload(["tests.preloaded"])
 PATIENCE = 120
 
 
@@ -43,9 +49,43 @@ class Fault(NamedTuple):
         setattr(owner, name, planted)
 
 
-def _main(arguments, fault, environment, folder, log):
+class _ForkedWorker(subprocess.Popen):
+    """Runs the code of `python -c CODE` in a fork, with the input, variables and session that were asked for."""
+
+    def __init__(self, command, **options):
+        self.options = options
+        super().__init__(command, **options)
+
+    def _execute_child(self, command, *_):
+        sys.stdout.flush()
+        self.pid, self._child_created = os.fork(), True
+        if self.pid:
+            return
+        status = 1
+        try:
+            if self.options["start_new_session"]:
+                os.setsid()
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            os.dup2(self.options["stdin"], 0)
+            os.closerange(3, 1024)
+            os.environ.update(self.options["env"])
+            sys.stdin = os.fdopen(0)
+            exec(command[2], {})
+        except SystemExit as stop:
+            status = stop.code
+        except BaseException:
+            traceback.print_exc()
+        finally:
+            sys.stdout.flush()
+            os._exit(status)
+
+
+def _main(arguments, fault, environment, new_interpreters, folder, log):
     from recall import cli
 
+    if not new_interpreters:
+        cli.workers.subprocess = SimpleNamespace(Popen=_ForkedWorker)
     os.chdir(folder)
     os.environ.update(environment)
     with open(log, "ab") as file:
@@ -57,12 +97,21 @@ def _main(arguments, fault, environment, folder, log):
     cli.main()
 
 
+def _start_server():
+    """The server imports from its own search path, and passes over a module that it does not find."""
+    places = [str(Path(__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]
+    with mock.patch.dict(os.environ, PYTHONPATH=os.pathsep.join(places)):
+        multiprocessing.forkserver.ensure_running()
+
+
 class Process:
-    def __init__(self, arguments, fault=None, environment=None):
+    def __init__(self, arguments, fault=None, environment=None, new_interpreters=False):
+        _start_server()
         self.scratch = tempfile.TemporaryDirectory()
         self.log = Path(self.scratch.name) / "log"
         self.log.touch()
-        self.process = CONTEXT.Process(target=_main, args=(arguments, fault, environment or {}, os.getcwd(), self.log))
+        given = (arguments, fault, environment or {}, new_interpreters, os.getcwd(), self.log)
+        self.process = CONTEXT.Process(target=_main, args=given)
         self.process.start()
 
     def until_open(self):

@@ -13,7 +13,8 @@ from tests.helpers import ROOT, report
 
 
 def call(*command, **environment):
-    inherited = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    dropped = ("PYTHONPATH", "PYTHONDONTWRITEBYTECODE")  # so that torch is compiled once, into the new environment
+    inherited = {name: value for name, value in os.environ.items() if name not in dropped}
     done = subprocess.run(command, capture_output=True, text=True, env=inherited | environment)
     assert done.returncode == 0, done.stdout + done.stderr
     return done

@@ -7,10 +7,12 @@ import psutil
 import pytest
 from omegaconf import OmegaConf
 
+from recall import cli
 from recall.jobs.dispatch import Request
 from recall.jobs.registry import JOBS
 from recall.runs.context import Launch
-from tests.helpers import ROOT
+from tests import composing
+from tests.helpers import ROOT, TINY_TIMED
 from tests.processes import PATIENCE, Process
 
 GROUPS = sorted(f"{path.parent.name}={path.stem}" for path in (ROOT / "conf").glob("*/*.yaml"))
@@ -24,6 +26,23 @@ def test_every_config_builds(choice):
     assert Request(config, Launch([], [])).settings().job == overrides[0].split("=")[1]
 
 
+def test_what_the_tests_remember_of_a_composition_changes_no_request(tiny, monkeypatch):
+    requests = []
+    monkeypatch.setattr(
+        cli, "run_job", lambda request, plugins: requests.append((request.config, request.launch.given))
+    )
+    jobs = [["seed=3", "state=int8", "+logger.a=null"], [*TINY_TIMED, "size=quick"], ["state=int8"]]
+    for overrides in jobs:
+        tiny(*overrides).ok()
+    composing.forget()
+    try:
+        for overrides in jobs:
+            tiny(*overrides).ok()
+    finally:
+        composing.remember()
+    assert requests[:3] == requests[3:]
+
+
 def test_help_lists_every_experiment(recall_cli):
     out = recall_cli("--help").ok().out
     assert {f"experiment={job}" for job in JOBS} == {choice for choice in GROUPS if choice.startswith("experiment")}
@@ -34,7 +53,8 @@ def test_help_lists_every_experiment(recall_cli):
 
 @pytest.mark.parametrize("number", [SIGINT, SIGKILL])
 def test_a_signal_to_a_sweep_reaches_its_worker_and_starts_no_further_job(tiny_arguments, tmp_path, number):
-    sweep = Process(["-m", *tiny_arguments("out=sweep", "seed=0,1", "stages.resurface.updates=100000")])
+    arguments = ["-m", *tiny_arguments("out=sweep", "seed=0,1", "stages.resurface.updates=100000")]
+    sweep = Process(arguments, new_interpreters=number == SIGKILL)  # which must not inherit the supervisor's line
     deadline = time.monotonic() + PATIENCE
     while not list(tmp_path.glob("sweep/0/resurface/checkpoints/update*")) and time.monotonic() < deadline:
         time.sleep(0.05)

@@ -16,7 +16,7 @@ LOSS = "recall.recipes.resurface.module.Student._answer_loss"
 def two(tmp_path_factory, tiny_arguments):
     """Started as a user would. Its final-state check has each rank compare itself with the checkpoint."""
     out = tmp_path_factory.mktemp("two") / "run"
-    status, log = Process(tiny_arguments(f"out={out}", "trainer.devices=2")).wait()
+    status, log = Process(tiny_arguments(f"out={out}", "trainer.devices=2"), new_interpreters=True).wait()
     assert status == 0, log
     assert log.count("Report:") == 1
     assert "warn" not in log.lower()

@@ -30,12 +30,18 @@ def unbroken(tmp_path_factory, tiny):
     return out
 
 
-@pytest.fixture
-def stopped(tiny_arguments, tmp_path):
-    """Killed in the sixth update of the second stage, with checkpoints at 2 and 4."""
-    status, _ = Process(tiny_arguments("out=out", "checkpoint.every=2"), Fault(ATTEMPT, 12, (SIGKILL,))).wait()
+@pytest.fixture(scope="module")
+def stopped_once(tmp_path_factory, tiny_arguments):
+    out = tmp_path_factory.mktemp("stopped") / "run"
+    status, _ = Process(tiny_arguments(f"out={out}", "checkpoint.every=2"), Fault(ATTEMPT, 12, (SIGKILL,))).wait()
     assert status == -SIGKILL
-    return tmp_path / "out"
+    return out
+
+
+@pytest.fixture
+def stopped(stopped_once, tmp_path):
+    """Killed in the sixth update of the second stage, with checkpoints at 2 and 4."""
+    return shutil.copytree(stopped_once, tmp_path / "out")
 
 
 def logged_steps(run):
