@@ -1,7 +1,7 @@
 """A frozen base: weights, tokenizer and their hashes, loaded strictly from any supported format."""
 
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from recall.errors import InputError
+from recall.models.conventions import Conventions
 from recall.models.fingerprint import Fingerprint
 from recall.models.gpt.model import GPT_MANIFEST
 from recall.models.interface import RecurrentModel
@@ -20,8 +21,10 @@ from recall.models.mamba2.loaders.strict import load_mamba2
 from recall.models.source import Source
 from recall.models.tensors import DTYPES, read_safetensors
 from recall.models.tokenizer import Tokenizer, open_tokenizer
+from recall.models.vocabulary import find_tokenizer, read_conventions
 from recall.models.weight_files import read_json
 from recall.models.wrapped import loader as hybrids
+from recall.provenance.binding import Binding
 from recall.provenance.hashing import data_sha256, file_sha256, joint_sha256
 
 AnyLayout = Layout | hybrids.HybridLayout
@@ -33,12 +36,24 @@ class Base:
 
     model: RecurrentModel
     tokenizer: Tokenizer
-    eos: tuple[int, ...]
     origin: dict[str, str | None]  # the arguments that load it again
     weight_files: dict[Path, str]  # by SHA-256, as found when loading
     tokenizer_file: Path
     tokenizer_sha256: str
     config: dict[str, Any] | None = None  # of a hybrid, whose geometry does not say all that it computes
+
+    @property
+    def eos(self) -> tuple[int, ...]:
+        """Every id that ends a generation. The first is the one that training writes."""
+        return self.tokenizer.conventions.eos
+
+    def following(self, conventions: Conventions) -> "Base":
+        """Returns the same weights with a tokenizer that follows other conventions."""
+        return replace(self, tokenizer=self.tokenizer.following(conventions))
+
+    def as_exported(self, manifest: dict[str, Any]) -> "Base":
+        """Returns the base with the conventions that an export's manifest binds."""
+        return self.following(self.tokenizer.conventions.as_exported(manifest))
 
     @property
     def sha256(self) -> str:
@@ -55,12 +70,13 @@ class Base:
         return Fingerprint.of(self.model.text_tensors())
 
     @property
-    def numerics(self) -> dict[str, str]:
-        """What a hybrid's results depend on beyond the process's own numerics, for a binding."""
+    def numerics(self) -> Binding:
+        """What this base's results depend on beyond its hashes and the process's own numerics, for a binding."""
+        tokens = self.tokenizer.conventions.binding
         if self.config is None:
-            return {}
+            return tokens
         dtype = str(self.model.head.dtype).removeprefix("torch.")
-        return {"numerics.dtype": dtype, "code.transformers": version("transformers")}
+        return tokens | {"numerics.dtype": dtype, "code.transformers": version("transformers")}
 
     @property
     def files(self) -> dict[Path, str]:
@@ -109,29 +125,26 @@ def compute_dtype(name: str, device: torch.device, hybrid: bool = False) -> torc
     return DTYPES[name]
 
 
-def find_tokenizer(name: str) -> tuple[Path, str]:
-    """From a file, or a folder or hub id that has a tokenizer.json. Also returns a name that works from anywhere."""
-    if Path(name).is_file():
-        return Path(name).absolute(), str(Path(name).absolute())
-    place = Source(name)
-    return place.require("tokenizer.json"), place.name
-
-
 class Vocabulary(NamedTuple):
     tokenizer: Tokenizer
-    eos: tuple[int, ...]
     file: Path
     replacement: str | None
 
+    @property
+    def eos(self) -> tuple[int, ...]:
+        return self.tokenizer.conventions.eos
+
 
 def open_vocabulary(layout: AnyLayout, tokenizer: str | None) -> Vocabulary:
-    """`tokenizer` replaces the base's own."""
-    file, name = (layout.tokenizer(), None) if tokenizer is None else find_tokenizer(tokenizer)
+    """Opens the tokenizer of the base that `layout` describes, or the one that `tokenizer` names in its place."""
+    file, name, beside = (
+        (layout.tokenizer(), None, layout.source.optional) if tokenizer is None else find_tokenizer(tokenizer)
+    )
     text = open_tokenizer(file)
     if text.size > layout.geometry.vocabulary:
         raise InputError(f"{file} has {text.size} tokens, more than the model's {layout.geometry.vocabulary}")
-    eos = layout.eos if layout.eos is not None and tokenizer is None else (text.eos,)
-    return Vocabulary(text, tuple(token for token in eos if token is not None), file, name)
+    conventions = read_conventions(text, beside, layout.eos, layout.source, replaced=tokenizer is not None)
+    return Vocabulary(text.following(conventions), file, name)
 
 
 def load_base(source: Source, device: torch.device, dtype: str = "auto", tokenizer: str | None = None) -> Base:
@@ -142,7 +155,6 @@ def load_base(source: Source, device: torch.device, dtype: str = "auto", tokeniz
     return Base(
         model,
         words.tokenizer,
-        words.eos,
         origin={"source": source.name, "revision": source.revision, "tokenizer": words.replacement},
         weight_files={path: file_sha256(path) for path in paths},
         tokenizer_file=words.file,

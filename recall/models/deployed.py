@@ -119,8 +119,8 @@ class Model:
         for number, prompt in enumerate(prompts, start=1):
             if not isinstance(prompt, str) or len(prompt) > MAX_PROMPT_CHARACTERS:
                 raise InputError(f"prompt {number} must be a string of at most {MAX_PROMPT_CHARACTERS} characters")
-            encoded.append(self.encode(prompt))
-            if not encoded[-1]:
+            encoded.append(self._base.tokenizer.prompt_ids(prompt))
+            if not (prompt and encoded[-1]):
                 raise InputError(f"prompt {number} is empty")
         if draft is not None:
             if temperature:
@@ -182,4 +182,4 @@ def _base_of(
         place = Source(named["source"], named["revision"]) if base is None else Source(os.fspath(base), revision)
     except InputError as error:
         raise InputError(f"the base of {export} cannot be found ({error}); say where it is with base=") from error
-    return load_base(place, device, dtype, tokenizer or named["tokenizer"])
+    return load_base(place, device, dtype, tokenizer or named["tokenizer"]).as_exported(manifest)

@@ -50,6 +50,7 @@ def write_export(folder: Path, base: Base, variant: Variant, binding: Binding) -
         write_bytes(path, data)
     body = {
         "base": {"sha256": base.sha256, "tokenizer_sha256": base.tokenizer_sha256, **base.origin},
+        "tokens": base.tokenizer.conventions.plain(),
         "geometry": asdict(base.model.geometry),
         "state": variant.format.plain(),
         "layers": variant.layers,

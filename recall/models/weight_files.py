@@ -13,6 +13,7 @@ from safetensors.torch import save
 from torch import Tensor, nn
 
 from recall.errors import InputError
+from recall.models.conventions import union
 from recall.models.source import Source
 from recall.models.tensors import exported_part, read_safetensors
 from recall.models.tokenizer import Tokenizer
@@ -82,10 +83,14 @@ def _shards(index: Path) -> list[str]:
 
 
 def tokenizer_file(source: Source) -> Path:
-    return source.find("tokenizer.json") or source.find("tokenizer.model") or source.require("tokenizer.json")
+    """Returns the first of the usual files that is there. Mistral's end in the version of their special tokens."""
+    found = map(source.find, ("tokenizer.json", "tokenizer.model", "tokenizer.model.v3", "tokenizer.model.v7"))
+    return next(filter(None, found), None) or source.require("tokenizer.json")
 
 
 WEIGHTS = "model.safetensors"
+TOKENIZER_CONFIG, GENERATION_CONFIG = "tokenizer_config.json", "generation_config.json"
+CHAT_TEMPLATE = "chat_template.jinja"
 
 
 def write_json(path: Path, data: dict[str, Any]) -> None:
@@ -93,9 +98,16 @@ def write_json(path: Path, data: dict[str, Any]) -> None:
 
 
 def write_tokenizer_config(folder: Path, tokenizer: Tokenizer, eos: int | None) -> None:
-    """Writes what transformers needs, beside the tokenizer's own file, to open it."""
-    end = None if eos is None else tokenizer.decode([eos])
-    write_json(folder / "tokenizer_config.json", {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": end})
+    """Writes what transformers needs beside the tokenizer's own file, and with it the tokenizer's conventions."""
+    used = tokenizer.conventions
+    config: dict[str, Any] = {"tokenizer_class": "PreTrainedTokenizerFast", **used.named}
+    config["eos_token"] = None if eos is None else tokenizer.token_text(eos)
+    config |= {key: True for key, holds in (("add_bos_token", used.bos), ("legacy", used.spaced)) if holds}
+    write_json(folder / TOKENIZER_CONFIG, config)
+    if used.chat_template is not None:
+        write_bytes(folder / CHAT_TEMPLATE, used.chat_template.encode())
+    if eos is not None and len(ends := union((eos,), used.eos)) > 1:
+        write_json(folder / GENERATION_CONFIG, {"eos_token_id": ends})
 
 
 def write_weights(folder: Path, model: nn.Module, tokenizer: Tokenizer) -> None:

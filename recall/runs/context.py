@@ -52,6 +52,7 @@ class Context(Generic[S_co]):
     launch: Launch
     resumed: Document | None  # the report of the run that is being resumed or replayed
     plugins: Plugins
+    export: Document | None = None  # the manifest of the export that the job starts from
 
     def with_settings(self, settings: S) -> "Context[S]":
         return replace(cast("Context[S]", self), settings=settings)

@@ -1,6 +1,6 @@
 """What `run=` names, a finished run or a single export, and the settings that come with it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from recall.errors import InputError
@@ -61,4 +61,5 @@ class Earlier:
         model = settings["model"] = settings["model"] | self.located(context)
         if model["dtype"] == "auto":
             model["dtype"] = trained_dtype(self.manifest, context.ranks.device)
-        return context.with_settings(context.settings.parse(settings, str(context.settings.run)))
+        adopted = context.settings.parse(settings, str(context.settings.run))
+        return replace(context, settings=adopted, export=self.manifest)

@@ -24,7 +24,10 @@ from recall.state.formats import StateFormat
 
 
 def open_base(context: Context[RunSettings], training: bool = False, copies: int = 1) -> Base:
-    """Refuses a base that does not fit in memory, or is not the one that its preset pins."""
+    """Refuses a base that does not fit in memory, or is not the one that its preset pins.
+
+    Its prompts and ends of text are those of the export or the stored run that the job starts from, if any.
+    """
     model = context.settings.model
     MemoryEstimate.make(context.settings, context.ranks.device).require_memory(training, copies)
     source = Source(model.source, model.revision)
@@ -32,6 +35,10 @@ def open_base(context: Context[RunSettings], training: bool = False, copies: int
         require_preset(model, describe_source(source).geometry, model.weights_sha256, model.tokenizer_sha256)
     base = load_base(source, context.ranks.device, model.dtype, model.tokenizer)
     require_preset(model, base.model.geometry, base.weights_sha256, base.tokenizer_sha256)
+    if context.export is not None:
+        base = base.as_exported(context.export)
+    if context.resumed is not None:
+        base = base.following(base.tokenizer.conventions.as_bound(context.resumed["binding"]))
     return base
 
 

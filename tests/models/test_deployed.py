@@ -1,12 +1,12 @@
 import shutil
 import subprocess
 import sys
-from dataclasses import replace
 
 import pytest
 import torch
 
 import recall
+from recall.models.conventions import Conventions
 from recall.models.deployed import Model
 from recall.models.export import write_export
 from recall.models.generation import Sampling
@@ -65,7 +65,7 @@ def test_sampling_follows_its_seed_and_its_limits(export):
 def test_generation_stops_at_eos_for_that_prompt_only(base):
     model = Model(base, Variant(S16))
     first = int(model.logits([model.encode("a")])[0, -1].argmax())
-    stopping = Model(replace(base, eos=(first,)), Variant(S16))
+    stopping = Model(base.following(Conventions(eos=(first,))), Variant(S16))
     assert stopping.generate(["a", "ban dor"], 2) == ["", model.generate(["ban dor"], 2)[0]]
 
 

@@ -6,6 +6,7 @@ from safetensors.torch import load_file, save_file
 
 import recall
 from recall.models import speculation
+from recall.models.conventions import Conventions
 from recall.models.generation import Sampling, generate_ids
 from recall.models.lora import Confidence
 from recall.models.tokenizer import JsonTokenizer
@@ -63,7 +64,7 @@ def test_speculation_is_greedy_decoding_whatever_the_drafter(base, seed):
     poor = (base, Variant(StateFormat(0, 2, 30, exact_prompt=True), confidence=Confidence(GEOMETRY)))
     assert speculation.speculate(teacher, poor, prompt, 18, 1 + seed).tokens == wanted
     assert speculation.speculate(teacher, poor, prompt, 18, least_confidence=1.0) == (wanted, [0] * 18)
-    ending = (type(base)(**vars(base) | {"eos": (wanted[8],)}), Variant(S16))
+    ending = (base.following(Conventions(eos=(wanted[8],))), Variant(S16))
     assert speculation.speculate(ending, teacher, prompt, 18).tokens == wanted[: wanted.index(wanted[8])]
 
 

@@ -18,7 +18,7 @@ from recall.data.stream import Stream
 from recall.data.windows import pieces
 from recall.display import say
 from recall.errors import InputError
-from recall.models.base import find_tokenizer, load_base
+from recall.models.base import load_base
 from recall.models.gpt.model import Gpt
 from recall.models.interface import LanguageModel
 from recall.models.mamba2.initialization import fresh_model
@@ -26,6 +26,7 @@ from recall.models.mamba2.model import Mamba2
 from recall.models.source import Source
 from recall.models.tensors import AUXILIARY
 from recall.models.tokenizer import JsonTokenizer, open_tokenizer
+from recall.models.vocabulary import find_tokenizer
 from recall.models.weight_files import WEIGHTS
 from recall.provenance.binding import Binding, flatten, group
 from recall.provenance.documents import Document
@@ -62,7 +63,7 @@ _BYTES_A_PARAMETER = 24
 
 
 def _given_tokenizer(name: str) -> JsonTokenizer:
-    tokenizer = open_tokenizer(find_tokenizer(name)[0])
+    tokenizer = open_tokenizer(find_tokenizer(name).file)
     if not isinstance(tokenizer, JsonTokenizer):
         raise InputError(f"pretraining needs a tokenizer.json, and {name} is a SentencePiece model")
     return tokenizer

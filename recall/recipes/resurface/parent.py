@@ -1,6 +1,6 @@
 """Continuing another run: what may differ from it, and the copy of it that the new run keeps."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -46,6 +46,7 @@ class Parent:
 
     def adopt(self, context: Context[AdapterRunSettings]) -> Context[AdapterRunSettings]:
         """Rate factors on the command line apply to the new stage, however deep it is."""
+        context = replace(context, export=open_export(self.root / CALIBRATION))
         stage = context.settings.stages.resurface_more
         if stage.later_factors or not context.gave("stages.resurface_more.factors"):
             return context

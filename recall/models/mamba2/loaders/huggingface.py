@@ -60,6 +60,7 @@ def layout(source: Source, options: dict[str, Any], path: Path) -> Layout:
     sizes = {ours: getattr(config, theirs) for ours, theirs in _NAMES.items()}
     eos = config.eos_token_id
     return Layout(
+        source,
         Geometry(**sizes, dt_min=low, dt_max=high),
         read=lambda: read_weights(source),
         stored_name=lambda name: name,

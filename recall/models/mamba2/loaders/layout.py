@@ -7,6 +7,7 @@ from typing import Any
 
 from recall.errors import InputError
 from recall.models.mamba2.geometry import Geometry
+from recall.models.source import Source
 from recall.models.weight_files import Weights
 
 EMBEDDING, HEAD = "backbone.embeddings.weight", "lm_head.weight"
@@ -14,6 +15,7 @@ EMBEDDING, HEAD = "backbone.embeddings.weight", "lm_head.weight"
 
 @dataclass(frozen=True)
 class Layout:
+    source: Source
     geometry: Geometry
     read: Callable[[], Weights]
     stored_name: Callable[[str], str]  # from our name of a tensor to the format's

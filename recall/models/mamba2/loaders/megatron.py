@@ -89,4 +89,4 @@ def layout(source: Source, path: Path) -> Layout:
             name = re.sub(r"(?<=\d)\.norm\.weight$", ".mixer.in_proj.layer_norm_weight", name)
         return _RENAMED.get(name) or name.replace("backbone.", "decoder.")
 
-    return Layout(geometry, lambda: (dict(tensors), [path]), stored_name, lambda: source.require(TOKENIZER))
+    return Layout(source, geometry, lambda: (dict(tensors), [path]), stored_name, lambda: source.require(TOKENIZER))

@@ -74,6 +74,7 @@ def layout(source: Source, options: dict[str, Any], path: Path) -> Layout:
         dt_max=high,
     )
     return Layout(
+        source,
         geometry,
         read=lambda: read_weights(source),
         stored_name=lambda name: "backbone.embedding.weight" if name == EMBEDDING else name,
