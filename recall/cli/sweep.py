@@ -36,14 +36,14 @@ class Outcome:
     """How a job ended. It travels as a file, because a launcher may run the job on another machine."""
 
     out: str | None  # None: the job leaves no run to compare
-    overrides: list[str]
+    typed: dict[str, str]
     status: int = 1  # which stands if the job is killed
     messages: list[str] = field(default_factory=list)
 
     @classmethod
     @contextmanager
     def kept(cls, sweep: Path, number: int, request: Request) -> Iterator["Outcome"]:
-        outcome = cls(None if request.config["dry_run"] else request.config["out"], request.launch.overrides)
+        outcome = cls(None if request.config["dry_run"] else request.config["out"], request.launch.typed)
         cluster = external_launcher()
 
         def write() -> None:
@@ -120,7 +120,7 @@ def watched() -> Iterator[None]:
         return
     outcomes = _outcomes(folder)
     shutil.rmtree(folder / _OUTCOMES, ignore_errors=True)
-    summarize([SweepJob(Path(x.out), x.overrides, x.status) for x in outcomes.values() if x.out is not None])
+    summarize([SweepJob(Path(x.out), x.typed, x.status) for x in outcomes.values() if x.out is not None])
     if (best := folder / "optimization_results.yaml").exists():
         found = yaml.safe_load(best.read_bytes())
         if "best_params" in found:

@@ -13,7 +13,7 @@ from recall.provenance.binding import Binding, describe, differences, flatten
 from recall.provenance.documents import read_rows
 from recall.runs.context import Context
 from recall.runs.stage import Stage
-from recall.training.checkpoint import Checkpoint
+from recall.training.checkpoint import Checkpoint, checkpoint_path
 from recall.training.fit import fit
 from recall.training.module import Hook, Row, TrainingModule
 
@@ -46,19 +46,20 @@ def require_replayable(stage: Stage, binding: Binding, folder: Path) -> None:
         raise InputError(f"{folder} cannot be replayed here: {describe(changes)}")
 
 
-def replay(stage: Stage, folder: Path, start: Path | None, end: Path, nodes: int) -> str:
+def replay(stage: Stage, folder: Path, start: Checkpoint | None, end: Checkpoint, nodes: int) -> str:
     """Trains from the checkpoint `start`, or from the stage's beginning, to the checkpoint `end`.
 
     Raises a `ProofError` at the first logged value or stored bit that differs. Returns what was replayed, in words.
     """
-    module, stored = stage.module(None if start is None else Checkpoint.read(start)), Checkpoint.read(end)
-    first, progress = module.progress.updates, stored.record["progress"]
+    module, progress = stage.module(start), end.record["progress"]
+    first = module.progress.updates
+    del start  # it is as large as the module's own tensors
     # What the clock or a measurement decided is taken as recorded.
-    module.limit, module.notes.replanned = progress["updates"], stored.record["notes"].get("replanned")
+    module.limit, module.notes.replanned = progress["updates"], end.record["notes"].get("replanned")
     own = [hook for hook in stage.watchers(folder) if hook.writes_tensors]
     fit(module, [_AgainstJournal(folder / JOURNAL, progress["attempts"]), ProgressBar(), *own], nodes)
     live = Checkpoint.of(module)
     counted = progress.items() <= live.record["progress"].items()
-    if name := live.difference(stored) or (None if counted else "progress"):
-        raise ProofError(f"replay: {name} in {end} is not what training gives")
+    if name := live.difference(end) or (None if counted else "progress"):
+        raise ProofError(f"replay: {name} in {checkpoint_path(folder, progress['updates'])} is not what training gives")
     return f"{stage.spec.name}: updates {first} to {module.progress.updates}"

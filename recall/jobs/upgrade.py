@@ -58,23 +58,28 @@ def with_stored_defaults(settings: Settings, given: list[str], report: Document)
     return Settings.parse(kept(settings.plain(), report["settings"], ""), f"{settings.out}, stored settings")
 
 
+def _read_if_whole(path: Path) -> Checkpoint | None:
+    with suppress(ProofError):  # the resume itself reports it, and sets it aside
+        return Checkpoint.read(path)
+    return None
+
+
 @dataclass(frozen=True)
 class _Begun:
     """A stage that has a checkpoint."""
 
     folder: Path
-    checkpoints: list[Path]  # the newest two that are whole, oldest first
-    record: Document  # of the newest
+    newest: Checkpoint  # of those that are whole
+    earlier: Iterator[Checkpoint]  # the whole ones before it, each read only when it is asked for
 
     @classmethod
     def open(cls, folder: Path) -> "_Begun | None":
-        whole: dict[Path, Document] = {}
-        for path in reversed(saved_checkpoints(folder)):
-            with suppress(ProofError):  # the resume itself reports it, and sets it aside
-                whole[path] = Checkpoint.read(path).record
-            if len(whole) == 2:
-                break
-        return cls(folder, sorted(whole), whole[max(whole)]) if whole else None
+        whole = filter(None, map(_read_if_whole, reversed(saved_checkpoints(folder))))
+        return None if (newest := next(whole, None)) is None else cls(folder, newest, whole)
+
+    @property
+    def record(self) -> Document:
+        return self.newest.record
 
     @property
     def finished(self) -> FinishedStage | None:
@@ -94,10 +99,10 @@ def _begun_stages(root: Path) -> list[_Begun]:
     return sorted(filter(None, stages), key=lambda stage: stage.order)
 
 
-def _probe(stage: Stage, folder: Path, checkpoint: Path | None, stored: Document) -> Iterator[str]:
+def _probe(stage: Stage, folder: Path, checkpoint: Checkpoint | None, stored: Document) -> Iterator[str]:
     """Runs the probe at `checkpoint`, which ends the stage, or at the stage's start, and compares it with `stored`."""
     for guard in (hook for hook in stage.guards(folder / EXPORT) if isinstance(hook, DeployParity)):
-        module = stage.module(None if checkpoint is None else Checkpoint.read(checkpoint))
+        module = stage.module(checkpoint)
         (guard.start if checkpoint is None else guard.end)(module)
         moment = "start" if checkpoint is None else "end"
         if module.receipts[f"parity_{moment}"]["logits_sha256"] != stored["logits_sha256"]:
@@ -106,11 +111,15 @@ def _probe(stage: Stage, folder: Path, checkpoint: Path | None, stored: Document
 
 
 def _reproduce(rebuild: Rebuild, stages: list[_Begun], copied: FinishedStage | None, nodes: int) -> Iterator[str]:
-    """Yields each piece of recorded work that today's code repeats, and raises at the first that it does not."""
+    """Yields each piece of recorded work that today's code repeats, and raises at the first that it does not.
+
+    Each stage is taken off `stages` as it is judged, so that its checkpoint is not in memory during the replay.
+    """
     parents = {} if copied is None else {copied.lineage.ancestors[-1]: copied}
     if copied is not None and not stages and (stored := copied.record["receipts"].get("parity_end")):
         yield from _probe(rebuild(copied.record | {"binding": {}}, copied), copied.folder, None, stored)
-    for begun in stages:
+    while stages:
+        begun = stages.pop(0)
         record, finished = begun.record, begun.finished
         parent = next((parents.get(sha256) for sha256 in record["lineage"]["ancestors"][-1:]), None)
         stage = rebuild({"name": record["stage"], "binding": record["binding"]}, parent)
@@ -118,12 +127,11 @@ def _reproduce(rebuild: Rebuild, stages: list[_Begun], copied: FinishedStage | N
         if finished is not None:
             parents[finished.lineage.ancestors[-1]] = finished
             if stored := finished.record["receipts"].get("parity_end"):
-                yield from _probe(stage, begun.folder, finished.checkpoint, stored)
+                yield from _probe(stage, begun.folder, begun.newest, stored)
         elif stored := record["receipts"].get("parity_start"):
             yield from _probe(stage, begun.folder, None, stored)
-        if begun is stages[-1]:
-            *earlier, last = begun.checkpoints
-            yield replay(stage, begun.folder, next(iter(earlier), None), last, nodes)
+        if not stages:
+            yield replay(stage, begun.folder, next(begun.earlier, None), begun.newest, nodes)
 
 
 def _whole(root: Path) -> bool:
@@ -134,6 +142,7 @@ def _whole(root: Path) -> bool:
 
 def _judge(context: Context[Settings], job: Job[Settings], root: Path) -> Upgrade:
     stages, reproduced, differs = _begun_stages(root), [], None
+    at = {"stage": stages[-1].record["stage"], "update": stages[-1].record["progress"]["updates"]} if stages else None
     copied = FinishedStage.open(root / PARENT) if (root / PARENT / RECORD).exists() else None
     if isinstance(job, Recipe) and (stages or copied):
         assert context.resumed is not None
@@ -145,7 +154,6 @@ def _judge(context: Context[Settings], job: Job[Settings], root: Path) -> Upgrad
                 say(f"Reproduced bit for bit: {done}.")
         except (ProofError, NumericalError) as error:
             differs = str(error).replace(f"{root}/", "")
-    at = {"stage": stages[-1].record["stage"], "update": stages[-1].record["progress"]["updates"]} if stages else None
     return {"changed": context.code_changes(), "at": at, "reproduced": reproduced, "differs": differs}
 
 

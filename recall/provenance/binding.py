@@ -13,7 +13,7 @@ from recall.provenance.hashing import data_sha256
 Binding = dict[str, Any]
 
 UPGRADES = "upgrades"  # the one key that may grow while a run goes on, so it is neither compared nor hashed
-_SHA256 = re.compile(r"\b([0-9a-f]{12})[0-9a-f]{52}\b")
+SHA256 = re.compile(r"\b([0-9a-f]{12})[0-9a-f]{52}\b")
 
 
 def flatten(nested: Mapping[str, Any], prefix: str = "") -> Binding:
@@ -45,7 +45,7 @@ def differences(before: Binding, now: Binding) -> dict[str, list[Any]]:
 
 def describe(changes: Mapping[str, list[Any]]) -> str:
     text = "; ".join(f"{key} was {before} and is now {now}" for key, (before, now) in changes.items())
-    return _SHA256.sub(r"\1", text)
+    return SHA256.sub(r"\1", text)
 
 
 def binding_sha256(binding: Binding) -> str:

@@ -17,10 +17,9 @@ _ALWAYS = ("job", "model.source", "state.name", "calibration.method", "seed")
 _NEVER = ("out", "resume", "callbacks", "logger")  # a logger's keys may hold a secret
 
 
-def hyperparameters(settings: Document, given: list[str], overrides: list[str]) -> dict[str, Any]:
+def hyperparameters(settings: Document, given: list[str], typed: dict[str, str]) -> dict[str, Any]:
     """Returns the main settings and all that the user set. A group stands with the name of its chosen option."""
     flat = flatten(settings)
-    typed = {key.lstrip("+"): value for key, _, value in (override.partition("=") for override in overrides)}
     values = {key: flat.get(key, typed.get(key)) for key in (*_ALWAYS, *given) if key in flat or key in typed}
     return {key: _simple(value) for key, value in values.items() if not under(key, _NEVER)}
 

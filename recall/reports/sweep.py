@@ -18,12 +18,12 @@ _FORMULA = ("=", "+", "-", "@", "\t", "\r")  # a spreadsheet would run a cell th
 
 class SweepJob(NamedTuple):
     out: Path
-    overrides: list[str]
+    typed: dict[str, str]  # the text of each key that its command line sets
     status: int
 
 
 def _varied(jobs: list[SweepJob]) -> list[dict[str, str]]:
-    given = [{key.lstrip("+"): value for key, _, value in (x.partition("=") for x in job.overrides)} for job in jobs]
+    given = [job.typed for job in jobs]
     every = dict.fromkeys(key for each in given for key in each)
     keys = [key for key in every if len({each.get(key) for each in given}) > 1]
     return [{key: each.get(key, "") for key in keys} for each in given]

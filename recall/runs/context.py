@@ -14,7 +14,7 @@ import torch
 from recall import display
 from recall.kernels.scan import device_backend, find_backend
 from recall.models.base import compute_dtype
-from recall.provenance.binding import Binding, differences, flatten, under
+from recall.provenance.binding import SHA256, Binding, differences, flatten, group, under
 from recall.provenance.documents import Document
 from recall.provenance.hashing import code_sha256
 from recall.provenance.upgrades import JUDGED, as_upgraded, judged, with_upgrades
@@ -36,12 +36,17 @@ class Launch:
     started: float = 0.0  # in Unix time
 
     @property
+    def typed(self) -> dict[str, str]:
+        """The text that the command line gives for each key or group. The last override of a key counts."""
+        return dict(map(_split, self.overrides))
+
+    @property
     def given(self) -> list[str]:
         """The keys and groups that the user sets, on the command line or in an overlay."""
-        return list(dict.fromkeys([*map(_key, self.overrides), *self.overlaid]))
+        return list(dict.fromkeys("parent.run" if key == "parent" else key for key in (*self.typed, *self.overlaid)))
 
     def resume_command(self, out: Path) -> str:
-        kept = [override for override in self.overrides if _key(override) not in ("out", "resume")]
+        kept = [override for override in self.overrides if _split(override)[0] not in ("out", "resume")]
         return shlex.join([*self.program, *kept, f"out={out}", "resume=true"])
 
 
@@ -82,9 +87,11 @@ class Context(Generic[S_co]):
         if self.resumed is None:
             return {}
         before, today = judged(as_upgraded(self.resumed["binding"])), judged(self._todays_numerics())
-        if "code.transformers" in before:  # only a hybrid's run binds it
-            with suppress(PackageNotFoundError):  # loading the base says that it is missing
-                today["code.transformers"] = version("transformers")
+        for name, bound in group(before, "code").items():
+            # A library is bound by its version, and a folder of Recall's own, which may be gone, by its hash.
+            if f"code.{name}" not in today and bound and not SHA256.fullmatch(bound):
+                with suppress(PackageNotFoundError):  # what needs the library says that it is missing
+                    today[f"code.{name}"] = version(name)
         return differences(before, today)
 
     def bound_later(self, key: str) -> Binding:
@@ -112,9 +119,10 @@ class Context(Generic[S_co]):
         return flatten({"numerics": numerics, "code": code, "trainer": {"ranks": self.ranks.size}})
 
 
-def _key(override: str) -> str:
-    key = override.split("=")[0].lstrip("+~")
-    return "parent.run" if key == "parent" else key
+def _split(override: str) -> tuple[str, str]:
+    """Returns an override's key, without the sign that adds or removes it, and its value."""
+    key, _, value = override.partition("=")
+    return key.lstrip("+~"), value
 
 
 @contextmanager

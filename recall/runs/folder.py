@@ -118,7 +118,7 @@ class RunFolder(Generic[S_co]):
         return write_manifest(self.root / REPORT, "report", report, () if error else self._files)
 
     def _hparams(self) -> dict[str, Any]:
-        return hyperparameters(self.settings.plain(), self.context.given, self.context.launch.overrides)
+        return hyperparameters(self.settings.plain(), self.context.given, self.context.launch.typed)
 
     def finish(self, summaries: Sequence[Table] = (), **results: Any) -> Document:
         """`summaries` are the job's own tables, for the terminal and the page."""

@@ -43,6 +43,12 @@ def test_what_the_tests_remember_of_a_composition_changes_no_request(tiny, monke
     assert requests[:3] == requests[3:]
 
 
+def test_overrides_are_split_at_their_first_sign():
+    launch = Launch(["recall"], ["+experiment=x", "++prompt=a=b", "~logger.a", "parent=p", "out=1", "out=2"], ["seed"])
+    assert launch.typed == {"experiment": "x", "prompt": "a=b", "logger.a": "", "parent": "p", "out": "2"}
+    assert launch.given == ["experiment", "prompt", "logger.a", "parent.run", "out", "seed"]
+
+
 def test_help_lists_every_experiment(recall_cli):
     out = recall_cli("--help").ok().out
     assert {f"experiment={job}" for job in JOBS} == {choice for choice in GROUPS if choice.startswith("experiment")}

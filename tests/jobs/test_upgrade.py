@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from importlib.metadata import version
 
 import pytest
 import torch
@@ -9,11 +10,13 @@ import torch
 import recall
 from recall.callbacks.journal import Journal
 from recall.jobs import upgrade
+from recall.jobs.settings import Settings
 from recall.kernels import rowwise
 from recall.provenance.documents import read_document
 from recall.provenance.hashing import code_sha256, tensors_sha256
 from recall.recipes.resurface import module as student
 from recall.runs import arms, context
+from recall.training.checkpoint import Checkpoint
 from tests.helpers import (
     ROOT,
     TINY_REPLAY,
@@ -138,6 +141,30 @@ def test_code_that_computes_something_else_needs_anyway(stopped, tiny, release, 
     assert said in entry["differs"]
     assert record(stopped, "resurface_more")["binding"]["upgrades"] == [entry]
     assert "went on with resume=anyway" in recall_cli("+experiment=audit", "run=out").ok().out
+
+
+def test_only_the_checkpoints_that_are_judged_are_read(stopped, tiny, release, monkeypatch):
+    read, names = Checkpoint.read, []
+    monkeypatch.setattr(
+        Checkpoint, "read", lambda path: names.append(f"{path.parts[-3]} {path.stem[-1]}") or read(path)
+    )
+    release(kernels="new")
+    other_loss(monkeypatch)
+    tiny("out=out", "resume=true").refused("grad_norm was")
+    # The first stage's last checkpoint is also where the second stage's probe starts from.
+    assert sorted(names) == ["resurface 6", "resurface 6", "resurface_more 2", "resurface_more 4"]
+
+
+def test_any_library_in_the_binding_is_looked_up_and_no_former_folder_is(finished):
+    former = {"code.numpy": "0.1", "code.pytest": pytest.__version__, "code.absent": "1.0", "code.psutil": "0" * 64}
+    stored = report(finished)
+    stored["binding"] |= former
+    with context.open_context(Settings(**stored["settings"]), context.Launch([], []), stored, None) as resumed:
+        assert resumed.code_changes() == {
+            "code.absent": ["1.0", None],
+            "code.numpy": ["0.1", version("numpy")],
+            "code.psutil": ["0" * 64, None],
+        }
 
 
 def test_anyway_accepts_other_code_and_nothing_else(stopped, tiny, release):

@@ -202,7 +202,7 @@ def test_a_sweep_compares_summaries(trained, tmp_path, capsys):
     jobs = []
     for number, options in enumerate([(), ("optimizer=adamw",)]):
         out = shutil.copytree(trained(*options, model=TINY_GPT), tmp_path / str(number))
-        jobs.append(SweepJob(out, [f"pretrain.optimizer={'adamw' if options else 'muon'}"], 0))
+        jobs.append(SweepJob(out, {"pretrain.optimizer": "adamw" if options else "muon"}, 0))
     summarize(jobs)
     rows = list(csv.DictReader((tmp_path / "sweep.csv").read_text().splitlines()))
     assert [float(row["validation_loss"]) for row in rows] == [measured(x.out, "validation_loss")[8] for x in jobs]

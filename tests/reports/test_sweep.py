@@ -53,7 +53,7 @@ def test_curves_results_and_hparams_are_one_tensorboard_run(sweep):
 
 def test_a_users_text_stays_text(run, finished, capsys, tmp_path):
     text = "=cmd|$\\frac{$ [bold]é[/bold]"
-    summarize([SweepJob(run, [f"data.prose={text}"], 0), SweepJob(tmp_path / "1", ["data.prose=b"], 1)])
+    summarize([SweepJob(run, {"data.prose": text}, 0), SweepJob(tmp_path / "1", {"data.prose": "b"}, 1)])
     assert rows(tmp_path)[0]["data.prose"] == f"'{text}"
     assert text in capsys.readouterr().out
 

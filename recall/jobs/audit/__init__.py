@@ -22,7 +22,7 @@ from recall.runs.context import Context
 from recall.runs.folder import REPORT, finished_report
 from recall.runs.job import Job, Recipe
 from recall.runs.stage import PARENT, FinishedStage
-from recall.training.checkpoint import saved_checkpoints
+from recall.training.checkpoint import Checkpoint, saved_checkpoints
 
 
 def run(recipes: Mapping[str, Recipe[Settings]], context: Context[Settings]) -> None:
@@ -75,7 +75,9 @@ def _replay(
             stage = rebuild(finished.record, parent)
             require_replayable(stage, finished.record["binding"], finished.folder)
             start = max((x for x in saved_checkpoints(finished.folder) if x < finished.checkpoint), default=None)
-            say(f"ok: {replay(stage, finished.folder, start, finished.checkpoint, nodes)} replayed bit for bit")
+            end = Checkpoint.read(finished.checkpoint)
+            done = replay(stage, finished.folder, None if start is None else Checkpoint.read(start), end, nodes)
+            say(f"ok: {done} replayed bit for bit")
 
 
 def job(recipes: Mapping[str, Recipe[Settings]]) -> Job[Settings]:
