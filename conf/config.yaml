@@ -40,6 +40,8 @@ state: # a preset sets name, and shares or dense
   seed: null # of stochastic rounding
   stored_scale: null
   exact_prompt: null
+  refit: null # fit each scale to its codes, which keeps a slowly decaying state from inflating
+  window: null # round once in so many tokens, up to 64
 
 stages:
   resurface:

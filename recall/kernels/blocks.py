@@ -1,10 +1,11 @@
-"""A block of the state in the CPU kernels: its layout, its rounding, and how it is unpacked and packed.
+"""A block of the state in the CPU kernels, and its rounding.
 
 A block is 16 channels of one head, one to a lane, so a row's absmax needs no shuffle and the block stays in L1.
 Its array `h` holds the live coordinates *before* rounding, then the divisor and stored scale of each tier.
+Refitting a scale needs the codes, so such a tier holds those from then on, until the next token is written.
 
-`shape` is (batch, T, H, P, G, N) with P a multiple of 16; `layout` is (kind, int8, live, stored_scale);
-`noise` is [batch, T, H + live + P].
+`noise` is [batch, T, H + widest + P]. `Factors` is (decay, at, stride): coordinate n decays by
+`decay[at + stride * n]`, so the stride is 1 for KDA and otherwise 0.
 """
 
 import torch
@@ -14,52 +15,41 @@ from torch import Tensor
 from recall.kernels.lanes import (
     Lanes,
     W,
+    absolute,
+    bits_and,
     floor,
     fused,
     larger,
+    largest,
     load,
+    multiply_add,
     off_the_tie,
     round_half_away,
+    round_half_even,
     smaller,
     splat,
     splat_at,
     store,
+    through_bf16,
     through_fp16,
-    total,
 )
-from recall.kernels.launch import Array, inner
-from recall.state.formats import INT4_MAX, INT8_MAX, MIN_STEP, StateFormat
+from recall.kernels.launch import Array, cpu_features, inner
+from recall.kernels.layout import BF16, CLAMPED, FP16, FP32, NOISY, REFIT, TIERED, Layout, Place, Shape, Tier, tier_of
+from recall.state.formats import MIN_STEP
 from recall.state.noise import Noise
-from recall.state.packing import State
+from recall.state.packing import RESIDUAL_RANGE
+from recall.state.window import EXPONENT_BITS, MIN_UNIT
 
-FP32, FP16, TIERED, CLAMPED, NOISY = range(5)  # the last three are tiered
 _WHOLE = 1.5 * 2**23  # adding it rounds to a whole number
-SCALE_ROWS = 4
-SPAN = 32  # tokens between two saved blocks; backward recomputes the carries in between
+_FMA = "+fma" in cpu_features()  # without it `carried` would call a library
 
-Shape = tuple[int, int, int, int, int, int]
-Layout = tuple[int, int, int, int]
-Place = tuple[int, int, int]  # sequence, head, first channel
-Tier = tuple[int, int, int, int]  # first coordinate, end, largest code, and where the block holds its divisor
-
-
-def layout_of(format: StateFormat, N: int) -> Layout:
-    if format.tiered:
-        kind = NOISY if format.noisy else CLAMPED if format.stored_scale else TIERED
-    else:
-        kind = FP32 if format.dense == "fp32" else FP16
-    return kind, format.int8, format.live(N), int(format.stored_scale)
+Factors = tuple[Array, int, int]
+Drawn = tuple[Lanes, Array, int]  # the row's share of the noise, the table, and where the coordinates' shares start
 
 
 def whole_lanes(x: Tensor) -> Tensor:
     """Returns `x`, contiguous, with its last axis padded by zeros to a multiple of 16."""
     return (F.pad(x, (0, -x.shape[-1] % W)) if x.shape[-1] % W else x).contiguous()
-
-
-def with_channels(state: State, P: int) -> State:
-    """Returns the state with idle channels added to each head, or taken off again."""
-    extra = P - state.shape[2]
-    return State(state.format, *(F.pad(x, (0, extra)) for x in state.tensors)) if extra else state
 
 
 def noise_table(noise: Noise | None) -> Tensor:
@@ -69,31 +59,43 @@ def noise_table(noise: Noise | None) -> Tensor:
 
 
 @inner
-def tier_of(layout: Layout, index: int) -> Tier:
-    """Tier 0 is INT8 and tier 1 is INT4. A dense row is all in tier 1."""
-    _, int8, live, _ = layout
-    return (0, int8, INT8_MAX, live * W) if index == 0 else (int8, live, INT4_MAX, (live + 2) * W)
-
-
-@inner
-def rescale(h: Array, tier: Tier, absmax: Lanes, layout: Layout) -> Lanes:
-    """Sets the tier's divisor and stored scale, and returns the scale."""
-    _, _, qmax, at = tier
-    step = larger(absmax / splat(qmax), splat(MIN_STEP))
-    scale = through_fp16(step)
-    store(h, at, larger(scale, splat(MIN_STEP)) if layout[3] else step)
-    store(h, at + W, scale)
+def _refit(h: Array, tier: Tier, absmax: Lanes) -> Lanes:
+    inverse, fine = splat(tier.qmax) / larger(absmax, splat(MIN_STEP)), splat(RESIDUAL_RANGE >> tier.width - 1)
+    along, length, whole = splat(0), splat(0), splat(_WHOLE)
+    for n in range(tier.first, tier.last):
+        z = load(h, n * W) * inverse
+        rounded = (z + whole) - whole
+        store(h, n * W, rounded)
+        along = multiply_add(rounded, multiply_add(z - rounded, fine, whole) - whole, along)  # all products are exact
+        length = multiply_add(rounded, rounded, length)
+    scale = through_fp16((splat(1) + along / (fine * larger(length, splat(1)))) / inverse)
+    store(h, tier.at + W, scale)
     return scale
 
 
 @inner
-def code(value: Lanes, divisor: Lanes, qmax: int, kind: int, offset: Lanes, noise: Array, at: int) -> Lanes:
-    """The row's share of the noise is `offset`, and the coordinate's is `noise[at]`."""
+def rescale(h: Array, tier: Tier, absmax: Lanes, layout: Layout) -> Lanes:
+    """The rule of `packing.round_tier`. Sets the tier's divisor and stored scale, and returns the scale."""
+    if tier.kind == REFIT:
+        return _refit(h, tier, absmax)
+    step = larger(absmax / splat(tier.qmax), splat(MIN_STEP))
+    scale = through_fp16(step)
+    store(h, tier.at, larger(scale, splat(MIN_STEP)) if layout.stored_scale else step)
+    store(h, tier.at + W, scale)
+    return scale
+
+
+@inner
+def code(value: Lanes, divisor: Lanes, qmax: int, kind: int, drawn: Drawn, n: int) -> Lanes:
+    """Returns the code of coordinate `n`."""
+    if kind == REFIT:
+        return value
     z = value / divisor
     if kind == TIERED:  # no clamp: the step is at least absmax / qmax, so no code can pass qmax
         return round_half_away(z)
     if kind == NOISY:
-        both = offset + splat_at(noise, at)
+        offset, noise, at = drawn
+        both = offset + splat_at(noise, at + n)
         z = floor(z + (both - floor(both)))
     else:
         z = round_half_away(z)
@@ -118,72 +120,100 @@ def carried(value: Lanes, held: tuple[Lanes, Lanes, Lanes, Lanes]) -> Lanes:
 
 
 @inner
-def noise_of(noise: Array, shape: Shape, layout: Layout, place: Place, t: int) -> tuple[Lanes, int]:
-    """`offset`, and where the coordinates' noise starts, for the rounding after token `t`."""
+def noise_of(noise: Array, shape: Shape, layout: Layout, place: Place, t: int) -> Drawn:
+    """Returns the noise of the rounding after token `t`."""
     _, T, H, P, _, _ = shape
     b, head, p = place
-    if layout[0] != NOISY:
-        return splat(0), 0
-    at = (b * T + t) * (H + layout[2] + P)
-    return splat_at(noise, at + head) + load(noise, at + H + layout[2] + p), at + H
+    offset, at = splat(0), (b * T + t) * (H + layout.widest + P)
+    if layout.noisy:
+        offset = splat_at(noise, at + head) + load(noise, at + H + layout.widest + p)
+    return offset, noise, at + H
 
 
 @inner
-def unpack(h: Array, state: tuple[Array, Array, Array], layout: Layout, head: int, P: int, p: int) -> None:
-    """Codes enter as values with a divisor of 1, which the first update rounds to themselves under any noise."""
-    codes8, codes4, floats = state
-    kind, int8, live, _ = layout
-    if kind < TIERED:
-        for n in range(live):
-            store(h, n * W, load(floats, (head * live + n) * P + p))
-        return
-    pairs, tiers = (live - int8 + 1) // 2, (int8 > 0) + (live > int8)
-    for n in range(int8):
-        store(h, n * W, load(codes8, (head * int8 + n) * P + p))
-    for pair in range(pairs):  # an odd tier's spare code lands on a row that is set below
-        both = load(codes4, (head * pairs + pair) * P + p)
-        odd = round_half_away(both * splat(1 / 16))
-        store(h, (int8 + 2 * pair) * W, both - odd * splat(16))
-        store(h, (int8 + 2 * pair + 1) * W, odd)
-    store(h, live * W, splat(1))
-    store(h, (live + 2) * W, splat(1))
-    if int8 > 0:
-        store(h, (live + 1) * W, load(floats, head * tiers * P + p))
-    if live > int8:
-        store(h, (live + 3) * W, load(floats, (head * tiers + tiers - 1) * P + p))
+def round_block(h: Array, layout: Layout, drawn: Drawn, carry: Array, to: int) -> None:
+    """Stores the rounded coordinates of `h` in `carry`, from position `to`."""
+    for index in range(layout.tiers):
+        first, last, _, qmax, kind, at = tier_of(layout, index)
+        divisor, scale = load(h, at), load(h, at + W)
+        if kind == TIERED and _FMA:
+            held = prepared(divisor, scale)
+            for n in range(first, last):
+                store(carry, to + n * W, carried(load(h, n * W), held))
+        elif kind == REFIT:
+            for n in range(first, last):
+                store(carry, to + n * W, load(h, n * W) * scale)
+        elif kind == FP32:
+            for n in range(first, last):
+                store(carry, to + n * W, load(h, n * W))
+        elif kind == FP16:
+            for n in range(first, last):
+                store(carry, to + n * W, through_fp16(load(h, n * W)))
+        elif kind == BF16:
+            for n in range(first, last):
+                store(carry, to + n * W, through_bf16(load(h, n * W)))
+        elif kind == NOISY:
+            for n in range(first, last):
+                store(carry, to + n * W, code(load(h, n * W), divisor, qmax, NOISY, drawn, n) * scale)
+        else:
+            for n in range(first, last):
+                store(carry, to + n * W, code(load(h, n * W), divisor, qmax, CLAMPED, drawn, n) * scale)
 
 
 @inner
-def pack(
-    h: Array, state: tuple[Array, Array, Array], noise: Array, shape: Shape, layout: Layout, place: Place
-) -> float:
-    """Round the last token's state and store it. Returns NaN if a dense row overflowed."""
-    codes8, codes4, floats = state
-    kind, int8, live, _ = layout
-    head, P, p = place[0] * shape[2] + place[1], shape[3], place[2]
-    if kind < TIERED:
-        poison = splat(0)
-        for n in range(live):
-            store(floats, (head * live + n) * P + p, load(h, n * W))
-            poison = poison + load(floats, (head * live + n) * P + p) * splat(0)
-        return total(poison)
-    pairs, tiers = (live - int8 + 1) // 2, (int8 > 0) + (live > int8)
-    offset, at = noise_of(noise, shape, layout, place, shape[1] - 1)
-    divisor = load(h, live * W)
-    for n in range(int8):
-        store(codes8, (head * int8 + n) * P + p, code(load(h, n * W), divisor, INT8_MAX, kind, offset, noise, at + n))
-    divisor = load(h, (live + 2) * W)
-    for pair in range(pairs):
-        n = int8 + 2 * pair
-        both = code(load(h, n * W), divisor, INT4_MAX, kind, offset, noise, at + n)
-        if n + 1 < live:
-            both = both + code(load(h, (n + 1) * W), divisor, INT4_MAX, kind, offset, noise, at + n + 1) * splat(16)
-        store(codes4, (head * pairs + pair) * P + p, both)
-    if int8 > 0:
-        store(floats, head * tiers * P + p, load(h, (live + 1) * W))
-    if live > int8:
-        store(floats, (head * tiers + tiers - 1) * P + p, load(h, (live + 3) * W))
-    return 0.0
+def decode_block(h: Array, layout: Layout) -> None:
+    """Turns the codes of a block that was just unpacked into values."""
+    for index in range(layout.tiers):
+        tier = tier_of(layout, index)
+        if tier.kind >= TIERED:
+            scale = load(h, tier.at + W)
+            for n in range(tier.first, tier.last):
+                store(h, n * W, load(h, n * W) * scale)
+
+
+@inner
+def measure_block(h: Array, layout: Layout) -> Lanes:
+    """Sets the scales at a window's end, and returns their sum."""
+    scales = splat(0)
+    for index in range(layout.tiers):
+        tier = tier_of(layout, index)
+        if tier.kind >= TIERED:
+            one, other = absolute(load(h, tier.first * W)), splat(0)  # two chains, which overlap
+            for n in range(tier.first + (tier.last - tier.first) % 2, tier.last, 2):
+                one, other = larger(absolute(load(h, n * W)), one), larger(absolute(load(h, n * W + W)), other)
+            scales = scales + rescale(h, tier, larger(one, other), layout)
+    return scales
+
+
+@inner
+def round_update(u: Lanes, layout: Layout) -> Lanes:
+    """Returns u as the recurrence uses it: under a window, that is `window.rounded_update`. NaN stays NaN."""
+    if layout.window == 1:
+        return u
+    qmax = layout.update_max
+    unit = larger(bits_and(largest(absolute(u)), EXPONENT_BITS) * splat(2 / (qmax + 1)), splat(MIN_UNIT))
+    return (larger(splat(-qmax), smaller(splat(qmax), round_half_even(u / unit))) + splat(0)) * unit
+
+
+@inner
+def write_plain(h: Array, live: int, carry: Array, start: int, factors: Factors, u: Lanes, key: Array, at: int) -> None:
+    """Sets `h` to the decayed carry plus u times the key. Under a window that product is exact, so it may be fused."""
+    decay, decay_at, stride = factors
+    for n in range(live):
+        faded = splat_at(decay, decay_at + stride * n) * load(carry, start + n * W)
+        store(h, n * W, multiply_add(u, splat_at(key, at + n), faded))
+
+
+@inner
+def starts_window(layout: Layout, phase: int, t: int) -> bool:
+    """Whether the block is rounded before token `t` of a call that began at `phase` within its window."""
+    return layout.window == 1 or (t > 0 and (phase + t) % layout.window == 0)
+
+
+@inner
+def last_rounding(layout: Layout, phase: int, T: int) -> int:
+    """Returns after how many of a call's tokens the state is rounded for the last time: none if 0 or less."""
+    return T - (phase + T) % layout.window
 
 
 @inner

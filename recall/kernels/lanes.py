@@ -114,6 +114,61 @@ def _folded(builder: Any, first: Any, row: int, width: int, rows: int) -> Any:
     return builder.fadd(kept, moved)
 
 
+def _through_bf16(builder: Any, a: Any) -> Any:
+    """To the nearest, and on a tie to the even one. A NaN may not stay one."""
+    bits = builder.bitcast(a, _INTS)
+    odd = builder.and_(builder.lshr(bits, _every(16)), _every(1))
+    return builder.bitcast(builder.and_(builder.add(builder.add(bits, odd), _every(0x7FFF)), _every(-(2**16))), _FLOATS)
+
+
+def _largest(builder: Any, value: Any) -> Any:
+    for width in (8, 4, 2, 1):
+        other = _shuffle(builder, value, value, [i ^ width for i in range(W)])
+        value = builder.select(builder.fcmp_ordered(">", value, other), value, other)
+    return value
+
+
+def _every(number: int) -> Any:
+    return ir.Constant(_INTS, [number] * W)
+
+
+def _on_bits(instruction: str) -> Any:
+    """An integer operation between the bits of each lane and one number."""
+
+    def typed(typing: Any, a: Any, number: Any) -> Typed:
+        def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            scalar = builder.bitcast(context.cast(builder, args[1], number, types.int32), ir.FloatType())
+            operands = (builder.bitcast(x, _INTS) for x in (args[0], _broadcast(builder, scalar)))
+            return builder.bitcast(getattr(builder, instruction)(*operands), _FLOATS)
+
+        return _lanes(a, number), emit
+
+    return intrinsic(typed)
+
+
+def _narrow_bits(width: int, shift: int) -> tuple[Any, Any]:
+    """A load and a store of `width` bits for each lane, which stand `shift` bits above its lowest."""
+    stored = ir.VectorType(ir.IntType(width), W)
+
+    def typed_load(typing: Any, array: Any, index: Any) -> Typed:
+        def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            address = builder.bitcast(_element(context, builder, signature, args), stored.as_pointer())
+            bits = builder.zext(builder.load(address, align=1), _INTS)
+            return builder.bitcast(builder.shl(bits, _every(shift)), _FLOATS)
+
+        return _lanes(array, index), emit
+
+    def typed_store(typing: Any, array: Any, index: Any, value: Any) -> Typed:
+        def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+            address = builder.bitcast(_element(context, builder, signature, args), stored.as_pointer())
+            bits = builder.lshr(builder.bitcast(args[2], _INTS), _every(shift))
+            builder.store(builder.trunc(bits, stored), address, align=1)
+
+        return types.void(array, index, value), emit
+
+    return intrinsic(typed_load), intrinsic(typed_store)
+
+
 halves = _binary(_halves)  # the lanes of a summed down to eight, beside those of b
 off_the_tie = _unary(_off_the_tie)
 round_half_away = _unary(lambda builder, z: _call(builder, "roundeven", _off_the_tie(builder, z)))
@@ -121,6 +176,16 @@ power_of_two = _unary(_power_of_two)  # of whole numbers from -126 to 127
 floor = _unary(lambda builder, a: _call(builder, "floor", a))
 absolute = _unary(lambda builder, a: _call(builder, "fabs", a))
 through_fp16 = _unary(lambda builder, a: builder.fpext(builder.fptrunc(a, _HALVES), _FLOATS))
+through_bf16 = _unary(_through_bf16)
+round_half_even = _unary(lambda builder, z: _call(builder, "roundeven", z))
+largest = _unary(_largest)  # of all lanes, in each
+load_bf16, store_bf16 = _narrow_bits(16, 16)  # the store cuts off what `through_bf16` has not rounded
+# The lanes can also hold 32-bit integers, for the operations from here to `bits_or`.
+as_bits = _unary(lambda builder, a: builder.bitcast(builder.fptosi(a, _INTS), _FLOATS))  # of whole numbers
+of_bits = _unary(lambda builder, a: builder.sitofp(builder.bitcast(a, _INTS), _FLOATS))
+load_byte, store_byte = _narrow_bits(8, 0)
+shift_left, shift_right, bits_and = map(_on_bits, ("shl", "ashr", "and_"))
+bits_or = _binary(lambda builder, *ab: builder.bitcast(builder.or_(*(builder.bitcast(x, _INTS) for x in ab)), _FLOATS))
 # Both give their second argument when either is NaN.
 larger = _binary(lambda builder, a, b: builder.select(builder.fcmp_ordered(">", a, b), a, b))
 smaller = _binary(lambda builder, a, b: builder.select(builder.fcmp_ordered("<", a, b), a, b))

@@ -22,9 +22,9 @@ def run(recurrence: Recurrence, inputs: Inputs, state: State) -> Scanned:
         return _from_prompt(recurrence, inputs, state, state.clock, cuts[0])
     parts = []
     for row, cut in enumerate(cuts):
-        *own, int8, int4, floats, clock = (x[row, None] for x in (*inputs, *state.tensors, state.clock))
-        alone = State(state.format, int8, int4, floats, clock, None if state.exact is None else state.exact[row, None])
-        parts.append(_from_prompt(recurrence, tuple(own), alone, clock, cut))
+        alone = state.rebuilt({name: x[row, None] for name, x in state.named().items()})
+        own = tuple(x[row, None] for x in inputs)
+        parts.append(_from_prompt(recurrence, own, alone, state.clock[row, None], cut))
     return _joined(parts)
 
 
@@ -45,7 +45,7 @@ def _from_prompt(recurrence: Recurrence, inputs: Inputs, state: State, clock: Te
     if cut > T:
         return Scanned(y, replace(state, exact=exact.floats).after(T), finite)
     noise = draw(format, clock[:, 1] - 1, 1, H, P).at(0) if format.noisy else None
-    state = replace(encode(exact.floats.transpose(2, 3), format, noise), clock=clock).after(cut)
+    state = replace(encode(exact.floats.transpose(2, 3), format, noise), clock=clock, window=state.window).after(cut)
     finite = finite & state.floats.isfinite().all()
     if cut == T:
         return Scanned(y, state, finite)
@@ -55,9 +55,9 @@ def _from_prompt(recurrence: Recurrence, inputs: Inputs, state: State, clock: Te
 
 
 def _joined(parts: list[Scanned]) -> Scanned:
-    states = [part.state for part in parts]
-    held = next((state.exact for state in states if state.exact is not None), None)
-    exact = None if held is None else torch.cat([0 * held if s.exact is None else s.exact for s in states])
-    int8, int4, floats, clock = map(torch.cat, zip(*((*s.tensors, s.clock) for s in states), strict=True))
-    state = State(states[0].format, int8, int4, floats, clock, exact)
+    named = [part.state.named() for part in parts]
+    held = next((tensors["exact"] for tensors in named if "exact" in tensors), None)
+    if held is not None:
+        named = [{"exact": torch.zeros_like(held)} | tensors for tensors in named]
+    state = parts[0].state.rebuilt({name: torch.cat([tensors[name] for tensors in named]) for name in named[0]})
     return Scanned(torch.cat([part.y for part in parts]), state, all(part.finite for part in parts))

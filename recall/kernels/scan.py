@@ -15,6 +15,7 @@ from recall.kernels.launch import untraced
 from recall.kernels.mamba2.recurrence import Mamba2Recurrence
 from recall.state.formats import StateFormat
 from recall.state.packing import PromptEnd, State, new_clock
+from recall.state.presets import resolve
 
 
 def scan(
@@ -22,25 +23,27 @@ def scan(
     decay: Tensor,
     B: Tensor,
     C: Tensor,
-    format: StateFormat,
+    format: StateFormat | str,
     state: State | None = None,
     backend: str = "auto",
     *,
     prompt_end: PromptEnd = None,
 ) -> tuple[Tensor, State]:
-    """Run the Mamba-2 recurrence, rounding the state to `format` after every token.
+    """Run the Mamba-2 recurrence, rounding the state to `format` after every token or window.
 
     u is [batch, T, H, P], decay [batch, T, H], and B and C [batch, T, G, N], already in tier order.
+    `format` is a `StateFormat`, or the name of a preset.
     Returns FP32 y [batch, T, H, P], which leaves out D * x, and a new state; `state` is not changed.
     y is differentiable in u, decay, B and C, with rounding passed straight through.
     `backend` is "cpu" (Numba), "triton", "reference" (torch, on any device), or "auto": the device's own.
     `prompt_end`, for a format with an exact prompt, is that prompt's length; the state remembers it.
     """
+    _require_tensors((u, decay, B, C))
     if not (_fit(u, [B, C]) and decay.shape == u.shape[:3]):
         raise _misfit("u [batch, T, H, P], decay [batch, T, H], and B and C [batch, T, G, N]", (u, decay, B, C))
     state = _checked_state((u, decay, B, C), format, state, prompt_end)
     y, state, finite = unchecked_scan(u, decay, B, C, state, backend)
-    require_finite([finite], format)
+    require_finite([finite], state.format)
     return y, state
 
 
@@ -51,13 +54,13 @@ def delta_scan(
     write: Tensor,
     erase: Tensor,
     query: Tensor,
-    format: StateFormat,
+    format: StateFormat | str,
     state: State | None = None,
     backend: str = "auto",
     *,
     prompt_end: PromptEnd = None,
 ) -> tuple[Tensor, State]:
-    """Run the gated delta rule or KDA, rounding the state to `format` after every token.
+    """Run the gated delta rule or KDA, rounding the state to `format` after every token or window.
 
     For each head, a token takes the state S [P, N] to M = S * decay, and then to M + beta (v - M erase) write^T.
     y is that matrix times the query, before it is rounded.
@@ -68,6 +71,7 @@ def delta_scan(
     y is differentiable in all six. The other arguments and the results are those of `scan`.
     """
     inputs = (v, decay, beta, write, erase, query)
+    _require_tensors(inputs)
     if not (
         _fit(v, [write, erase, query])
         and beta.shape == v.shape[:3]
@@ -79,7 +83,7 @@ def delta_scan(
             inputs,
         )
     y, state, finite = unchecked_delta_scan(*inputs, _checked_state(inputs, format, state, prompt_end), backend)
-    require_finite([finite], format)
+    require_finite([finite], state.format)
     return y, state
 
 
@@ -107,6 +111,9 @@ def unchecked_delta_scan(
 def _run(recurrence: Recurrence, inputs: Inputs, state: State) -> Scanned:
     if inputs[0].numel() == 0:
         return Scanned(torch.empty_like(inputs[0], dtype=torch.float32), state, True)
+    if torch.is_autocast_enabled("cuda" if inputs[0].is_cuda else "cpu"):
+        with torch.autocast("cuda" if inputs[0].is_cuda else "cpu", enabled=False):
+            return _run(recurrence, inputs, state)
     return phases.run(recurrence, tuple(x.float() for x in inputs), state)
 
 
@@ -115,8 +122,12 @@ def require_finite(flags: Sequence[bool | Tensor], format: StateFormat) -> None:
     if any(flag is False for flag in flags) or (on_device and not torch.stack(on_device).all()):
         raise NumericalError(
             "the scan left the finite range: the state or one of its scales overflowed "
-            f"{'FP32' if format.dense == 'fp32' else 'FP16'}, or an input is not finite"
-            + (". On a long text, INT4 can inflate a state that decays slowly: try INT8" if format.int4 else "")
+            f"{(format.dense or 'fp16').upper()}, or an input is not finite"
+            + (
+                ". On a long text, INT4 can inflate a state that decays slowly: try INT8, or refit"
+                if format.int4 and not format.refit
+                else ""
+            )
         )
 
 
@@ -139,6 +150,14 @@ def find_backend(
         raise InputError(f"the {name} backend needs the {error.name} package: pip install {error.name}") from error
 
 
+def _require_tensors(inputs: Sequence[object]) -> None:
+    for x in inputs:
+        if not isinstance(x, Tensor) or x.is_complex():
+            raise InputError(
+                f"a scan's inputs must be tensors of real numbers; got {getattr(x, 'dtype', type(x).__name__)}"
+            )
+
+
 def _fit(values: Tensor, keys: Sequence[Tensor]) -> bool:
     """Whether these are [batch, T, H, P] and [batch, T, G, N], with G dividing H."""
     return (
@@ -154,14 +173,21 @@ def _misfit(expected: str, inputs: Inputs) -> InputError:
     return InputError(f"expected {expected} with G dividing H; got {', '.join(str(list(x.shape)) for x in inputs)}")
 
 
-def _checked_state(inputs: Inputs, format: StateFormat, state: State | None, prompt_end: PromptEnd) -> State:
+def _checked_state(inputs: Inputs, format: StateFormat | str, state: State | None, prompt_end: PromptEnd) -> State:
     """Returns the state to start from: a new one, or the given one if it suits the inputs."""
     (batch, _, H, P), device = inputs[0].shape, inputs[0].device
-    shape = (batch, H, P, inputs[-1].shape[3])
+    (G, N), kda = inputs[-1].shape[2:], inputs[1].ndim == 4
+    shape, format = (batch, H, P, N), resolve(format, N)
     if state is None:
-        state = State.zeros(format, shape, device, new_clock(format, batch, device, prompt_end))
+        state = State.zeros(
+            format, shape, device, new_clock(format, batch, device, prompt_end), G, "kda" if kda else "delta"
+        )
+    elif not isinstance(state, State):
+        raise InputError(f"state must be None, or what an earlier scan returned, not a {type(state).__name__}")
     elif (state.format, state.shape) != (format, shape):
         raise InputError(f"the state is {state.format} {state.shape}; these inputs need {format} {shape}")
+    elif state.window is not None and (state.window.shape.groups, state.window.shape.kda) != (G, kda):
+        raise InputError("the state's window was made for another number of groups, or another shape of decay")
     else:
         state.require_prompt_end(prompt_end)
     if any(x.device != device for x in (*inputs, state.floats)):

@@ -15,3 +15,13 @@ def shared_gradients(B: Tensor, C: Tensor, live: int, sums: list[Tensor]) -> tup
     dB, dC = torch.cat([live_B[..., :live], direct * C[..., live:]], dim=-1), direct * B
     dC[..., :live] += live_C[..., :live]
     return dB, dC
+
+
+def beyond_live(direct: Tensor, C: Tensor, carried: Tensor) -> Tensor:
+    """What `shared_gradients` leaves out of dB when heads differ: coordinates that one head drops and another carries.
+
+    `direct` [batch, H, T] is each head's sum of dy * u, and `carried` [H, widest] says which coordinates it carries.
+    """
+    G, widest = C.shape[2], carried.shape[1]
+    dropping = torch.einsum("bgjt,gjn->btgn", direct.unflatten(1, (G, -1)), (~carried).float().unflatten(0, (G, -1)))
+    return dropping * C[..., :widest]

@@ -33,6 +33,14 @@ _CHANNELS = 16
 
 def constants(format: StateFormat, H: int, P: int, G: int, N: int) -> dict[str, Any]:
     """Returns the sizes and options that a kernel is compiled for."""
+    for name, used in {
+        "tiers by head": format.by_head,
+        "bf16": format.dense == "bf16",
+        "a window": format.window,
+        "refit": format.refit,
+    }.items():
+        if used:
+            raise InputError(f"the triton backend cannot run a state with {name}")
     live = format.live(N)
     wide = format.int8 if format.tiered else N
     tiles = {"BW": wide, "BN": live - wide, "BD": N - live, "BP": min(P, _CHANNELS)}

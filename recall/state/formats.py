@@ -1,67 +1,130 @@
 """What happens to a row of the state between two tokens."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
+from functools import cached_property, lru_cache
 from typing import Any, Literal, get_args
 
 import torch
 
 from recall.errors import InputError
+from recall.state.heads import Heads, checked_heads, head_row_bytes, live_count
+from recall.state.tables import Rule
+from recall.state.window import WindowShape, window_bytes
 
 INT8_MAX = 127
 INT4_MAX = 7
 MIN_STEP = 1e-8
+MAX_WINDOW = 64
+MAX_REFITTED = 1024  # coordinates in a tier; up to there, the sums that refit its scale are exact in FP32
+_WIDE_UPDATE_MAX = 2**13 - 1  # of a dense state's window: finer than FP16
 _LAYER_STRIDE = 0x9E3779B1  # odd and large, so that no small seed is another one's later layer
+_REFITTED = "codes are then the nearest ones, and the scale is fitted to them afterwards"
 
 Rounding = Literal["nearest", "stochastic", "dither"]
+Dense = Literal["fp32", "fp16", "bf16"]
 Tiers = tuple[int, int, int]  # int8, int4, dropped
+
+_DENSE_TYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 
 
 @dataclass(frozen=True)
 class StateFormat:
-    """Either tiers (`int8`, `int4`, `dropped` coordinates, in that order) or a `dense` float row.
+    """A format has the same tiers in all heads, tiers by head, or a `dense` float row.
+
+    The first kind gives the numbers of `int8`, `int4` and `dropped` coordinates, in that order. The second gives
+    `heads`, which holds the (count, width) tiers of each head, and a row's `size` N. With `heads=()` it holds a
+    model's options only, and each layer brings its own heads to `in_layer`.
 
     Tiers have options. `rounding` is to the nearest code, "stochastic" under `seed`, or by a fixed "dither".
     `stored_scale` chooses codes against the FP16 scale that decodes them. `exact_prompt` carries FP32
     through a prompt, and first rounds after its last token.
+
+    `refit` fits each scale to its codes by least squares, so that rounding cannot inflate the state. Tiers by head
+    always do that. With a `window`, the state is rounded once in that many tokens, and those since are kept beside it.
     """
 
     int8: int = 0
     int4: int = 0
     dropped: int = 0
-    dense: Literal["fp32", "fp16"] | None = None
+    dense: Dense | None = None
     rounding: Rounding = "nearest"
     seed: int = 0
     stored_scale: bool = False
     exact_prompt: bool = False
+    heads: Heads | None = None
+    size: int = 0
+    window: int | None = None
+    refit: bool = False
 
     def __post_init__(self) -> None:
-        sizes = (self.int8, self.int4, self.dropped)
-        if any(type(size) is not int or size < 0 for size in sizes):
-            raise InputError(f"tier sizes must be whole numbers, zero or more; got {sizes}")
-        if self.dense not in (None, "fp32", "fp16"):
-            raise InputError(f"dense must be 'fp32' or 'fp16', not {self.dense!r}")
-        if self.tiered == (sum(sizes) == 0):
-            raise InputError("a state format has either tier sizes or a dense type")
+        self._check_row()
         if self.rounding not in get_args(Rounding):
             raise InputError(f"rounding must be one of {', '.join(get_args(Rounding))}, not {self.rounding!r}")
         if type(self.seed) is not int or not 0 <= self.seed < 2**32:
             raise InputError(f"a state's seed must be a whole number from 0 to 2**32 - 1, not {self.seed!r}")
         if self.seed and self.rounding != "stochastic":
             raise InputError("a state's seed applies to stochastic rounding only")
-        if not self.tiered and (self.clock_width or self.stored_scale):
+        if not self.tiered and (self.noisy or self.exact_prompt or self.stored_scale):
             raise InputError("rounding, stored_scale and exact_prompt apply to tiers, not to a dense state")
+        if self.refitted:
+            self._check_refit()
+        if self.window is not None and (type(self.window) is not int or not 1 <= self.window <= MAX_WINDOW):
+            raise InputError(f"a window must be a whole number of tokens from 1 to {MAX_WINDOW}, not {self.window!r}")
+        if self.window == 1:
+            object.__setattr__(self, "window", None)
+        if self.window and self.dense == "fp32":
+            raise InputError("a window says how often the state is rounded, and an fp32 state never is")
+
+    def _check_refit(self) -> None:
+        if not self.tiered:
+            raise InputError("refit applies to the scales of tiers, and a dense state has none")
+        if self.noisy or self.stored_scale:
+            option = f"rounding={self.rounding}" if self.noisy else "stored_scale"
+            raise InputError(f"{option} cannot go with {'tiers by head' if self.by_head else 'refit'}: {_REFITTED}")
+        longest = max([self.int8, self.int4, *(count for head in self.heads or () for count, _ in head)])
+        if longest > MAX_REFITTED:
+            raise InputError(f"a tier whose scale is refitted has at most {MAX_REFITTED} coordinates, not {longest}")
+        object.__setattr__(self, "refit", not self.by_head)  # one spelling, so that equal formats compare equal
+
+    def _check_row(self) -> None:
+        if any(type(size) is not int or size < 0 for size in self.sizes):
+            raise InputError(f"tier sizes must be whole numbers, zero or more; got {self.sizes}")
+        if self.dense not in (None, *get_args(Dense)):
+            raise InputError(f"dense must be 'fp32', 'fp16' or 'bf16', not {self.dense!r}")
+        if self.heads is None:
+            if self.size:
+                raise InputError("size goes with heads; other formats take N from their tiers or from the model")
+            if self.tiered == (sum(self.sizes) == 0):
+                raise InputError("a state format has either tier sizes or a dense type")
+            return
+        if sum(self.sizes) or not self.tiered:
+            raise InputError("heads takes the place of int8, int4, dropped and dense, and cannot go with them")
+        if type(self.size) is not int or self.size < 1:
+            raise InputError(f"tiers by head need size, the N coordinates of a row; got {self.size!r}")
+        object.__setattr__(self, "heads", checked_heads(self.heads, self.size))
 
     def plain(self) -> dict[str, Any]:
         """Options at their defaults are left out, so a format is stored and bound alike by every release."""
         always = ("int8", "int4", "dropped", "dense")
-        return {key: x for key, x in vars(self).items() if key in always or x != getattr(StateFormat, key)}
+        values = {field.name: getattr(self, field.name) for field in fields(self)}
+        if self.heads is not None:
+            values["heads"] = [[list(tier) for tier in head] for head in self.heads]
+        return {key: x for key, x in values.items() if key in always or x != getattr(StateFormat, key)}
 
     def __str__(self) -> str:
-        return " ".join(f"{key}={value}" for key, value in self.plain().items() if value)
+        words = [f"{key}={value}" for key, value in self.plain().items() if value and key != "heads"]
+        if self.heads is not None:
+            tiers = ("+".join(f"{count}x{width}" for count, width in head) or "-" for head in self.heads)
+            words.insert(0, f"heads=[{' '.join(tiers)}]" if self.heads else "tiers by head,")
+        return " ".join(words)
 
     @property
     def tiered(self) -> bool:
         return self.dense is None
+
+    @property
+    def by_head(self) -> bool:
+        return self.heads is not None
 
     @property
     def sizes(self) -> Tiers:
@@ -70,7 +133,13 @@ class StateFormat:
     @property
     def ordered(self) -> bool:
         """Whether it matters which coordinate stands where."""
-        return sum(size > 0 for size in self.sizes) > 1
+        if self.heads is None:
+            return sum(size > 0 for size in self.sizes) > 1
+        return not self.heads or any(head and head[0][0] < self.size for head in self.heads)
+
+    @property
+    def refitted(self) -> bool:
+        return self.refit or self.by_head
 
     @property
     def noisy(self) -> bool:
@@ -79,33 +148,53 @@ class StateFormat:
     @property
     def clock_width(self) -> int:
         """The counters that each sequence carries: its position, then its prompt's end."""
-        return 2 if self.exact_prompt else int(self.noisy)
+        return 2 if self.exact_prompt else int(self.noisy or self.window is not None)
 
     @property
     def row_bytes(self) -> int:
-        """Of a tiered row: codes and scales."""
+        """Of a row whose tiers all heads share: codes and scales."""
+        if self.by_head:
+            raise InputError("with tiers by head, the bytes of a row differ from head to head")
         return self.int8 + (self.int4 + 1) // 2 + 2 * len(self.tiers)
 
-    def in_layer(self, index: int, sizes: Tiers | None = None) -> "StateFormat":
-        """Each layer draws its own random numbers, and may have tier `sizes` of its own."""
-        format = self if sizes is None else replace(self, int8=sizes[0], int4=sizes[1], dropped=sizes[2])
-        if self.rounding == "stochastic":
-            format = replace(format, seed=(self.seed + index * _LAYER_STRIDE) % 2**32)
-        return format
+    def in_layer(self, index: int, sizes: Tiers | Heads | None = None) -> "StateFormat":
+        """Each layer draws its own random numbers, and may have tier `sizes` of its own: three numbers, or heads."""
+        return self if sizes is None and self.rounding != "stochastic" else _in_layer(self, index, sizes)
 
     @property
     def float_dtype(self) -> torch.dtype:
-        """The type of every float that is carried: a dense row, scales, the convolution history."""
+        """The type of the convolution history."""
         return torch.float32 if self.dense == "fp32" else torch.float16
 
     @property
+    def stored_dtype(self) -> torch.dtype:
+        """The type of a dense row, or of scales."""
+        return _DENSE_TYPES[self.dense or "fp16"]
+
+    @property
     def tiers(self) -> list[tuple[slice, int]]:
-        """Coordinates and largest code of each tier that is live and not empty."""
+        """Coordinates and largest code of the INT8 tier and the INT4 tier, unless they are empty."""
         both = [(slice(0, self.int8), INT8_MAX), (slice(self.int8, self.int8 + self.int4), INT4_MAX)]
         return [(span, qmax) for span, qmax in both if span.stop > span.start]
 
+    def head_tiers(self, H: int, N: int) -> Heads:
+        """Returns the tiers of each head, in a format of any kind. A dense row is one tier. Refuses another shape."""
+        self.live(N)
+        if self.heads is None:
+            pairs = ((self.int8, 8), (self.int4, 4)) if self.tiered else ((N, 8 * self.stored_dtype.itemsize),)
+            return (tuple(pair for pair in pairs if pair[0]),) * H
+        if not self.heads:
+            raise InputError("this format leaves the tiers of its heads to a calibration, and none was given")
+        if len(self.heads) != H:
+            raise InputError(f"the format gives tiers for {len(self.heads)} heads, but the state has H={H}")
+        return self.heads
+
     def live(self, size: int) -> int:
-        """How many of a row's `size` coordinates are carried. Refuses tiers for another size."""
+        """How many of a row's `size` coordinates the fullest head carries. Refuses tiers for another size."""
+        if self.by_head:
+            if self.size != size:
+                raise InputError(f"the heads' tiers are for size={self.size}, but the state has N={size} coordinates")
+            return self._most_live
         total = self.int8 + self.int4 + self.dropped
         if self.tiered and total != size:
             raise InputError(
@@ -113,6 +202,45 @@ class StateFormat:
                 f"sum to {total}, but the state has N={size} coordinates"
             )
         return size - self.dropped
+
+    @cached_property
+    def _most_live(self) -> int:
+        return max(map(live_count, self.heads or ()), default=0)
+
+    def live_mask(self, H: int, N: int, device: torch.device) -> torch.Tensor:
+        """Returns which coordinates [H, N] are carried."""
+        lives = torch.tensor([live_count(head) for head in self.head_tiers(H, N)], device=device)
+        return torch.arange(N, device=device) < lives[:, None]
+
+    @property
+    def update_max(self) -> int:
+        """The largest code of a token's update in the window: INT8 beside tiers, and two bytes beside a dense row."""
+        return INT8_MAX if self.tiered else _WIDE_UPDATE_MAX
+
+    def window_shape(self, H: int, P: int, N: int, G: int, rule: Rule) -> WindowShape | None:
+        if self.window is None:
+            return None
+        lives = tuple(map(live_count, self.head_tiers(H, N)))
+        return WindowShape(self.window - 1, lives, P, N, G, rule == "kda", self.update_max)
+
+    def state_bytes(self, H: int, P: int, N: int, G: int, rule: Rule) -> int:
+        """Returns what one sequence allocates in one layer, outside an exact prompt: codes, scales, clock, window."""
+        heads, window = self.head_tiers(H, N), self.window_shape(H, P, N, G, rule)
+        rows = sum(map(head_row_bytes, heads)) if self.tiered else H * N * self.stored_dtype.itemsize
+        return rows * P + 4 * self.clock_width + (window_bytes(window) if window else 0)
+
+
+@lru_cache(maxsize=1024)  # a wrapped model asks at every token, and checking many heads takes long
+def _in_layer(format: StateFormat, index: int, sizes: Any) -> StateFormat:
+    if sizes is not None and all(isinstance(size, int) for size in sizes):
+        if format.by_head or len(sizes) != 3:
+            raise InputError(f"{sizes} are not tiers for a layer in the format {format}")
+        format = replace(format, int8=sizes[0], int4=sizes[1], dropped=sizes[2])
+    elif sizes is not None:
+        format = replace(format, int8=0, int4=0, dropped=0, heads=sizes, size=format.size or sum(format.sizes))
+    if format.rounding == "stochastic":
+        format = replace(format, seed=(format.seed + index * _LAYER_STRIDE) % 2**32)
+    return format
 
 
 FP32 = StateFormat(dense="fp32")

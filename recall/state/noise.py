@@ -38,7 +38,8 @@ def _mix(x: Tensor) -> Tensor:
 def draw(format: StateFormat, first: Tensor, T: int, H: int, P: int) -> Noise:
     """For the `T` tokens that start at each sequence's position `first`."""
     sizes, device = (H, format.int8 + format.int4, P), first.device
-    positions = (first.long()[:, None] + torch.arange(T, device=device))[..., None] & _WORD
+    tokens = first.long()[:, None] + torch.arange(T, device=device)
+    positions = (tokens // (format.window or 1))[..., None] & _WORD  # windows are counted, so dither keeps its step
     if format.rounding == "dither":
         whole = positions * _GOLDEN + torch.arange(sizes[1], device=device) * _PLASTIC
         parts = [whole.new_zeros(len(first), T, H), whole, whole.new_zeros(len(first), T, P)]

@@ -1,14 +1,14 @@
 """State formats by name, as `conf/state` defines them for the command line and for Python alike."""
 
 from importlib.resources import files
-from typing import Any, Literal
+from typing import Any
 
 import yaml
 from pydantic import NonNegativeInt
 
 from recall.errors import InputError
 from recall.schema import Schema
-from recall.state.formats import Rounding, StateFormat, Tiers
+from recall.state.formats import Dense, Rounding, StateFormat, Tiers
 from recall.state.layers import checked_layers
 
 
@@ -20,7 +20,7 @@ class Shares(Schema):
 
 class StatePreset(Schema):
     name: str
-    dense: Literal["fp32", "fp16"] | None = None
+    dense: Dense | None = None
     shares: Shares | None = None
     int8: NonNegativeInt | None = None
     int4: NonNegativeInt | None = None
@@ -30,6 +30,8 @@ class StatePreset(Schema):
     seed: int | None = None
     stored_scale: bool | None = None
     exact_prompt: bool | None = None
+    refit: bool | None = None
+    window: int | None = None
 
     def format(self, size: int) -> StateFormat:
         """The format for rows of `size` coordinates. Shares round down; the rest is dropped."""

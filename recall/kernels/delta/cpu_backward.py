@@ -13,8 +13,8 @@ of S^T dy, S^T dv, D^T u and the column sums of dM * S, then 16 lanes each of du
 
 from numba import prange
 
-from recall.kernels.blocks import SCALE_ROWS, SPAN, Layout, Place, Shape, copy_block, noise_of
-from recall.kernels.delta.cpu_steps import round_block, write_block
+from recall.kernels.blocks import copy_block, noise_of, round_block, round_update, starts_window
+from recall.kernels.delta.cpu_steps import write_block
 from recall.kernels.lanes import (
     Lanes,
     W,
@@ -29,6 +29,7 @@ from recall.kernels.lanes import (
     total,
 )
 from recall.kernels.launch import Array, aligned_zeros, inner, signed, threaded
+from recall.kernels.layout import SPAN, Layout, Place, Shape, layout_of
 
 Kept = tuple[Array, Array, Array, Array, Array, Array, Array, Array]  # errors, decay, beta, 3 keys, overlap, noise
 Token = tuple[Lanes, Lanes, Lanes]  # a block's u, dy and -dv
@@ -51,29 +52,43 @@ def _dot(a: Lanes, b: Lanes, c: Lanes, d: Lanes) -> Lanes:
 
 @inner
 def _recompute(
-    kept: Kept, h: Array, carries: Array, shape: Shape, layout: Layout, place: Place, start: int, stride: int
+    kept: Kept,
+    h: Array,
+    carries: Array,
+    shape: Shape,
+    layout: Layout,
+    place: Place,
+    start: int,
+    stride: int,
+    phase: int,
 ) -> None:
     """Fills `carries` with one block's carry before each token of the span that begins at token `start`."""
     errors, decay, beta, write, _, _, _, noise = kept
     _, T, H, P, G, N = shape
     b, head, p = place
     for t in range(start, min(start + SPAN, T)):
-        row, shared, slot = (b * T + t) * H + head, (b * T + t) * G + head // (H // G), (t - start) * layout[2] * W
+        row, shared, slot = (b * T + t) * H + head, (b * T + t) * G + head // (H // G), (t - start) * layout.live * W
         prefetch(errors, (row + H) * P + p)
-        round_block(h, layout, noise, noise_of(noise, shape, layout, place, max(t - 1, 0)), carries, slot)
-        u = splat_at(beta, row) * load(errors, row * P + p)
-        write_block(h, layout, carries, slot, (decay, row * N if stride else row, stride), u, write, shared * N)
+        if starts_window(layout, phase, t):
+            round_block(h, layout, noise_of(noise, shape, layout, place, max(t - 1, 0)), carries, slot)
+        else:
+            copy_block(h, 0, carries, slot, layout.live * W)
+        u = round_update(splat_at(beta, row) * load(errors, row * P + p), layout)
+        factors, ends = (decay, row * N if stride else row, stride), starts_window(layout, phase, t + 1)
+        write_block(h, layout, (carries, slot), factors, u, (write, shared * N), ends)
 
 
 @inner
-def _begin_token(kept: Kept, dy: Array, dv: Array, through: Lanes, token: tuple[int, int, int]) -> tuple[Token, Lanes]:
+def _begin_token(
+    kept: Kept, dy: Array, dv: Array, layout: Layout, through: Lanes, token: tuple[int, int, int]
+) -> tuple[Token, Lanes]:
     """Stores one block's dv. Returns what its coordinates need, and du * error. `through` is D times the write key."""
     errors, _, beta, _, _, _, overlap, _ = kept
     row, shared, at = token
     error, dout, rate = load(errors, at), load(dy, at), splat_at(beta, row)
     du = multiply_add(dout, splat_at(overlap, shared), through)
     store(dv, at, rate * du)
-    return (rate * error, dout, splat(0) - rate * du), du * error
+    return (round_update(rate * error, layout), dout, splat(0) - rate * du), du * error
 
 
 @inner
@@ -83,7 +98,7 @@ def _reverse_pair(
     dv: Array,
     room: tuple[Array, Array, Array, Array],
     shape: Shape,
-    live: int,
+    layout: Layout,
     place: Place,
     start: int,
     stride: int,
@@ -93,11 +108,11 @@ def _reverse_pair(
     A head's last block may have no neighbour. It then stands in for one, and the sums are halved.
     """
     _, decay, _, write, erase, query, _, _ = kept
-    dcarry, carries, products, sums = room
+    (dcarry, carries, products, sums), live = room, layout.live
     _, T, H, P, G, N = shape
     b, head, p = place
     group, end, apart = head // (H // G), min(start + SPAN, T), W if p + W < P else 0
-    share, other_dcarry, other_carries = splat(1.0 if apart else 0.5), apart * live, apart * live * SPAN
+    share, other_dcarry, other_carries = splat(1.0 if apart else 0.5), apart * layout.widest, apart * live * SPAN
     through_a, through_b = splat(0), splat(0)  # each token's pass works them out for the token before
     for n in range(live):
         key = splat_at(write, ((b * T + end - 1) * G + group) * N + n)
@@ -108,8 +123,10 @@ def _reverse_pair(
         factors, keys, earlier = row * N if stride else row, shared * N, (shared - G * (t > 0)) * N
         prefetch(dy, (row - H) * P + p)
         prefetch(dy, (row - H) * P + p + apart)
-        (u_a, dy_a, minus_dv_a), dbeta_a = _begin_token(kept, dy, dv, through_a, (row, shared, row * P + p))
-        (u_b, dy_b, minus_dv_b), dbeta_b = _begin_token(kept, dy, dv, through_b, (row, shared, row * P + p + apart))
+        (u_a, dy_a, minus_dv_a), dbeta_a = _begin_token(kept, dy, dv, layout, through_a, (row, shared, row * P + p))
+        (u_b, dy_b, minus_dv_b), dbeta_b = _begin_token(
+            kept, dy, dv, layout, through_b, (row, shared, row * P + p + apart)
+        )
         through_a, through_b = splat(0), splat(0)
         for n in range(live):
             S_a, S_b = load(carries, slot + n * W), load(carries, other_carries + slot + n * W)
@@ -171,6 +188,7 @@ def backward(
     overlap: Array,
     noise: Array,
     saved: Array,
+    phases: Array,
     dy: Array,
     dlink: Array,
     dv: Array,
@@ -179,24 +197,24 @@ def backward(
     dwrite: Array,
     derase: Array,
     dquery: Array,
+    table: Array,
     shape: Shape,
-    layout: Layout,
     stride: int,
 ) -> None:
     """Fills dv, ddecay and dbeta, and adds to the keys' gradients.
 
-    `dlink` [batch, H, P / 16, live, 16] comes in as the gradient to the last carry, and leaves as that to the first.
+    `dlink` [batch, H, P / 16, widest, 16] comes in as the gradient to the last carry, and leaves as the first's.
     """
     batch, T, H, P, G, N = shape
-    kind, int8, live, stored_scale = layout
-    spans, size, width = (T + SPAN - 1) // SPAN, (live + SCALE_ROWS) * W, 4 * N + 2 * W
+    spans, width = (T + SPAN - 1) // SPAN, 4 * N + 2 * W
     for item in prange(batch * G):
         b, group = signed(item) // G, signed(item) % G
         kept = (errors, decay, beta, write, erase, query, overlap, noise)
-        sizes, options = (batch, T, H, P, G, N), (kind, int8, live, stored_scale)
-        h, carries = aligned_zeros(size), aligned_zeros(2 * SPAN * live * W)
-        products, sums = aligned_zeros(2 * N * W), aligned_zeros(SPAN * width)
+        sizes, phase, any_head = (batch, T, H, P, G, N), phases[b] if phases.size else 0, layout_of(table, 0)
+        size, widest = any_head.size, any_head.widest
+        h, carries, sums = aligned_zeros(size), aligned_zeros(2 * SPAN * widest * W), aligned_zeros(SPAN * width)
         for head in range(group * (H // G), (group + 1) * (H // G)):
+            layout, products = layout_of(table, head), aligned_zeros(2 * N * W)  # zero past this head's live rows
             for span in range(spans - 1, -1, -1):
                 start = span * SPAN
                 for at in range(0, SPAN * width, W):
@@ -205,10 +223,10 @@ def backward(
                     block = ((b * H + head) * P + p) // W
                     for i in range(min(2, (P - p) // W)):
                         copy_block(saved, ((block + i) * spans + span) * size, h, 0, size)
-                        own = carries[i * SPAN * live * W :]
-                        _recompute(kept, h, own, sizes, options, (b, head, p + i * W), start, stride)
-                    room = (dlink[block * live * W :], carries, products, sums)
-                    _reverse_pair(kept, dy, dv, room, sizes, live, (b, head, p), start, stride)
+                        own = carries[i * SPAN * layout.live * W :]
+                        _recompute(kept, h, own, sizes, layout, (b, head, p + i * W), start, stride, phase)
+                    room = (dlink[block * widest * W :], carries, products, sums)
+                    _reverse_pair(kept, dy, dv, room, sizes, layout, (b, head, p), start, stride)
                 for t in range(start, min(start + SPAN, T)):
                     token = ((b * T + t) * H + head, (b * T + t) * G + group, N, stride)
                     _finish_token(kept, (ddecay, dbeta, dwrite, derase, dquery), sums, (t - start) * width, token)

@@ -1,4 +1,4 @@
-"""The delta rule's forward kernel. P and N are multiples of 16, and `stride` is that of `cpu_steps.Factors`.
+"""The delta rule's forward kernel. P and N are multiples of 16, and `stride` is that of `blocks.Factors`.
 
 The output is the decayed carry times the query, plus u times `overlap`, the product of the write key and the query.
 That covers the dropped coordinates, and saves reading the block again after the write.
@@ -6,22 +6,12 @@ That covers the dropped coordinates, and saves reading the block again after the
 
 from numba import prange
 
-from recall.kernels.blocks import (
-    FP32,
-    SCALE_ROWS,
-    SPAN,
-    Layout,
-    Place,
-    Shape,
-    copy_block,
-    noise_of,
-    pack,
-    tier_of,
-    unpack,
-)
-from recall.kernels.delta.cpu_steps import read_tier, round_block, write_block
+from recall.kernels.blocks import copy_block, last_rounding, noise_of, round_block, round_update, starts_window
+from recall.kernels.delta.cpu_steps import read_tier, write_block
 from recall.kernels.lanes import W, load, prefetch, splat, splat_at, store, total
 from recall.kernels.launch import Array, aligned_zeros, inner, signed, threaded
+from recall.kernels.layout import FP32, SPAN, Layout, Place, Shape, layout_of, tier_of
+from recall.kernels.storage import Stored, begin, pack
 
 _AHEAD = 2  # tokens; a token's rows are too far apart for the processor to foresee
 
@@ -31,21 +21,23 @@ def _run_block(
     h: Array,
     inputs: tuple[Array, Array, Array, Array, Array, Array, Array, Array],
     outputs: tuple[Array, Array, Array],
+    new: Stored,
     shape: Shape,
     layout: Layout,
     place: Place,
     stride: int,
+    phase: int,
 ) -> float:
-    """Runs every token on one block. Returns NaN on overflow."""
+    """Runs every token on one block, and packs it where it is last rounded. Returns NaN on overflow."""
     v, decay, beta, write, erase, query, overlap, noise = inputs
     y, errors, saved = outputs
     _, T, H, P, G, N = shape
-    kind, _, live, _ = layout
+    live, size, stop = layout.live, layout.size, last_rounding(layout, phase, T)
     b, head, p = place
     block, group = ((b * H + head) * P + p) // W, head // (H // G)
-    spans, size = (T + SPAN - 1) // SPAN, (live + SCALE_ROWS) * W
+    spans, exact = (T + SPAN - 1) // SPAN, live == 0 or tier_of(layout, 0).kind == FP32
     terms, zero = aligned_zeros(size), splat(0)
-    poison = zero
+    poison, flag, rounds = zero, 0.0, starts_window(layout, phase, 0)
     for t in range(T):
         row, shared = (b * T + t) * H + head, (b * T + t) * G + group
         factors, at = (decay, row * N if stride else row, stride), row * P + p
@@ -56,20 +48,23 @@ def _run_block(
             prefetch(query, (shared + _AHEAD * G) * N + n)
         if saved.size and t % SPAN == 0:
             copy_block(h, 0, saved, (block * spans + t // SPAN) * size, size)
-        if kind != FP32:
-            round_block(h, layout, noise, noise_of(noise, shape, layout, place, max(t - 1, 0)), h, 0)
+        if rounds and not exact:
+            round_block(h, layout, noise_of(noise, shape, layout, place, max(t - 1, 0)), h, 0)
         held, out = zero, zero
-        for index in range(2):
+        for index in range(layout.tiers):
             erased, read = read_tier((h, factors, erase, query, shared * N), tier_of(layout, index), terms)
             held, out = held + erased, out + read
         error = load(v, at) - held
-        u = splat_at(beta, row) * error
+        u = round_update(splat_at(beta, row) * error, layout)
         out = out + u * splat_at(overlap, shared)
         store(y, at, out)
         if errors.size:
             store(errors, at, error)
-        poison = poison + out * zero + write_block(h, layout, h, 0, factors, u, write, shared * N) * zero
-    return total(poison)
+        rounds = starts_window(layout, phase, t + 1)
+        poison = poison + out * zero + write_block(h, layout, (h, 0), factors, u, (write, shared * N), rounds) * zero
+        if t + 1 == stop:
+            flag = pack(h, new, noise, shape, layout, place, t)
+    return total(poison) + flag
 
 
 @threaded
@@ -81,6 +76,10 @@ def forward(
     erase: Array,
     query: Array,
     noise: Array,
+    phases: Array,
+    past_u: Array,
+    past_key: Array,
+    past_decay: Array,
     old8: Array,
     old4: Array,
     old_floats: Array,
@@ -92,8 +91,8 @@ def forward(
     errors: Array,
     saved: Array,
     poison: Array,
+    table: Array,
     shape: Shape,
-    layout: Layout,
     stride: int,
 ) -> None:
     """Fills the new state, y, `overlap` and `poison` (NaN on overflow).
@@ -101,7 +100,6 @@ def forward(
     Unless they are empty it also fills `errors`, which is v less what the state held, and `saved`, for backward.
     """
     batch, T, H, P, G, N = shape
-    kind, int8, live, stored_scale = layout
     blocks = P // W
     for shared in range(batch * T * G):
         products = splat(0)
@@ -111,10 +109,9 @@ def forward(
     for item in prange(batch * H * blocks):
         block = signed(item)
         head, p = block // blocks, block % blocks * W
-        h = aligned_zeros((live + SCALE_ROWS) * W)
         # A parallel loop takes in no tuples, so they are made again here.
-        sizes, options, place = (batch, T, H, P, G, N), (kind, int8, live, stored_scale), (head // H, head % H, p)
-        unpack(h, (old8, old4, old_floats), options, head, P, p)
-        inputs = (v, decay, beta, write, erase, query, overlap, noise)
-        flag = _run_block(h, inputs, (y, errors, saved), sizes, options, place, stride)
-        poison[block] = flag + pack(h, (new8, new4, new_floats), noise, sizes, options, place)
+        sizes, layout, place = (batch, T, H, P, G, N), layout_of(table, head % H), (head // H, head % H, p)
+        h, waiting = aligned_zeros(layout.size), (phases, past_u, past_key, past_decay)
+        phase = begin(h, (old8, old4, old_floats), waiting, layout, sizes, place, stride)
+        inputs, new = (v, decay, beta, write, erase, query, overlap, noise), (new8, new4, new_floats)
+        poison[block] = _run_block(h, inputs, (y, errors, saved), new, sizes, layout, place, stride, phase)

@@ -1,58 +1,13 @@
-"""The passes that one token of the delta rule makes over a block of `kernels.blocks`.
+"""The passes that one token of the delta rule makes over a block of `kernels.blocks`."""
 
-`Factors` is (decay, at, stride): coordinate n decays by `decay[at + stride * n]`, so the stride is 0 for the gated
-delta rule and 1 for KDA.
-"""
+from recall.kernels.blocks import Factors, measure_block, rescale, write_plain
+from recall.kernels.lanes import Lanes, W, absolute, larger, load, splat, splat_at, store
+from recall.kernels.launch import Array, inner
+from recall.kernels.layout import TIERED, Layout, Tier, tier_of
 
-from recall.kernels.blocks import (
-    CLAMPED,
-    FP16,
-    FP32,
-    NOISY,
-    TIERED,
-    Layout,
-    Tier,
-    carried,
-    code,
-    prepared,
-    rescale,
-    tier_of,
-)
-from recall.kernels.lanes import Lanes, W, absolute, larger, load, splat, splat_at, store, through_fp16
-from recall.kernels.launch import Array, cpu_features, inner
-
-Factors = tuple[Array, int, int]
 Reader = tuple[Array, Factors, Array, Array, int]  # the carry, its decay, erase, query, and where both keys start
 
-_FMA = "+fma" in cpu_features()  # without it `carried` would call a library
 _RUN = 8  # terms that are added in registers
-
-
-@inner
-def round_block(h: Array, layout: Layout, noise: Array, drawn: tuple[Lanes, int], carry: Array, to: int) -> None:
-    """Stores the rounded coordinates of `h` in `carry`, from position `to`. `drawn` comes from `noise_of`."""
-    kind, offset, noise_at = layout[0], drawn[0], drawn[1]
-    for index in range(2):
-        first, last, qmax, at = tier_of(layout, index)
-        divisor, scale = load(h, at), load(h, at + W)
-        if kind == FP32:
-            for n in range(first, last):
-                store(carry, to + n * W, load(h, n * W))
-        elif kind == FP16:
-            for n in range(first, last):
-                store(carry, to + n * W, through_fp16(load(h, n * W)))
-        elif kind == TIERED and _FMA:
-            held = prepared(divisor, scale)
-            for n in range(first, last):
-                store(carry, to + n * W, carried(load(h, n * W), held))
-        elif kind == NOISY:
-            for n in range(first, last):
-                store(
-                    carry, to + n * W, code(load(h, n * W), divisor, qmax, NOISY, offset, noise, noise_at + n) * scale
-                )
-        else:
-            for n in range(first, last):
-                store(carry, to + n * W, code(load(h, n * W), divisor, qmax, CLAMPED, offset, noise, 0) * scale)
 
 
 @inner
@@ -92,7 +47,7 @@ def read_tier(reader: Reader, tier: Tier, terms: Array) -> tuple[Lanes, Lanes]:
 
     `terms` is room for as many rows as the tier has, and one more.
     """
-    first, last, _, _ = tier
+    first, last = tier.first, tier.last
     runs, rest = (last - first) // _RUN, (last - first) % _RUN
     out = splat(0)
     store(terms, runs * W, out)
@@ -111,17 +66,23 @@ def read_tier(reader: Reader, tier: Tier, terms: Array) -> tuple[Lanes, Lanes]:
 
 @inner
 def write_block(
-    h: Array, layout: Layout, carry: Array, start: int, factors: Factors, u: Lanes, write: Array, shared: int
+    h: Array, layout: Layout, carry: tuple[Array, int], factors: Factors, u: Lanes, key: tuple[Array, int], ends: bool
 ) -> Lanes:
-    """Sets `h` to the decayed carry plus u times the write key. Returns the sum of its new scales."""
-    decay, at, stride = factors
+    """Sets `h` to the decayed carry plus u times the write key, which each come with their start.
+
+    If the state is rounded after this token, `ends` is true. It then sets new scales, and returns their sum.
+    """
+    (values, start), (decay, at, stride), (write, shared) = carry, factors, key
     scales = splat(0)
-    for index in range(2):
+    if layout.window > 1:
+        write_plain(h, layout.live, values, start, factors, u, write, shared)
+        return measure_block(h, layout) if ends else scales
+    for index in range(layout.tiers):
         tier, absmax = tier_of(layout, index), splat(0)
-        for n in range(tier[0], tier[1]):
-            new = splat_at(decay, at + stride * n) * load(carry, start + n * W) + u * splat_at(write, shared + n)
+        for n in range(tier.first, tier.last):
+            new = splat_at(decay, at + stride * n) * load(values, start + n * W) + u * splat_at(write, shared + n)
             store(h, n * W, new)
             absmax = larger(absolute(new), absmax)
-        if layout[0] >= TIERED:
+        if tier.kind >= TIERED:
             scales = scales + rescale(h, tier, absmax, layout)
     return scales

@@ -53,7 +53,9 @@ class _Scan(torch.autograd.Function):
 def scan(inputs: Inputs, state: State, noise: Noise | None, link: Tensor | None) -> tuple[Scanned, Tensor]:
     """As `reference.scan`."""
     tiles.require_device(inputs[0], kernels.forward)
-    new = State(state.format, *map(torch.empty_like, state.tensors))
+    new = State(
+        state.format, torch.empty_like(state.int8), torch.empty_like(state.int4), torch.empty_like(state.floats)
+    )
     save = torch.is_grad_enabled() and any(x.requires_grad for x in inputs)
     table = tiles.noise_table(noise, inputs[0].device)
     y, link, finite = _Scan.apply(link, table, state, new, save, *(x.contiguous() for x in inputs))

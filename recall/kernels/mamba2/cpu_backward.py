@@ -7,9 +7,10 @@ on the shape alone, which makes the result independent of the thread count.
 
 from numba import prange
 
-from recall.kernels.blocks import SCALE_ROWS, SPAN, Layout, Place, Shape, copy_block
+from recall.kernels.blocks import copy_block, round_update
 from recall.kernels.lanes import W, load, multiply_add, row_totals, splat, splat_at, store, total
 from recall.kernels.launch import Array, aligned_zeros, inner, signed, threaded
+from recall.kernels.layout import SPAN, Layout, Place, Shape, layout_of
 from recall.kernels.mamba2.cpu_forward import Inputs, advance
 
 
@@ -17,31 +18,32 @@ from recall.kernels.mamba2.cpu_forward import Inputs, advance
 def _reverse_block(
     inputs: Inputs,
     saved: Array,
-    gradients: tuple[Array, Array, Array],
+    gradients: tuple[Array, Array, Array, Array],
     sums: tuple[Array, Array, Array],
     shape: Shape,
     layout: Layout,
     place: Place,
     team: int,
+    phase: int,
 ) -> None:
     u, decay, B, C, passing, _ = inputs
-    dy, du, ddecay = gradients
+    dy, du, ddecay, direct = gradients
     team_B, team_C, team_direct = sums
     _, T, H, P, G, N = shape
-    live = layout[2]
+    live, size = layout.live, layout.size
     b, head, p = place
     block, group = ((b * H + head) * P + p) // W, head // (H // G)
-    spans, size, padded = (T + SPAN - 1) // SPAN, (live + SCALE_ROWS) * W, (live + W - 1) // W * W
+    spans, padded, width = (T + SPAN - 1) // SPAN, (live + W - 1) // W * W, (layout.widest + W - 1) // W * W
     h, carries, dcarry = aligned_zeros(size), aligned_zeros(SPAN * live * W), aligned_zeros(live * W)
     for_B, for_C = aligned_zeros(padded * W), aligned_zeros(padded * W)
     for span in range(spans - 1, -1, -1):
-        start = span * SPAN
+        start, end = span * SPAN, min((span + 1) * SPAN, T)
         copy_block(saved, (block * spans + span) * size, h, 0, size)
-        advance(h, inputs, shape, layout, place, start, None, carries)
-        for t in range(min(start + SPAN, T) - 1, start - 1, -1):
+        advance(h, inputs, shape, layout, place, (start, end, phase), None, carries)
+        for t in range(end - 1, start - 1, -1):
             row, shared, slot = (b * T + t) * H + head, (b * T + t) * G + group, (t - start) * live
-            x, a, dout = load(u, row * P + p), splat_at(decay, row), load(dy, row * P + p)
-            dx, da, dout_a = dout * splat_at(passing, shared), splat(0), dout * a
+            x, a, dout = round_update(load(u, row * P + p), layout), splat_at(decay, row), load(dy, row * P + p)
+            dx, da, dout_a = dout * splat_at(passing, shared * layout.cuts + layout.cut), splat(0), dout * a
             for n in range(live):
                 carry = load(carries, (slot + n) * W)
                 dh = multiply_add(dout, splat_at(C, shared * N + n), load(dcarry, n * W))
@@ -51,12 +53,15 @@ def _reverse_block(
                 store(for_C, n * W, dout_a * carry)
                 store(dcarry, n * W, dh * a)
             for n in range(0, padded, W):
-                at = (team * T + t) * padded + n
+                at = (team * T + t) * width + n
                 store(team_B, at, load(team_B, at) + row_totals(for_B, n * W))
                 store(team_C, at, load(team_C, at) + row_totals(for_C, n * W))
             store(du, row * P + p, dx)
             ddecay[(b * H + head) * T + t] += total(da)
-            team_direct[team * T + t] += total(dout * x)
+            own = total(dout * x)
+            team_direct[team * T + t] += own
+            if direct.size:
+                direct[(b * H + head) * T + t] += own
 
 
 @threaded
@@ -68,19 +73,23 @@ def backward(
     passing: Array,
     noise: Array,
     saved: Array,
+    phases: Array,
     dy: Array,
     du: Array,
     ddecay: Array,
+    direct: Array,
     team_B: Array,
     team_C: Array,
     team_direct: Array,
+    table: Array,
     shape: Shape,
-    layout: Layout,
     team_size: int,
 ) -> None:
-    """Fills du and adds to ddecay [batch, H, T] and to the teams' sums [teams, T, ...]."""
+    """Fills du and adds to ddecay [batch, H, T] and to the teams' sums [teams, T, ...].
+
+    Unless it is empty, `direct` [batch, H, T] gets each head's own sum of dy * u.
+    """
     batch, T, H, P, G, N = shape
-    kind, int8, live, stored_scale = layout
     for item in prange(batch * H // team_size):
         team = signed(item)
         for head in range(team * team_size, (team + 1) * team_size):
@@ -88,10 +97,11 @@ def backward(
                 _reverse_block(
                     (u, decay, B, C, passing, noise),
                     saved,
-                    (dy, du, ddecay),
+                    (dy, du, ddecay, direct),
                     (team_B, team_C, team_direct),
                     (batch, T, H, P, G, N),
-                    (kind, int8, live, stored_scale),
+                    layout_of(table, head % H),
                     (head // H, head % H, p),
                     team,
+                    phases[head // H] if phases.size else 0,
                 )

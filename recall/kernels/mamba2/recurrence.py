@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 
 from recall.kernels.interface import Inputs, Scan, Scanned
+from recall.state.formats import StateFormat
 from recall.state.noise import Noise
 from recall.state.packing import State
+from recall.state.window import rounded_decay, rounded_key
 
 
 @dataclass(frozen=True)
@@ -16,27 +18,36 @@ class Mamba2Recurrence:
     backend: Callable[..., Scanned]  # with the arguments of `reference.scan`
 
     def scan(self, inputs: Inputs, state: State, noise: Noise | None) -> Scanned:
-        return self.backend(*inputs, state, noise)
+        return self.backend(*_as_kept(inputs, state.format), state, noise)
 
     def prompt(self, inputs: Inputs, state: State) -> tuple[Scanned, Scan]:
         def after(later: Inputs, rounded: State, noise: Noise | None) -> Scanned:
             y, last, finite = self.scan(later, rounded, noise)
             if y.requires_grad:
-                y = y - _bridge(inputs, later, state.floats, rounded.format.int8 + rounded.format.int4)
+                y = y - _bridge(inputs, _as_kept(later, rounded.format), state.floats, rounded.format)
             return Scanned(y, last, finite)
 
         return self.scan(inputs, state, None), after
 
 
-def _bridge(before: Inputs, later: Inputs, start: Tensor, live: int) -> Tensor:
+def _as_kept(inputs: Inputs, format: StateFormat) -> Inputs:
+    """Rounds the decay and B as a window keeps them. The back end rounds u."""
+    u, decay, B, C = inputs
+    return (u, rounded_decay(decay), rounded_key(B), C) if format.window else inputs
+
+
+def _bridge(before: Inputs, later: Inputs, start: Tensor, format: StateFormat) -> Tensor:
     """Zeros whose gradient, subtracted, is the surrogate's through the carry at the prompt's end.
 
     These kernels do not differentiate their state, but later outputs are linear in that carry, which has a closed form.
     """
     (u, decay, B, _), G = before, before[2].shape[2]
+    live = format.live(B.shape[3])
     kept = torch.cat([decay, torch.ones_like(decay[:, :1])], dim=1).flip(1).cumprod(1).flip(1)
     written = torch.einsum("btgjp,btgn->bgjnp", (u * kept[:, 1:, :, None]).unflatten(2, (G, -1)), B[..., :live])
     carry = written + (kept[:, 0, :, None, None] * start[:, :, :live]).unflatten(1, (G, -1))
+    if format.by_head:
+        carry = carry * format.live_mask(u.shape[2], B.shape[3], u.device)[:, :live, None].unflatten(0, (G, -1))
     read = torch.einsum("bgjnp,btgn->btgjp", carry, later[3].detach()[..., :live]).flatten(2, 3)
     read = read * later[1].detach().cumprod(1)[..., None]
     return read.detach() - read

@@ -3,27 +3,30 @@
 import torch
 from torch import Tensor
 
+from recall.kernels.carry import carry_on, remembered
 from recall.kernels.interface import Scanned
 from recall.state.noise import Noise
-from recall.state.packing import State, encode
+from recall.state.packing import State
+from recall.state.window import rounded_update
 
 
 def scan(u: Tensor, decay: Tensor, B: Tensor, C: Tensor, state: State, noise: Noise | None) -> Scanned:
-    _, H, _, N = state.shape
-    B, C = (x.repeat_interleave(H // x.shape[2], dim=2) for x in (B, C))  # [batch, T, H, N]
-    live = torch.arange(N, device=u.device) < state.format.live(N)
+    """Under a window, `decay` and `B` arrive already rounded as the window keeps them."""
+    (_, H, _, N), format, start = state.shape, state.format, state
+    write, read = (x.repeat_interleave(H // x.shape[2], dim=2) for x in (B, C))  # [batch, T, H, N]
+    update = rounded_update(u, format.update_max) if format.window else u
+    live = format.live_mask(H, N, u.device)[:, None]
     finite = torch.tensor(True, device=u.device)
     carry = state.decode()  # [batch, H, P, N]
     outputs = []
     for t in range(u.shape[1]):
         # Two rounded products and one rounded sum; y is read before the state is rounded.
-        h = decay[:, t, :, None, None] * carry + u[:, t, :, :, None] * B[:, t, :, None, :]
-        outputs.append((h * C[:, t, :, None, :]).sum(-1))
-        state = encode(h, state.format, None if noise is None else noise.at(t))
+        h = decay[:, t, :, None, None] * carry + update[:, t, :, :, None] * write[:, t, :, None, :]
+        outputs.append((h * read[:, t, :, None, :]).sum(-1))
+        state, carry = carry_on(h, state, noise, t)
         finite &= state.floats.isfinite().all()
-        carry = state.decode()
         if h.requires_grad:
             # The surrogate: the value is the rounded carry, the derivative is 1 where it is live.
-            carry = carry + live * (h - h.detach())
+            carry = carry - live * (h.detach() - h)
     y = torch.stack(outputs, dim=1)
-    return Scanned(y, state, finite & y.isfinite().all())
+    return Scanned(y, remembered(state, start, u, B, decay), finite & y.isfinite().all())

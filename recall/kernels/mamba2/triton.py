@@ -47,7 +47,9 @@ class _Scan(torch.autograd.Function):
 def scan(u: Tensor, decay: Tensor, B: Tensor, C: Tensor, state: State, noise: Noise | None) -> Scanned:
     """As `reference.scan`."""
     tiles.require_device(u, kernels.forward)
-    new = State(state.format, *map(torch.empty_like, state.tensors))
+    new = State(
+        state.format, torch.empty_like(state.int8), torch.empty_like(state.int4), torch.empty_like(state.floats)
+    )
     inputs = [x.contiguous() for x in (u, decay, B, C)]
     save = torch.is_grad_enabled() and any(x.requires_grad for x in inputs)
     y, finite = _Scan.apply(*inputs, tiles.noise_table(noise, u.device), state, new, save)

@@ -8,7 +8,6 @@ from torch import Tensor
 from recall.models.cache import Cache
 from recall.models.shape import SequenceBytes, Shape
 from recall.models.variant import Variant
-from recall.state.formats import StateFormat
 from recall.state.packing import PromptEnd, State, new_clock
 
 
@@ -19,12 +18,14 @@ class LayerCache:
 
     @classmethod
     def zeros(
-        cls, geometry: Shape, format: StateFormat, batch: int, device: torch.device, clock: Tensor | None
+        cls, geometry: Shape, variant: Variant, index: int, batch: int, device: torch.device, clock: Tensor | None
     ) -> "LayerCache":
-        g = geometry
+        g, format = geometry, variant.layer_format(index)
         history = torch.zeros(batch, g.conv_width, g.conv_channels, dtype=format.float_dtype, device=device)
         own = None if clock is None else clock.clone()
-        return cls(history, State.zeros(format, (batch, g.heads, g.head_dim, g.state_size), device, own))
+        return cls(
+            history, State.zeros(format, (batch, g.heads, g.head_dim, g.state_size), device, own, g.key_groups(variant))
+        )
 
 
 @dataclass(kw_only=True)
@@ -36,8 +37,7 @@ class Mamba2Cache(Cache):
         cls, geometry: Shape, variant: Variant, batch: int, device: torch.device, prompt_end: PromptEnd = 0
     ) -> "Mamba2Cache":
         clock = new_clock(variant.format, batch, device, prompt_end)
-        formats = map(variant.layer_format, range(geometry.layers))
-        layers = [LayerCache.zeros(geometry, format, batch, device, clock) for format in formats]
+        layers = [LayerCache.zeros(geometry, variant, index, batch, device, clock) for index in range(geometry.layers)]
         return cls(geometry=geometry, variant=variant, layers=layers)
 
     @property

@@ -171,7 +171,7 @@ class Mamba2(RecurrentModel):
         gate_logits, traces, finite = [], list[Trace](), []
         for index, block in enumerate(self.backbone.layers):
             if cache is None:
-                past = LayerCache.zeros(self.geometry, variant.layer_format(index), len(ids), ids.device, clock)
+                past = LayerCache.zeros(self.geometry, variant, index, len(ids), ids.device, clock)
             else:
                 past = cache.layers[index]
             inputs = (residual, variant, past, mask)

@@ -35,11 +35,11 @@ class HybridCache(Cache):
     def states(self) -> list[State]:
         g = self.geometry
         shape = (self.batch_size, g.heads, g.head_dim, g.state_size)
-        formats = map(self.variant.layer_format, range(g.layers))
+        formats, keys = map(self.variant.layer_format, range(g.layers)), (g.key_groups(self.variant), g.rule)
         if not self.length:
-            return [State.zeros(format, shape, self.padding.device, self.clock) for format in formats]
+            return [State.zeros(format, shape, self.padding.device, self.clock, *keys) for format in formats]
         rows = (self.stock.get_recurrent_state(place).clone() for place in self.places)  # stock overwrites its own
-        return [from_row(row, format, shape) for row, format in zip(rows, formats, strict=True)]
+        return [from_row(row, format, shape, *keys) for row, format in zip(rows, formats, strict=True)]
 
     @property
     def sizes(self) -> SequenceBytes:

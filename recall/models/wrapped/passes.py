@@ -18,6 +18,7 @@ from recall.models.interface import Trace
 from recall.models.variant import Variant
 from recall.models.wrapped.rows import from_row, to_row
 from recall.state.packing import PromptEnd, State, new_clock
+from recall.state.tables import Rule
 
 PASS, CALL = "recall_pass", "recall_call"  # the two keywords
 PADDING_RULE = (
@@ -61,8 +62,12 @@ class Call:
     continued: bool  # whether the cache held a state before this call
     done: int = 0  # tokens scanned so far
 
-    def state_before(self, row: Tensor | None, shape: tuple[int, int, int, int], x: Tensor) -> State:
-        """The state for a scan over the tokens of `x`, from the cache's `row` or from nothing."""
+    def state_before(self, row: Tensor | None, x: Tensor, key: Tensor, rule: Rule) -> State:
+        """The state for a scan over the tokens of `x`, from the cache's `row` or from nothing.
+
+        `x` is [batch, T, H, P], and `key` [batch, T, G, N] as the scan gets it.
+        """
+        shape, groups = (len(x), x.shape[2], x.shape[3], key.shape[3]), key.shape[2]
         format = self.whole.variant_on(x.device).layer_format(self.index)
         if not (self.continued or self.done):  # after `reset`, stock passes a row of zeros, which has lost its clock
             row = None
@@ -70,13 +75,15 @@ class Call:
             if format.exact_prompt and self.whole.prompt_end is None:
                 warnings.warn(_NO_PROMPT, stacklevel=1)
                 self.whole.prompt_end = 0
-            state = State.zeros(format, shape, x.device, new_clock(format, len(x), x.device, self.whole.prompt_end))
+            clock = new_clock(format, len(x), x.device, self.whole.prompt_end)
+            state = State.zeros(format, shape, x.device, clock, groups, rule)
         else:
-            state = from_row(row, format, shape)
+            state = from_row(row, format, shape, groups, rule)
         if self.whole.mask is None:
             return state
         padding = (~self.whole.mask[:, self.done : self.done + x.shape[1]]).sum(1).to(x.device)
-        if row is not None and any(part[padding > 0].any() for part in (state.floats, state.exact) if part is not None):
+        written = (state.floats, state.exact, state.window.updates if state.window else None)
+        if row is not None and any(part[padding > 0].any() for part in written if part is not None):
             raise InputError(PADDING_RULE)
         state = state.after(-padding)  # padding takes no position
         if self.whole.padded_prompt and format.exact_prompt and state.clock is not None:

@@ -4,7 +4,7 @@ The row is typed FP32 because stock code casts a state to that type. Besides tha
 indexes the row, which changes no bit. Some of the bytes spell NaN, so compare rows as `int32`.
 """
 
-from dataclasses import fields
+from dataclasses import replace
 from functools import lru_cache
 
 import torch
@@ -13,38 +13,38 @@ from torch import Tensor
 from recall.errors import InputError
 from recall.state.formats import StateFormat
 from recall.state.packing import State
+from recall.state.tables import Rule
 
 _WORD = 4
-_ORDER = ("exact", "clock", "floats", "int8", "int4")  # widest type first, so that every part is aligned
-assert {*_ORDER, "format"} == {field.name for field in fields(State)}
 
 
-def _parts(state: State) -> dict[str, Tensor]:
-    return {name: part for name in _ORDER if (part := getattr(state, name)) is not None}
+def _parts(state: State) -> list[tuple[str, Tensor]]:
+    """The widest types come first, so that every part is aligned."""
+    return sorted(state.named().items(), key=lambda part: (-part[1].itemsize, part[0] != "exact", part[0] != "clock"))
 
 
 def _words(state: State) -> int:
-    return -(-sum(part[0].nbytes for part in _parts(state).values()) // _WORD)
+    return -(-sum(part[0].nbytes for part in state.named().values()) // _WORD)
 
 
 @lru_cache(maxsize=1024)
-def _layouts(format: StateFormat, H: int, P: int, N: int) -> dict[int, State]:
+def _layouts(format: StateFormat, H: int, P: int, N: int, groups: int | None, rule: Rule) -> dict[int, State]:
     """One sequence's state, without content, by the width of its row. A row is wider inside an exact prompt."""
     clock = torch.empty(1, format.clock_width, dtype=torch.int32, device="meta") if format.clock_width else None
-    states = [State.zeros(format, (1, H, P, N), "meta", clock)]
+    states = [State.zeros(format, (1, H, P, N), "meta", clock, groups, rule)]
     if format.exact_prompt:
-        states.append(State(format, *states[0].tensors, clock, torch.empty(1, H, N, P, device="meta")))
+        states.append(replace(states[0], exact=torch.empty(1, H, N, P, device="meta")))
     return {_words(state): state for state in states}
 
 
-def row_bytes(format: StateFormat, H: int, P: int, N: int) -> int:
-    """What one sequence holds in one layer, outside an exact prompt."""
-    return _WORD * min(_layouts(format, H, P, N))
+def row_bytes(format: StateFormat, H: int, P: int, N: int, groups: int | None = None, rule: Rule = "mamba2") -> int:
+    """What one sequence holds in one layer, outside an exact prompt. The last two are those of `State.zeros`."""
+    return _WORD * min(_layouts(format, H, P, N, groups, rule))
 
 
 def _views(row: Tensor, like: State) -> dict[str, Tensor]:
     views, start = {}, 0
-    for name, part in _parts(like).items():
+    for name, part in _parts(like):
         shape, stop = (len(row), *part.shape[1:]), start + part[0].nbytes
         if stop == start:
             views[name] = row.new_empty(shape, dtype=part.dtype)
@@ -56,17 +56,19 @@ def _views(row: Tensor, like: State) -> dict[str, Tensor]:
 
 def to_row(state: State, spare: Tensor | None = None) -> Tensor:
     """[batch, bytes / 4]. It is written into `spare`, if that is a row of the right width."""
-    shape = (state.shape[0], _words(state))
+    shape, parts = (state.shape[0], _words(state)), state.named()
     fits = spare is not None and spare.shape == shape
     row = spare if spare is not None and fits else state.floats.new_zeros(shape, dtype=torch.float32)
     for name, view in _views(row, state).items():
-        view.copy_(getattr(state, name).detach())
+        view.copy_(parts[name].detach())
     return row
 
 
-def from_row(row: Tensor, format: StateFormat, shape: tuple[int, int, int, int]) -> State:
+def from_row(
+    row: Tensor, format: StateFormat, shape: tuple[int, int, int, int], groups: int | None = None, rule: Rule = "mamba2"
+) -> State:
     """The state of `shape` (batch, H, P, N). For a single sequence its tensors are views of the row."""
-    like = _layouts(format, *shape[1:]).get(row.shape[-1])
+    like = _layouts(format, *shape[1:], groups, rule).get(row.shape[-1])
     if like is None or row.ndim != 2 or row.dtype != torch.float32:
         raise InputError(f"the cache holds a state of shape {list(row.shape)}, which is not one packed as {format}")
-    return State(format, **{name: view.contiguous() for name, view in _views(row, like).items()})
+    return like.rebuilt({name: view.contiguous() for name, view in _views(row, like).items()})

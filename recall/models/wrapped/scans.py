@@ -36,12 +36,11 @@ def _mamba2(
     call: Call, x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Tensor, bias: Tensor, row: Tensor | None
 ) -> tuple[Tensor, State]:
     """dt is clamped for every token, though stock skips that in decoding: how tokens are split must not matter."""
-    x, (batch, _, H, P) = x.float(), x.shape
-    state = call.state_before(row, (batch, H, P, B.shape[-1]), x)
+    x = x.float()
     dt = rowwise.softplus(dt.float() + bias.float()).clamp(*call.mixer.time_step_limit)
     B, C = call.whole.variant_on(x.device).arrange(call.index, B.float(), C.float())
     u, decay = dt[..., None] * x, (dt * A).exp()
-    y, state, finite = unchecked_scan(u, decay, B, C, state)
+    y, state, finite = unchecked_scan(u, decay, B, C, call.state_before(row, x, B, "mamba2"))
     call.note(Mamba2Trace(u, decay, B, C, y), finite)
     return call.finish(y + D.float()[:, None] * x), state
 
@@ -96,9 +95,8 @@ def _delta(
     output_final_state: bool,
     **_: Any,
 ) -> tuple[Tensor, Tensor | None]:
-    (batch, H, P), N = (len(value), *value.shape[2:]), key.shape[-1]
-    state = call.state_before(initial_state, (batch, H, P, N), value)
     inputs = scan_inputs(call.whole.variant_on(value.device), call.index, query, key, value, g, beta)
+    state = call.state_before(initial_state, value, inputs[3], "kda" if g.ndim == 4 else "delta")
     y, state, finite = unchecked_delta_scan(*inputs, state)
     call.note(DeltaTrace(*inputs, y), finite)
     return call.finish(y).to(value.dtype), call.row_after(state, initial_state) if output_final_state else None

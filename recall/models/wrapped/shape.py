@@ -53,9 +53,10 @@ class HybridShape(Shape):
     def sequence_bytes(self, variant: Variant, dtype: torch.dtype) -> SequenceBytes:
         """Everything but the state is kept in the model's `dtype`, by transformers."""
         formats = map(variant.layer_format, range(self.layers))
+        sizes = (self.heads, self.head_dim, self.state_size, self.key_groups(variant), self.rule)
         history = self.layers * self.conv_width * self.conv_channels + self.other_history
         return SequenceBytes(
-            state=sum(row_bytes(format, self.heads, self.head_dim, self.state_size) for format in formats),
+            state=sum(row_bytes(format, *sizes) for format in formats),
             convolution=history * dtype.itemsize + self.history_tokens * torch.int64.itemsize,
             attention_token=self.attention_width * dtype.itemsize,
             window_token=self.window_width * dtype.itemsize,

@@ -26,7 +26,7 @@ class NextButOne(nn.Module):
         merged = self.merge_proj(torch.cat([norm(hidden), norm(embed(following))], dim=-1)).float()
         if isinstance(model, Gpt):
             return norm(self.block(merged))
-        past = LayerCache.zeros(model.geometry, FP32, len(merged), merged.device, None)
+        past = LayerCache.zeros(model.geometry, EXACT, 0, len(merged), merged.device, None)
         mixed = self.block(merged, EXACT, past, None)
         require_finite([mixed.finite], FP32)
         return model.backbone.norm_f(mixed.out)

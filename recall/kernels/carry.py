@@ -1,0 +1,33 @@
+"""What the references of both recurrences do with the state between two tokens."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from recall.state.noise import Noise
+from recall.state.packing import State, encode
+
+
+def carry_on(h: Tensor, state: State, noise: Noise | None, t: int) -> tuple[State, Tensor]:
+    """Returns the packed state after a call's token `t`, which left `h` [batch, H, P, N], and the next token's carry.
+
+    Within a window the packed rows stay as they are, and the carry is `h` on its live coordinates. The clock and the
+    window of `state` stay those of the call's first token.
+    """
+    rounded = encode(h, state.format, None if noise is None else noise.at(t))
+    if state.format.window is None:
+        return rounded, rounded.decode()
+    ends = (state.position + t + 1) % state.format.window == 0
+
+    def chosen(at_end: Tensor, within: Tensor) -> Tensor:
+        return torch.where(ends.view(-1, *[1] * (at_end.ndim - 1)), at_end, within)
+
+    rows = {name: chosen(x, getattr(state, name)) for name, x in rounded.named().items()}
+    live = state.format.live_mask(h.shape[1], h.shape[3], h.device)[:, None]
+    return state.rebuilt(state.named() | rows), chosen(rounded.decode(), torch.where(live, h.detach(), 0.0))
+
+
+def remembered(new: State, old: State, u: Tensor, key: Tensor, decay: Tensor) -> State:
+    """Returns `new` with the window of `old`, once that has taken a call's tokens. Every back end ends with this."""
+    return new if old.window is None else replace(new, window=old.window.after(old.position, u, key, decay))
