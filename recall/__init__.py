@@ -2,7 +2,7 @@
 
 from recall.errors import RecallError
 from recall.kernels.scan import delta_scan, scan
-from recall.models.deployed import load
+from recall.models.loading import load
 from recall.models.wrapped.api import unwrap, wrap
 from recall.state.formats import StateFormat
 

@@ -18,7 +18,7 @@ from recall.provenance.documents import VERSIONS, read_rows
 from recall.recipes.drafter.targets import Targets
 from recall.runs.validation import validation_windows
 from recall.training.checkpoint import Checkpoint, saved_checkpoints
-from tests.helpers import ROOT, random_ids, report
+from tests.helpers import ROOT, random_ids, relative_error, report
 from tests.plugins import Counting
 
 FIXTURES = sorted((ROOT / "tests/fixtures").glob("version-*"))
@@ -81,3 +81,16 @@ def test_a_hybrids_export_and_a_callbacks_state_give_what_they_gave():
     assert torch.equal(stock(ids := random_ids(1, 9)).logits, model.logits(ids))
     load_states(stored / "run/resurface/checkpoints/update-0000002.callbacks.json", {"callbacks.count": counting})
     assert counting.state == {"seen": 2, 1: (float("inf"), [None])}
+
+
+@pytest.mark.parametrize(
+    ("base", "export"), [("base", "run/resurface_more/export"), ("hybrid", "others/hybrid/resurface/export")]
+)
+def test_a_saved_cache_carries_on_as_an_unbroken_run_does(base, export):
+    stored, ids = ROOT / "tests/fixtures/version-3", [list(range(300, 312))]
+    model = recall.load(stored / export, base=stored / base)
+    cache, unbroken = model.load_cache(stored / f"caches/{base}.safetensors"), model.prefill(ids[0][:9])
+    assert cache.trails == unbroken.trails
+    # Another processor sums in another order than the one that wrote the file, which can move a code by one.
+    # Without the prefix the logits differ by 0.48 or more.
+    assert relative_error(model.logits([ids[0][9:]], cache), model.logits([ids[0][9:]], unbroken)) < 0.05

@@ -1,7 +1,10 @@
 """Compiling Numba kernels, and calling them on torch tensors with torch's thread count."""
 
+import os
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cache, wraps
+from types import FunctionType
 from typing import Any, ParamSpec, TypeAlias, TypeVar
 
 import llvmlite.binding as llvm
@@ -75,10 +78,44 @@ def require_fp16_instructions() -> None:
         raise InputError("the CPU kernels need F16C instructions, which this processor (or NUMBA_CPU_NAME) lacks")
 
 
+@dataclass
+class _Fork:
+    """OpenMP's threads do not survive a fork: torch would wait for them for ever, and Numba would end the process.
+
+    So the child of a process that has computed runs on one thread, and with kernels that are compiled without threads.
+    """
+
+    torch_has_run: bool = False
+    numba_has_run: bool = False
+    unthreaded: bool = False
+
+    def in_child(self) -> None:
+        self.unthreaded = self.numba_has_run
+        if self.torch_has_run or self.numba_has_run:
+            torch.set_num_threads(1)
+
+
+FORK = _Fork()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=FORK.in_child)
+
+
+@cache
+def _unthreaded(kernel: Any) -> Kernel:
+    """Returns the same kernel with each `prange` as a plain loop. It has its own name, and so its own cache."""
+    function = kernel.py_func
+    twin = FunctionType(function.__code__, function.__globals__, None, function.__defaults__, function.__closure__)
+    twin.__qualname__ = f"{function.__qualname__}_unthreaded"
+    return numba.njit(error_model="numpy", cache=True)(twin)
+
+
 def launch(kernel: Kernel, *arguments: Any) -> None:
     """Run `kernel`. Tensors must be contiguous and arrive as flat arrays over the same memory."""
     require_fp16_instructions()
-    threads = torch.get_num_threads()
+    if FORK.unthreaded:
+        _unthreaded(kernel)(*map(_flat, arguments))
+        return
+    FORK.numba_has_run, threads = True, torch.get_num_threads()
     numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
     kernel(*map(_flat, arguments))
     if torch.get_num_threads() != threads:  # starting Numba's pool resets OpenMP's shared setting

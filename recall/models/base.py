@@ -104,7 +104,7 @@ def describe(source: Source) -> AnyLayout:
 def checked_device(device: str | torch.device) -> torch.device:
     try:
         device = torch.device(device)
-    except RuntimeError as error:
+    except (RuntimeError, TypeError, ValueError) as error:
         raise InputError(f"unknown device {device!r}; use cpu or cuda") from error
     if device.type not in ("cpu", "cuda"):
         raise InputError(f"the device {device} is not supported; use cpu or cuda")

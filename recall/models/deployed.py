@@ -1,36 +1,42 @@
 """The model that users hold: a base, a state format, and what an export adds."""
 
 import os
-import re
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
+from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from recall.errors import InputError
-from recall.models.base import Base, checked_device, load_base
+from recall.models.arguments import file_path, items, whole_number
+from recall.models.base import Base
 from recall.models.cache import Cache
-from recall.models.export import ADAPTER, MANIFEST, base_origin, open_export, read_export, require_format, trained_dtype
-from recall.models.generation import Sampling, generate, length_sorted_batches, prefill
-from recall.models.source import Source
+from recall.models.cache_file import Owner, read_cache, require_owner
+from recall.models.generation import Batch, Sampling, length_sorted_batches, new_tokens, prefill
+from recall.models.modes import default_modes, in_default_modes
+from recall.models.prompts import Prompt, checked_ids, checked_text, is_chat
 from recall.models.speculation import require_same_tokenizer, speculate
-from recall.models.variant import Variant, uncalibrated
+from recall.models.trail import Trail
+from recall.models.transcript import Stop, Transcript, checked_stops
+from recall.models.variant import Variant
+from recall.provenance.hashing import data_sha256, tensors_sha256
 from recall.state.formats import StateFormat
 from recall.state.packing import PromptEnd
-from recall.state.presets import resolve
 
-MAX_PROMPT_CHARACTERS = 16 * 2**20
-_SURROGATE = re.compile("[\ud800-\udfff]")  # from broken JSON escapes, or arguments that are not UTF-8
+_NO_END = 2**31 - 1  # of an exact prompt that `generate` is going to end
 
 
-def _require_count(name: str, value: int, least: int) -> None:
-    if type(value) is not int or value < least:
-        raise InputError(f"{name} must be a whole number, at least {least}; got {value!r}")
+class _Asked(NamedTuple):
+    """One prompt, ready to be read."""
+
+    ids: list[int]
+    row: int  # of the cache that it carries on from
+    before: Trail  # what that row has read
 
 
 class Model:
-    """Made by `recall.load`."""
+    """Made by `recall.load`. No call changes it, so threads may share one."""
 
     def __init__(self, base: Base, variant: Variant) -> None:
         self._base, self._variant = base, variant
@@ -39,22 +45,92 @@ class Model:
     def state(self) -> StateFormat:
         return self._variant.format
 
+    @cached_property
+    def _identity(self) -> Owner:
+        """All that a cache's content depends on. It is the same in every process and on every device."""
+        base, variant = self._base, self._variant
+        parts = {"tables": variant.tables, "adapter": variant.adapter, "lora": variant.lora}
+        tensors = {
+            name: x.state_dict() if isinstance(x, nn.Module) else {"": x} for name, x in parts.items() if x is not None
+        }
+        return {
+            "base": base.sha256,
+            "tokenizer": base.tokenizer_sha256,
+            "state format": data_sha256([variant.format.plain(), variant.layers]),
+            "tables or adapter": data_sha256({name: tensors_sha256(each) for name, each in tensors.items()}),
+            "dtype": str(base.model.head.dtype),
+        }
+
     def encode(self, text: str) -> list[int]:
-        """Token ids, with no BOS or EOS added."""
-        if found := _SURROGATE.search(text):
-            raise InputError(f"the text holds {found[0]!a}, which is not a Unicode character")
-        return self._base.tokenizer.encode(text)
+        """Returns token ids, with no BOS or EOS added."""
+        return self._base.tokenizer.encode(checked_text(text))
 
-    def decode(self, ids: Sequence[int]) -> str:
-        return self._base.tokenizer.decode([int(token) for token in ids])
+    def prompt_ids(self, prompt: Prompt) -> list[int]:
+        """Returns the ids that `generate` reads: text behind any BOS, or messages through the chat template."""
+        return self._base.tokenizer.prompt_ids(prompt)
 
+    def decode(self, ids: Iterable[int]) -> str:
+        return self._base.tokenizer.decode(checked_ids(ids, self._base.model.geometry.vocabulary))
+
+    @default_modes()
     def new_cache(self, batch_size: int, *, prompt_end: PromptEnd = None) -> Cache:
-        """An empty packed cache. Its `nbytes` changes only with a hybrid's attention, and inside an exact prompt,
-        whose length in tokens is `prompt_end`."""
-        _require_count("batch_size", batch_size, 1)
-        return self._base.model.new_cache(self._variant, batch_size, prompt_end)
+        """Returns an empty packed cache. Its `nbytes` changes only with a hybrid's attention, and inside an exact
+        prompt, whose length in tokens is `prompt_end`."""
+        batch_size = whole_number("batch_size", batch_size, 1)
+        cache = self._base.model.new_cache(self._variant, batch_size, prompt_end)
+        cache.owner, cache.trails = self._identity, (Trail(),) * batch_size
+        return cache
 
-    @torch.no_grad()
+    def _require_own(self, cache: object) -> None:
+        if not isinstance(cache, Cache):
+            raise InputError(f"a cache comes from new_cache, prefill or load_cache; got {type(cache).__name__}")
+        require_owner(cache.owner, self._identity, "the cache")
+        cache.require_whole()
+        if cache.device != self._base.model.head.device:
+            raise InputError(f"the cache is on {cache.device}; save and load_cache bring it to this model's device")
+
+    def _allocated(self, cache: Cache) -> Cache:
+        """transformers allocates at the first token, so a hybrid's empty cache is given padding.
+
+        Of that it is given two tokens, because stock code ignores the mask of a single one.
+        """
+        if cache.allocated:
+            return cache
+        cache, ids = cache.fork(), torch.zeros(cache.batch_size, 2, dtype=torch.long, device=cache.device)
+        self._base.model(ids, self._variant, cache, ids.bool())
+        return cache
+
+    @default_modes()
+    def join(self, caches: Iterable[Cache]) -> Cache:
+        """Returns a new cache of all the sequences of `caches`, in order. They may differ in length."""
+        if not (listed := items(caches)):
+            raise InputError("join takes a list of at least one cache")
+        for cache in listed:
+            self._require_own(cache)
+        first, *later = map(self._allocated, listed) if any(cache.allocated for cache in listed) else listed
+        return first.joined(later)
+
+    @default_modes()
+    def load_cache(self, path: str | os.PathLike[str]) -> Cache:
+        """Returns the cache that `cache.save` wrote. A file of any other model is refused."""
+        file, like = file_path(path), self.new_cache(1, prompt_end=0)
+        tensors = {name: x.to(like.device) for name, x in read_cache(file, self._identity).items()}
+        if any(not name.startswith("state.") for name in tensors.keys() - like.tensors().keys()):
+            like = self._allocated(like)
+        try:
+            return like.restored(tensors)
+        except InputError as error:
+            raise InputError(f"{file} cannot be used: {error}") from error
+
+    def _advance(self, ids: Tensor, cache: Cache) -> Iterator[Tensor]:
+        """Yields the hidden states piece by piece. The cache counts as torn until it has read them all."""
+        for hidden in prefill(self._base.model, self._variant, ids, cache):
+            cache.torn = True
+            yield hidden
+        cache.trails = tuple(trail.after(row) for trail, row in zip(cache.trails, ids.tolist(), strict=True))
+        cache.torn = False
+
+    @default_modes()
     def logits(
         self, ids: Tensor | Sequence[Sequence[int]], cache: Cache | None = None, *, prompt_end: PromptEnd = None
     ) -> Tensor:
@@ -63,20 +139,13 @@ class Model:
         ids = self._checked_ids(ids).to(model.head.device)
         if cache is None:
             cache = self.new_cache(len(ids), prompt_end=prompt_end)
+        self._require_own(cache)
         if cache.batch_size != len(ids):
             raise InputError(f"the cache holds {cache.batch_size} sequences, but ids has {len(ids)}")
-        theirs, ours = (
-            (g, variant.format, variant.layers)
-            for g, variant in ((cache.geometry, cache.variant), (model.geometry, self._variant))
-        )
-        if cache.tables is not self._variant.tables or theirs != ours:
-            raise InputError("the cache was made by another model")
-        if cache.torn:
-            raise InputError("an earlier call failed while it was advancing this cache; make a new one")
         if prompt_end is not None:
             cache.states[0].require_prompt_end(prompt_end)
         logits, done = torch.empty(*ids.shape, model.geometry.vocabulary, device=ids.device), 0
-        for hidden in prefill(model, self._variant, ids, cache):
+        for hidden in self._advance(ids, cache):
             logits[:, done : done + hidden.shape[1]] = model.logits(hidden)
             done += hidden.shape[1]
         return logits
@@ -84,102 +153,142 @@ class Model:
     def _checked_ids(self, given: Tensor | Sequence[Sequence[int]]) -> Tensor:
         try:
             ids = torch.as_tensor(given)
-        except (TypeError, ValueError, RuntimeError) as error:
+        except (TypeError, ValueError, RuntimeError, OverflowError) as error:
             raise InputError(f"ids must be integers shaped [batch, tokens]: {error}") from error
         if ids.ndim != 2 or ids.numel() == 0:
             raise InputError(f"ids must be shaped [batch, tokens] and not be empty; got {list(ids.shape)}")
-        if ids.is_floating_point() or ids.dtype == torch.bool:
+        if ids.is_floating_point() or ids.is_complex() or ids.dtype == torch.bool:
             raise InputError(f"ids must be integers, not {ids.dtype}")
         ids, size = ids.long(), self._base.model.geometry.vocabulary
         if len(outside := ids[(ids < 0) | (ids >= size)]):
             raise InputError(f"the id {int(outside[0])} is outside the vocabulary (0 to {size - 1})")
         return ids
 
+    @default_modes()
+    def prefill(self, prefix: Prompt, *, prompt_end: PromptEnd = _NO_END) -> Cache:
+        """Returns a cache of one sequence that has read `prefix`, for `generate` to carry on from.
+
+        It computes no logits. Messages are read as the start of a longer conversation. An exact prompt goes on, unless
+        `prompt_end` says where it ends.
+        """
+        ids = self._base.tokenizer.prompt_ids(prefix, open_turn=False)
+        if not (len(prefix) and ids):
+            raise InputError("the prefix is empty")
+        cache = self.new_cache(1, prompt_end=prompt_end)
+        for _ in self._advance(torch.tensor([ids], device=cache.device), cache):
+            pass
+        return cache
+
+    def _ids_after(self, prompt: Prompt, before: Trail, name: str) -> list[int]:
+        """Returns what is left to read. Text and ids follow a cached prefix, and messages repeat it."""
+        try:
+            ids = self.prompt_ids(prompt)
+        except InputError as error:
+            raise InputError(f"{name}: {error}") from error
+        if not (len(prompt) and ids):
+            raise InputError(f"{name} is empty")
+        if isinstance(prompt, str) and before.length:
+            return ids[len(self._base.tokenizer.conventions.bos) :]
+        if is_chat(prompt) and not (len(ids) > before.length and before.begins(ids)):
+            raise InputError(f"{name} does not carry on from the cache's {before.length} tokens; give the whole chat")
+        return ids[before.length :] if is_chat(prompt) else ids
+
+    def _asked(self, prompts: Iterable[Prompt], cache: Cache | None) -> list[_Asked]:
+        if (listed := items(prompts)) is None or is_chat(listed):
+            raise InputError("prompts must be a list of strings, of id lists or of chats; put a single one in a list")
+        asked = []
+        if cache is not None:
+            self._require_own(cache)
+            if cache.batch_size not in (1, len(listed)):
+                raise InputError(f"the cache holds {cache.batch_size} sequences, for {len(listed)} prompt(s)")
+        for index, prompt in enumerate(listed):
+            row = 0 if cache is None or cache.batch_size == 1 else index
+            before = Trail() if cache is None else cache.trails[row]
+            asked.append(_Asked(self._ids_after(prompt, before, f"prompt {index + 1}"), row, before))
+        return asked
+
+    def _pieces(
+        self, asked: list[_Asked], cache: Cache | None, most: int, sampling: Sampling, stops: tuple[str, ...]
+    ) -> Iterator[tuple[int, str]]:
+        """Yields the text of one batch as it becomes final, each piece with the number of its prompt."""
+        if not most:
+            return
+        texts = [Transcript(self._base.tokenizer, [*x.before.tail, *x.ids], stops) for x in asked]
+        choosers = sampling.choosers([x.before.after(x.ids).key if sampling.temperature else [] for x in asked])
+        prefix = None if cache is None else cache.select([x.row for x in asked])
+        batch = Batch(self._base, self._variant, [x.ids for x in asked], prefix)
+        del prefix
+        for row, token in new_tokens(batch, choosers, most, lambda row: texts[row].stopped):
+            yield row, texts[row].add(token)
+        yield from enumerate(text.close() for text in texts)
+
+    def _drafted(self, draft: "Model", prompt: list[int], most: int, stops: tuple[str, ...]) -> str:
+        text, pieces = Transcript(self._base.tokenizer, prompt, stops), []
+
+        def is_last(token: int) -> bool:
+            pieces.append(text.add(token))
+            return text.stopped
+
+        speculate((self._base, self._variant), (draft._base, draft._variant), prompt, most, is_last=is_last)
+        return "".join(pieces) + text.close()
+
+    @default_modes()
     def generate(
         self,
-        prompts: Sequence[str],
+        prompts: Iterable[Prompt],
         max_new_tokens: int = 12,
         *,
-        temperature: float = 0.0,
+        stop: Stop = None,
+        cache: Cache | None = None,
+        temperature: float | None = 0.0,
         top_k: int | None = None,
-        top_p: float = 1.0,
+        top_p: float | None = 1.0,
         seed: int = 0,
         batch_size: int = 32,
         draft: "Model | None" = None,
     ) -> list[str]:
-        """The text that follows each prompt, up to EOS. Greedy, unless `temperature` is above 0.
+        """Returns the text that follows each prompt, up to EOS or a `stop` string. It is greedy unless `temperature`
+        is above 0.
 
-        With a `draft` model it is the same greedy text, found by speculative decoding.
+        A prompt is text, token ids or messages. It carries on from `cache`, which holds one sequence for all prompts
+        or one for each, and is not changed. A `draft` model finds the same greedy text by speculative decoding.
         """
-        if isinstance(prompts, str):
-            raise InputError("prompts must be a list of strings; put a single prompt in a list")
-        _require_count("max_new_tokens", max_new_tokens, 0)
-        _require_count("batch_size", batch_size, 1)
-        sampling, encoded = Sampling(temperature, top_k, top_p, seed), []
-        for number, prompt in enumerate(prompts, start=1):
-            if not isinstance(prompt, str) or len(prompt) > MAX_PROMPT_CHARACTERS:
-                raise InputError(f"prompt {number} must be a string of at most {MAX_PROMPT_CHARACTERS} characters")
-            encoded.append(self._base.tokenizer.prompt_ids(prompt))
-            if not (prompt and encoded[-1]):
-                raise InputError(f"prompt {number} is empty")
+        most, size = whole_number("max_new_tokens", max_new_tokens, 0), whole_number("batch_size", batch_size, 1)
+        sampling, stops = Sampling.given(temperature, top_k, top_p, seed), checked_stops(stop)
+        asked = self._asked(prompts, cache)
         if draft is not None:
-            if temperature:
+            if not isinstance(draft, Model):
+                raise InputError(f"draft must be a model from recall.load; got {type(draft).__name__}")
+            if sampling.temperature:
                 raise InputError("speculative decoding is greedy, so draft= cannot go with a temperature")
+            if cache is not None:
+                raise InputError("the drafter has not read what the cache holds, so draft= cannot go with cache=")
             require_same_tokenizer(self._base, draft._base)
-            pair = (self._base, self._variant), (draft._base, draft._variant)
-            return [self._base.tokenizer.continuation(x, speculate(*pair, x, max_new_tokens).tokens) for x in encoded]
-        outputs: dict[int, str] = {}
-        for batch in length_sorted_batches(encoded, batch_size):
-            texts = generate(self._base, self._variant, [encoded[i] for i in batch], max_new_tokens, sampling)
-            outputs.update(zip(batch, texts, strict=True))
-        return [outputs[index] for index in range(len(encoded))]
+            return [self._drafted(draft, x.ids, most, stops) for x in asked]
+        outputs: list[list[str]] = [[] for _ in asked]
+        for batch in length_sorted_batches([x.ids for x in asked], size):
+            for row, piece in self._pieces([asked[index] for index in batch], cache, most, sampling, stops):
+                outputs[batch[row]].append(piece)
+        return list(map("".join, outputs))
 
+    def stream(
+        self,
+        prompt: Prompt,
+        max_new_tokens: int = 12,
+        *,
+        stop: Stop = None,
+        cache: Cache | None = None,
+        temperature: float | None = 0.0,
+        top_k: int | None = None,
+        top_p: float | None = 1.0,
+        seed: int = 0,
+    ) -> Iterator[str]:
+        """Returns the pieces of what `generate` gives for one prompt, each computed when it is asked for.
 
-def load(
-    source: str | os.PathLike[str],
-    state: str | StateFormat | None = None,
-    device: str | torch.device = "cpu",
-    *,
-    base: str | os.PathLike[str] | None = None,
-    revision: str | None = None,
-    tokenizer: str | os.PathLike[str] | None = None,
-    dtype: str = "auto",
-) -> Model:
-    """Load an `export/` or `calibration/` folder, or a base: a folder, a hub id, "bundled" or "bundled_delta".
-
-    An export brings its own state format, and finds its base by its manifest unless `base` says where that
-    is now. A base runs with `state`: a preset's name or a `StateFormat`, "s16" by default.
-    """
-    place, device = Source(os.fspath(source), revision), checked_device(device)
-    tokenizer = None if tokenizer is None else os.fspath(tokenizer)
-    folder = place.folder
-    if folder is not None and any((folder / name).exists() for name in (MANIFEST, ADAPTER)):
-        loaded = _base_of(folder, base, revision, device, dtype, tokenizer)
-        variant = read_export(folder, loaded)
-        require_format(folder, variant, state, loaded.model.geometry.state_size)
-        return Model(loaded, variant)
-    if folder is not None and (folder / "report.json").exists():
-        exports = ", ".join(str(path.parent) for path in sorted(folder.glob(f"**/{MANIFEST}")))
-        raise InputError(f"{folder} is a run; load one of the models in it: {exports or folder / 'export'}")
-    if base is not None:
-        raise InputError(f"base= says where an export's base is, but {place.name} is not an export")
-    loaded = load_base(place, device, dtype, tokenizer)
-    format = resolve("s16" if state is None else state, loaded.model.geometry.state_size)
-    return Model(loaded, uncalibrated(format, loaded.model.geometry.table_shape, loaded.model.head.device))
-
-
-def _base_of(
-    export: Path,
-    base: str | os.PathLike[str] | None,
-    revision: str | None,
-    device: torch.device,
-    dtype: str,
-    tokenizer: str | None,
-) -> Base:
-    manifest = open_export(export)
-    named, dtype = base_origin(export, manifest), trained_dtype(manifest, device) if dtype == "auto" else dtype
-    try:
-        place = Source(named["source"], named["revision"]) if base is None else Source(os.fspath(base), revision)
-    except InputError as error:
-        raise InputError(f"the base of {export} cannot be found ({error}); say where it is with base=") from error
-    return load_base(place, device, dtype, tokenizer or named["tokenizer"]).as_exported(manifest)
+        The arguments are checked at once. No piece is empty, or holds half a character or a part of a stop string.
+        """
+        most, stops = whole_number("max_new_tokens", max_new_tokens, 0), checked_stops(stop)
+        sampling, asked = Sampling.given(temperature, top_k, top_p, seed), self._asked([prompt], cache)
+        with default_modes():
+            own = None if cache is None else cache.fork()  # the caller may advance theirs before the first piece
+        return (piece for _, piece in in_default_modes(self._pieces(asked, own, most, sampling, stops)) if piece)

@@ -24,7 +24,7 @@ from recall.models.tensors import exported_part, read_safetensors
 from recall.models.variant import Variant
 from recall.models.wrapped.shape import HybridShape
 from recall.provenance.binding import Binding
-from recall.provenance.documents import Document, read_manifest, write_manifest
+from recall.provenance.documents import Document, read_document, read_manifest, write_manifest
 from recall.provenance.durable import write_bytes
 from recall.state.formats import StateFormat
 from recall.state.layers import checked_layers
@@ -61,6 +61,18 @@ def write_export(folder: Path, base: Base, variant: Variant, binding: Binding) -
     write_manifest(folder / MANIFEST, "export", body, files)
 
 
+def find_export(place: Source) -> Path | None:
+    """Returns the folder of the export at `place`, fetched if that is a hub id, or None if something else is there."""
+    if place.folder is not None:
+        return place.folder if any((place.folder / name).exists() for name in (MANIFEST, ADAPTER)) else None
+    # Each question is one that the cache can answer, so what was loaded once loads again without the hub.
+    if (not place.cached(MANIFEST) and place.find("config.json")) or (manifest := place.find(MANIFEST)) is None:
+        return None
+    for name in read_document(manifest, "export")["files"].keys() & {ADAPTER, TABLES, LORA, CONFIDENCE}:
+        place.require(name)
+    return manifest.parent
+
+
 def open_export(folder: Path) -> Document:
     """The manifest, once the files are found to match it."""
     return read_manifest(folder / MANIFEST, "export")
@@ -68,8 +80,8 @@ def open_export(folder: Path) -> Document:
 
 def base_origin(folder: Path, manifest: Document) -> Document:
     """Where its base was loaded from. A base within the same run is named from `folder`, so that the run can move."""
-    origin = manifest["base"]
-    return origin | {"source": str(folder / origin["source"])} if origin["source"].startswith("../") else origin
+    origin, source = manifest["base"], manifest["base"]["source"] or ""  # a shared copy names no local base
+    return origin | {"source": str(folder / source)} if source.startswith("../") else origin
 
 
 def export_shape(manifest: Document) -> Shape:

@@ -1,13 +1,16 @@
 """Running on the packed cache: prefill in pieces, then one token at a time."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from functools import partial
+from itertools import groupby
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from recall.errors import InputError
+from recall.models.arguments import number, whole_number
 from recall.models.base import Base
 from recall.models.cache import Cache
 from recall.models.interface import RecurrentModel
@@ -15,6 +18,9 @@ from recall.models.variant import Variant
 from recall.provenance.hashing import data_sha256
 
 _PIECE_TOKENS = 2048  # over the batch; this bounds the activations, whatever the prompts' length
+_COLDEST = 1e-30  # a temperature below it would overflow the logits, and choose no differently
+
+Chooser = Callable[[Tensor], int]  # picks a token from one sequence's logits
 
 
 def prefill(
@@ -44,25 +50,79 @@ class Sampling:
         if self.temperature == 0 and (self.top_k is not None or self.top_p < 1):
             raise InputError("top_k and top_p need a temperature above 0")
 
-    def chooser(self, prompts: list[list[int]]) -> Callable[[Tensor], list[int]]:
+    @classmethod
+    def given(cls, temperature: Any, top_k: Any, top_p: Any, seed: Any) -> "Sampling":
+        """Takes a caller's arguments, of which the first three may be None for their defaults."""
+        return cls(
+            0.0 if temperature is None else number("temperature", temperature),
+            None if top_k is None else whole_number("top_k", top_k),
+            1.0 if top_p is None else number("top_p", top_p),
+            whole_number("seed", seed),
+        )
+
+    def choosers(self, keys: list[list[int]]) -> list[Chooser]:
+        """Returns what picks the tokens of each sequence. A key is the prompt, or something that stands for it."""
         if self.temperature == 0:
-            return lambda logits: logits.argmax(-1).tolist()
-        seeds = [int(data_sha256([self.seed, prompt])[:15], 16) for prompt in prompts]
-        generators = [torch.Generator().manual_seed(seed) for seed in seeds]
-        return lambda logits: [self._draw(*each) for each in zip(logits.cpu(), generators, strict=True)]
+            return [lambda logits: int(logits.argmax())] * len(keys)
+        seeds = [int(data_sha256([self.seed, key])[:15], 16) for key in keys]
+        return [partial(self._draw, generator=torch.Generator().manual_seed(seed)) for seed in seeds]
 
     def _draw(self, logits: Tensor, generator: torch.Generator) -> int:
         ranked, tokens = logits.double().sort(descending=True, stable=True)
-        chances = (ranked[: self.top_k] / self.temperature).softmax(0)
+        chances = (ranked[: self.top_k] / max(self.temperature, _COLDEST)).softmax(0)
         chances = chances[chances.cumsum(0) - chances < self.top_p]
         return int(tokens[torch.multinomial(chances, 1, generator=generator)])
 
 
-def generate(
-    base: Base, variant: Variant, prompts: list[list[int]], max_new_tokens: int, sampling: Sampling
-) -> list[str]:
-    outputs = generate_ids(base, variant, prompts, max_new_tokens, sampling)
-    return [base.tokenizer.continuation(*pair) for pair in zip(prompts, outputs, strict=True)]
+class Batch:
+    """Sequences that have read their prompts, and are decoded together."""
+
+    def __init__(self, base: Base, variant: Variant, prompts: list[list[int]], prefix: Cache | None = None) -> None:
+        """`prefix` holds what each sequence has read before its prompt, and is not changed."""
+        self.base, self.variant = base, variant
+        if prefix is None:
+            self.cache, self.hidden = self._from_nothing(prompts)
+        else:
+            self.cache, self.hidden = self._from_prefix(prompts, prefix)
+
+    def _read(self, ids: list[list[int]], cache: Cache, mask: Tensor | None = None) -> Tensor:
+        """Advances `cache`, and returns the hidden states of the last tokens."""
+        model = self.base.model
+        for hidden in prefill(model, self.variant, torch.tensor(ids, device=model.head.device), cache, mask):
+            last = hidden[:, -1]
+        return last
+
+    def _from_nothing(self, prompts: list[list[int]]) -> tuple[Cache, Tensor]:
+        longest, device = max(map(len, prompts)), self.base.model.head.device
+        padding = torch.tensor([longest - len(prompt) for prompt in prompts], device=device)
+        mask = torch.arange(longest, device=device) >= padding[:, None] if padding.any() else None
+        cache = self.base.model.new_cache(self.variant, len(prompts), longest - padding)
+        return cache, self._read([[0] * (longest - len(prompt)) + prompt for prompt in prompts], cache, mask)
+
+    def _from_prefix(self, prompts: list[list[int]], prefix: Cache) -> tuple[Cache, Tensor]:
+        """Padding in the middle would decay the state, so each run of prompts of one length is read by itself."""
+        caches, hidden = [], []
+        for length, run in groupby(range(len(prompts)), lambda row: len(prompts[row])):
+            rows = list(run)
+            caches.append(prefix.select(rows).ending_prompts(length))
+            hidden.append(self._read([prompts[row] for row in rows], caches[-1]))
+        return caches[0].joined(caches[1:]) if caches[1:] else caches[0], torch.cat(hidden)
+
+    def logits(self) -> Tensor:
+        """Returns [batch, tokenizer's size] for the next tokens. The head may have rows of padding beyond."""
+        return self.base.model.logits(self.hidden)[:, : self.base.tokenizer.size]
+
+    def advance(self, tokens: list[int]) -> None:
+        self.hidden = self._read([[token] for token in tokens], self.cache)
+
+    def keep(self, rows: list[int]) -> None:
+        """Drops every other sequence, which then costs neither work nor memory."""
+        self.cache, self.hidden = self.cache.select(rows), self.hidden[rows]
+
+    def choose(self, choosers: list[Chooser]) -> tuple[Tensor, list[int]]:
+        """Returns the logits, and the token that each sequence picks from its own."""
+        logits = self.logits()
+        return logits, [choose(row) for choose, row in zip(choosers, logits.cpu(), strict=True)]
 
 
 @torch.no_grad()
@@ -70,34 +130,62 @@ def decode(
     base: Base, variant: Variant, prompts: list[list[int]], sampling: Sampling
 ) -> Iterator[tuple[Tensor, list[int]]]:
     """Without end: the logits [batch, tokenizer's size] for each next token, and the tokens chosen from them."""
-    model, longest = base.model, max(map(len, prompts))
-    device = model.head.device
-    ids = torch.tensor([[0] * (longest - len(prompt)) + prompt for prompt in prompts], device=device)
-    padding = torch.tensor([longest - len(prompt) for prompt in prompts], device=device)
-    mask = torch.arange(longest, device=device) >= padding[:, None] if padding.any() else None
-    cache, choose = model.new_cache(variant, len(prompts), longest - padding), sampling.chooser(prompts)
+    batch, choosers = Batch(base, variant, prompts), sampling.choosers(prompts)
     while True:
-        for hidden in prefill(model, variant, ids, cache, mask):
-            last = hidden[:, -1]
-        logits = model.logits(last)[:, : base.tokenizer.size]  # the head may have padding rows
-        tokens = choose(logits)
+        logits, tokens = batch.choose(choosers)
         yield logits, tokens
-        ids, mask = torch.tensor(tokens, device=device)[:, None], None
+        batch.advance(tokens)
 
 
+def new_tokens(
+    batch: Batch, choosers: list[Chooser], most: int, ended: Callable[[int], bool], shrink: bool = True
+) -> Iterator[tuple[int, int]]:
+    """Yields a sequence's number and its next token, until each has met EOS, has `most` tokens, or has `ended`.
+
+    With `shrink`, a sequence leaves the batch when it is finished.
+    """
+    present, running = list(range(len(choosers))), set(range(len(choosers)))
+    for left in reversed(range(most)):
+        tokens = dict(zip(present, batch.choose([choosers[row] for row in present])[1], strict=True))
+        for row in sorted(running):
+            if tokens[row] not in batch.base.eos:
+                yield row, tokens[row]
+            if tokens[row] in batch.base.eos or ended(row):
+                running.remove(row)
+        if not (running and left):
+            return
+        if shrink and len(running) < len(present):
+            batch.keep([place for place, row in enumerate(present) if row in running])
+            present = sorted(running)
+        batch.advance([tokens[row] for row in present])
+
+
+@torch.no_grad()
 def generate_ids(
-    base: Base, variant: Variant, prompts: list[list[int]], max_new_tokens: int, sampling: Sampling
+    base: Base,
+    variant: Variant,
+    prompts: list[list[int]],
+    max_new_tokens: int | Sequence[int],
+    sampling: Sampling,
 ) -> list[list[int]]:
-    """What follows each prompt of one batch, up to but not including EOS."""
+    """Returns what follows each prompt of one batch, up to but not including EOS. The limit may be each prompt's own.
+
+    Runs store these tokens, so finished sequences leave the batch only where its size changes no bit.
+    """
+    limits = [max_new_tokens] * len(prompts) if isinstance(max_new_tokens, int) else max_new_tokens
     outputs: list[list[int]] = [[] for _ in prompts]
-    running = set(range(len(prompts)))
-    for _, tokens in islice(decode(base, variant, prompts, sampling), max_new_tokens):
-        running -= {row for row in running if tokens[row] in base.eos}
-        if not running:
-            break
-        for row in running:
-            outputs[row].append(tokens[row])
-    return outputs
+    shrink = not base.model.geometry.wrapped and base.model.head.device.type == "cpu"
+    batch, choosers = Batch(base, variant, prompts), sampling.choosers(prompts)
+    for row, token in new_tokens(batch, choosers, max(limits), lambda row: len(outputs[row]) >= limits[row], shrink):
+        outputs[row].append(token)
+    return [ids[:limit] for ids, limit in zip(outputs, limits, strict=True)]
+
+
+def generate(
+    base: Base, variant: Variant, prompts: list[list[int]], max_new_tokens: int, sampling: Sampling
+) -> list[str]:
+    outputs = generate_ids(base, variant, prompts, max_new_tokens, sampling)
+    return [base.tokenizer.continuation(*pair) for pair in zip(prompts, outputs, strict=True)]
 
 
 def length_sorted_batches(prompts: list[list[int]], size: int) -> list[list[int]]:

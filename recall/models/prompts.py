@@ -6,10 +6,8 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
-from torch import Tensor
-
 from recall.errors import InputError
+from recall.models.arguments import items
 
 Message = Mapping[str, Any]  # with a "role", and a "content" or "tool_calls"
 Prompt = str | Sequence[int] | Sequence[Message]
@@ -33,8 +31,7 @@ def is_chat(prompt: object) -> bool:
 
 def checked_ids(given: Any, size: int) -> list[int]:
     """Returns one sequence of token ids as plain integers. It may be a list, an array or a tensor."""
-    listed = given.tolist() if isinstance(given, Tensor | np.ndarray) else given
-    if not isinstance(listed, Sequence) or isinstance(listed, str | bytes):
+    if (listed := items(given)) is None:
         raise InputError(f"token ids must be a list of integers, not {type(given).__name__}")
     try:
         ids = [operator.index(token) for token in listed if not isinstance(token, bool)]

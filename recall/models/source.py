@@ -53,13 +53,17 @@ class Source:
         self.revision, self._pinned = path.parents[file.count("/")].name, True  # .../snapshots/<commit>/<file>
         return path if path.is_file() else None
 
+    def cached(self, file: str) -> Path | None:
+        """Returns a repository's file if it has been fetched before, without asking the hub."""
+        from huggingface_hub import try_to_load_from_cache
+
+        known = try_to_load_from_cache(self.name, file, revision=self.revision)
+        return Path(known) if isinstance(known, str) else None
+
     def optional(self, file: str) -> Path | None:
         """Is `find` for a file that a model can do without: if the hub cannot be reached, it warns and goes on."""
         if self._unreachable:
-            from huggingface_hub import try_to_load_from_cache
-
-            known = try_to_load_from_cache(self.name, file, revision=self.revision)
-            return Path(known) if isinstance(known, str) else None
+            return self.cached(file)
         try:
             return self.find(file)
         except InputError as error:

@@ -1,6 +1,6 @@
 """Greedy speculative decoding: a drafter proposes a block, and the teacher keeps what it would have said itself."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import NamedTuple
 
@@ -70,8 +70,12 @@ def speculate(
     max_new_tokens: int,
     block: int = BLOCK,
     least_confidence: float = 0.0,
+    is_last: Callable[[int], bool] = lambda token: False,
 ) -> Speculated:
-    """Each block gives the accepted tokens and one more. It ends early where the drafter's confidence is low."""
+    """Each block gives the accepted tokens and one more. It ends early where the drafter's confidence is low.
+
+    `is_last` is shown each token of the result in turn, and may end it there.
+    """
     checking, drafting = _Reader(teacher, prompt), _Reader(drafter, prompt)
     tokens: list[int] = []
     accepted = []
@@ -84,6 +88,8 @@ def speculate(
             if token in teacher[0].eos:
                 return Speculated(tokens[:max_new_tokens], accepted)
             tokens.append(token)
+            if len(tokens) <= max_new_tokens and is_last(token):
+                return Speculated(tokens, accepted)
         for reader in (checking, drafting):
             reader.commit(picks[: agreed + 1])
     return Speculated(tokens[:max_new_tokens], accepted)

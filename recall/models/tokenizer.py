@@ -5,7 +5,7 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence, Sized
 from functools import cached_property
 from itertools import groupby
 from pathlib import Path
@@ -89,16 +89,19 @@ class Tokenizer(ABC):
     def encode(self, text: str) -> list[int]:
         return self.encode_all([text])[0]
 
-    def prompt_ids(self, prompt: Prompt) -> list[int]:
+    def prompt_ids(self, prompt: Prompt, open_turn: bool = True) -> list[int]:
         """Returns the tokens that the model continues.
 
         Text gets a BOS if the tokenizer adds one, messages go through the chat template, and ids stay as they are.
+        Without `open_turn`, messages end with the last of them, as the start of a longer conversation does.
         """
         if is_chat(prompt):
-            from recall.models.chat import render_prompt  # Jinja is slow to import
+            from recall.models.chat import render, render_prompt  # Jinja is slow to import
 
-            text = render_prompt(self._template(), plain_messages(prompt), self.conventions.named)
-            return self.encode_marked(checked_text(text))
+            chat = self._template(), plain_messages(prompt), self.conventions.named
+            return self.encode_marked(checked_text(render_prompt(*chat) if open_turn else render(*chat, False)))
+        if not isinstance(prompt, str | Sized) or isinstance(prompt, Mapping):
+            raise InputError(f"a prompt must be a string, or a list of ids or of messages, not {type(prompt).__name__}")
         if not isinstance(prompt, str):
             return checked_ids(prompt, self.size)
         if len(prompt) > MAX_PROMPT_CHARACTERS:

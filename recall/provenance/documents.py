@@ -16,7 +16,17 @@ from recall.provenance.hashing import data_sha256, file_sha256
 Document = dict[str, Any]
 
 # Each version so far only adds to the one before, so a reader treats what it lacks as absent.
-VERSIONS = {"report": 3, "stage": 3, "checkpoint": 3, "export": 3, "scores": 3, "targets": 1, "gpt": 1, "callbacks": 1}
+VERSIONS = {
+    "report": 3,
+    "stage": 3,
+    "checkpoint": 3,
+    "export": 3,
+    "scores": 3,
+    "targets": 1,
+    "gpt": 1,
+    "callbacks": 1,
+    "cache": 1,
+}
 
 
 def seal(kind: str, body: Document) -> str:

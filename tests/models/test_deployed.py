@@ -56,8 +56,8 @@ def test_sampling_follows_its_seed_and_its_limits(export):
     model = recall.load(export)
     assert model.generate(["a"], temperature=1, seed=1) != model.generate(["a"], temperature=1, seed=2)
     assert model.generate(["a"], temperature=5, top_k=1) == model.generate(["a"])
-    choose = Sampling(1.0, top_p=0.7).chooser([[1]])
-    draws = [choose(torch.tensor([[0.2, 0.5, 0.3]]).log())[0] for _ in range(400)]
+    (choose,) = Sampling(1.0, top_p=0.7).choosers([[1]])
+    draws = [choose(torch.tensor([0.2, 0.5, 0.3]).log()) for _ in range(400)]
     assert set(draws) == {1, 2}
     assert draws.count(1) / 400 == pytest.approx(0.625, abs=0.07)
 
@@ -121,7 +121,7 @@ def test_a_damaged_or_missing_file_of_an_export_is_named(export, file):
         (lambda m, _: m.generate(["a", ""]), "prompt 2 is empty"),
         (lambda m, _: m.generate(["a\ud800"]), "not a Unicode character"),
         (lambda m, _: m.generate("a"), "list of strings"),
-        (lambda m, _: m.generate([7]), "prompt 1 must be a string"),
+        (lambda m, _: m.generate([7]), "prompt 1: a prompt must be a string"),
         (lambda m, _: m.generate(["a"], -1), "max_new_tokens"),
         (lambda m, _: m.generate(["a"], temperature=-1), "temperature"),
         (lambda m, _: m.generate(["a"], top_k=5), "need a temperature"),
@@ -131,7 +131,7 @@ def test_a_damaged_or_missing_file_of_an_export_is_named(export, file):
         (lambda m, _: m.logits([1, 2]), r"\[batch, tokens\]"),
         (lambda m, _: m.logits([[1.5]]), "integers"),
         (lambda m, _: m.logits([[1]], m.new_cache(2)), "holds 2 sequences"),
-        (lambda m, export: m.logits([[1]], recall.load(export).new_cache(1)), "another model"),
+        (lambda m, _: m.logits([[1]], Model(m._base, Variant(S16)).new_cache(1)), "another model"),
         (lambda m, _: m.new_cache(0), "batch_size"),
         (lambda _, export: recall.load(export, "s16"), "cannot run with state='s16'"),
         (lambda _, export: recall.load(export, device="cuda:99"), "a GPU was asked for"),

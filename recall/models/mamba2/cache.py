@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from recall.models.cache import Cache
+from recall.models.cache import Cache, Tensors
 from recall.models.shape import SequenceBytes, Shape
 from recall.models.variant import Variant
 from recall.state.packing import PromptEnd, State, new_clock
@@ -45,6 +45,10 @@ class Mamba2Cache(Cache):
         return len(self.layers[0].history)
 
     @property
+    def device(self) -> torch.device:
+        return self.layers[0].history.device
+
+    @property
     def states(self) -> list[State]:
         return [layer.state for layer in self.layers]
 
@@ -55,3 +59,9 @@ class Mamba2Cache(Cache):
 
     def fork(self) -> "Mamba2Cache":
         return replace(self, layers=list(self.layers))
+
+    def _others(self) -> Tensors:
+        return {f"convolution.{index}": layer.history for index, layer in enumerate(self.layers)}
+
+    def _holding(self, states: list[State], others: Tensors) -> "Mamba2Cache":
+        return replace(self, layers=[LayerCache(others[f"convolution.{i}"], state) for i, state in enumerate(states)])

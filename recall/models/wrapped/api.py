@@ -14,8 +14,11 @@ from torch.utils.hooks import RemovableHandle
 
 from recall.errors import InputError
 from recall.kernels.launch import untraced
-from recall.models.export import MANIFEST, base_fingerprint, open_export, read_variant, require_format
+from recall.models import arguments
+from recall.models.export import MANIFEST, base_fingerprint, find_export, open_export, read_variant, require_format
 from recall.models.fingerprint import Fingerprint
+from recall.models.modes import default_modes
+from recall.models.source import Source
 from recall.models.variant import Variant, uncalibrated
 from recall.models.wrapped.families import Parts, find_parts
 from recall.models.wrapped.hooks import Keywords, attach
@@ -85,9 +88,8 @@ def _require_made_for(model: Any, parts: Parts, folder: Path, manifest: dict[str
         raise InputError(f"this {name} has no output head to match with {folder}; load it with its causal class")
     verdict = base_fingerprint(folder, manifest).compare(Fingerprint.of(text_tensors(parts.decoder, head)))
     if verdict == "other weights":
-        raise InputError(
-            f"{folder} was made for other weights than this {name}'s: those of {manifest['base']['source']}"
-        )
+        source = manifest["base"]["source"] or "its base"
+        raise InputError(f"{folder} was made for other weights than this {name}'s: those of {source}")
     if verdict == "another type":
         warnings.warn(
             f"{folder} was made for these weights in another dtype, so results will differ a little from its report",
@@ -95,11 +97,23 @@ def _require_made_for(model: Any, parts: Parts, folder: Path, manifest: dict[str
         )
 
 
+def _export_folder(name: str, revision: str | None) -> Path:
+    try:
+        place = Source(name, revision)
+    except InputError:
+        place = None
+    if place is not None and (folder := find_export(place)) is not None:
+        return folder
+    inside = (
+        ", ".join(str(x.parent) for x in sorted(place.folder.glob(f"*/**/{MANIFEST}")))
+        if place and place.folder
+        else ""
+    )
+    hint = f"choose one of {inside}" if inside else "for a format alone, pass state="
+    raise InputError(f"{name} is not the folder of an export or a calibration, nor the hub id of one; {hint}")
+
+
 def _from_export(model: Any, parts: Parts, folder: Path, state: str | StateFormat | None) -> tuple[Variant, str]:
-    if not (folder / MANIFEST).is_file():
-        inside = ", ".join(str(path.parent) for path in sorted(folder.glob(f"*/**/{MANIFEST}")))
-        hint = f"choose one of {inside}" if inside else "for a format alone, pass state="
-        raise InputError(f"{folder} is not the folder of an export or a calibration; {hint}")
     manifest = open_export(folder)
     variant = read_variant(folder, manifest, _CPU)
     if variant.lora is not None:
@@ -110,12 +124,17 @@ def _from_export(model: Any, parts: Parts, folder: Path, state: str | StateForma
 
 
 def wrap(
-    model: Stock, export: str | os.PathLike[str] | None = None, *, state: str | StateFormat | None = None
+    model: Stock,
+    export: str | os.PathLike[str] | None = None,
+    *,
+    state: str | StateFormat | None = None,
+    revision: str | None = None,
 ) -> Stock:
     """Makes a transformers model keep its recurrent state packed, and returns the same object.
 
-    `export` is an `export/` or `calibration/` folder that was made for this model's weights. Without one, `state` is
-    a preset's name or a `StateFormat`, "s16" by default. A new wrapping replaces an earlier one.
+    `export` is an `export/` or `calibration/` folder, or a hub id at `revision`, that was made for this model's
+    weights. Without one, `state` is a preset's name or a `StateFormat`, "s16" by default. A new wrapping replaces an
+    earlier one.
     """
     parts = find_parts(model)
     if export is None:
@@ -124,8 +143,12 @@ def wrap(
         variant = uncalibrated(format, (sizes["layers"], sizes["groups"], sizes["state_size"]), _CPU)
         stamp = data_sha256(asdict(format))
     else:
-        variant, stamp = _from_export(model, parts, Path(export).expanduser(), state)
-    check_against_stock(parts)
+        folder = _export_folder(
+            arguments.place("the export", export), revision and arguments.place("revision", revision)
+        )
+        variant, stamp = _from_export(model, parts, folder, state)
+    with default_modes():
+        check_against_stock(parts)
     unwrap(model)
     wrapping = _Wrapping({_CPU: variant}, stamp)
     wrapping.handles += [
@@ -141,6 +164,8 @@ def wrap(
 
 def unwrap(model: Stock) -> Stock:
     """Undoes `wrap`, if the model is wrapped, and returns the same object."""
+    if not isinstance(model, nn.Module):
+        raise InputError(f"a {type(model).__name__} is not a transformers model")
     for module in model.modules():
         if (wrapping := vars(module).pop(_WRAPPING, None)) is not None:
             for handle in wrapping.handles:

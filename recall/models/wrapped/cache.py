@@ -8,12 +8,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from recall.models.cache import Cache
+from recall.models.cache import Cache, Growth, Tensors
 from recall.models.shape import SequenceBytes
-from recall.models.wrapped.rows import from_row
+from recall.models.wrapped.rows import from_row, to_row
 from recall.state.packing import State
 
 _ATTENTION = ("keys", "values", "compressed_states", "compression_tails")
+_BESIDE_STATES = ("conv_states", *_ATTENTION)
+# Keys and values stand behind their padding. Sparse attention counts its groups from a sequence's first real token.
+_GROWTH = {"keys": Growth(2, True), "values": Growth(2, True), "compressed_states": Growth(1, False)}
+
+
+def _slots(stock: Any) -> Iterator[tuple[str, dict[Any, Any], Any]]:
+    """Yields a name for each tensor beside the states, with the dictionary that holds it and its key there."""
+    for place, layer in enumerate(stock.layers):
+        for kind in _BESIDE_STATES:
+            if isinstance(found := vars(layer).get(kind), dict):
+                yield from ((f"{kind}.{place}.{key}", found, key) for key in found)
+            elif found is not None:
+                yield f"{kind}.{place}", vars(layer), kind
 
 
 @dataclass(kw_only=True)
@@ -30,6 +43,14 @@ class HybridCache(Cache):
     @property
     def batch_size(self) -> int:
         return len(self.padding)
+
+    @property
+    def device(self) -> torch.device:
+        return self.padding.device
+
+    @property
+    def allocated(self) -> bool:
+        return self.length > 0
 
     @property
     def states(self) -> list[State]:
@@ -62,6 +83,35 @@ class HybridCache(Cache):
 
     def fork(self) -> "HybridCache":
         return replace(self, stock=deepcopy(self.stock))
+
+    def _growth(self, name: str) -> Growth | None:
+        return _GROWTH.get(name.partition(".")[0])
+
+    def _others(self) -> Tensors:
+        held = {name: x for name, holder, key in _slots(self.stock) if (x := holder[key]) is not None}
+        return held | {"tokens": self.length - self.padding}
+
+    def _holding(self, states: list[State], others: Tensors) -> "HybridCache":
+        """Padding that all sequences have is cut off, so one that leaves a batch does not go on paying for it."""
+        tokens = others["tokens"]
+        if not self.length:
+            return replace(self.fork(), clock=states[0].clock, padding=torch.zeros_like(tokens))
+        length = max(int(tokens.max()), 1)
+        replaced = (x for name in ("recurrent_states", *_BESIDE_STATES) for x in self._held(name))
+        stock = deepcopy(self.stock, {id(x): x for x in replaced})
+        for name, holder, key in _slots(stock):
+            holder[key] = others.get(name)
+            if key in ("keys", "values") and name in others:
+                kept = min(length, holder.get("sliding_window", length + 1) - 1)
+                holder[key] = _GROWTH[key].fitted(others[name], kept)
+        for place, state in zip(self.places, states, strict=True):
+            stock.layers[place].recurrent_states[0] = to_row(state)
+        for layer in stock.layers:
+            if hasattr(layer, "cumulative_length"):
+                layer.cumulative_length = length
+            if getattr(layer, "cumulative_length_linear", 0):
+                layer.cumulative_length_linear.fill_(length)
+        return replace(self, stock=stock, padding=length - tokens, length=length)
 
     def take(self, ids: Tensor, mask: Tensor | None) -> Tensor | None:
         """Counts the next tokens. Returns which of all tokens so far are real, or None if all are."""

@@ -1,0 +1,44 @@
+"""A saved cache: one safetensors file, whose header holds a sealed document that names the model."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
+from torch import Tensor
+
+from recall.errors import InputError, ProofError
+from recall.provenance.documents import seal, unseal
+from recall.provenance.durable import write_bytes
+from recall.provenance.hashing import tensors_sha256
+
+Owner = dict[str, str]  # each thing that a cache's content depends on, mostly by its hash
+
+_HEADER = "recall"
+
+
+def require_owner(found: Owner, expected: Owner, name: str) -> None:
+    if other := [part for part in expected if found.get(part) != expected[part]]:
+        raise InputError(f"{name} was made by another model, which differs in its {' and its '.join(other)}")
+
+
+def write_cache(path: Path, owner: Owner, tensors: Mapping[str, Tensor]) -> None:
+    """Tensors without elements are left out."""
+    own = {name: x.contiguous().to("cpu", copy=True) for name, x in tensors.items() if x.numel()}
+    write_bytes(path, save(own, {_HEADER: seal("cache", {"model": owner, "tensors": tensors_sha256(own)})}))
+
+
+def read_cache(path: Path, owner: Owner) -> dict[str, Tensor]:
+    """Returns copies of the tensors, once the file is found to be whole and to be `owner`'s."""
+    if not path.is_file():
+        raise InputError(f"cannot read {path}: there is no such file")
+    try:
+        with safe_open(path, "pt") as file:
+            document = unseal("cache", (file.metadata() or {}).get(_HEADER, "null"), path)
+            require_owner(document["model"], owner, str(path))
+            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+    except (SafetensorError, OSError) as error:
+        raise InputError(f"{path} is truncated or not a saved cache: {error}") from error
+    if tensors_sha256(tensors) != document["tensors"]:
+        raise ProofError(f"{path} has changed since it was written: its tensors no longer match their hash")
+    return tensors
