@@ -1,6 +1,5 @@
 """Documents that are read again, a line at a time, whenever they are needed. No whole one is held."""
 
-import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -35,7 +34,8 @@ class Text:
 
 
 def split_lines(text: str) -> Lines:
-    return iter(re.split(r"(?<=\n)", text))
+    *whole, rest = text.split("\n")
+    return iter([*(line + "\n" for line in whole), rest])
 
 
 def stripped(lines: Iterable[str]) -> Lines:
