@@ -9,15 +9,17 @@ import pickle
 from contextlib import ExitStack
 from unittest import mock
 
+from hydra._internal import config_loader_impl
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.defaults_list import Overrides, create_defaults_list
 from hydra._internal.hydra import Hydra
 from hydra.core.hydra_config import HydraConfig
-from omegaconf import OmegaConf
+from omegaconf import DictConfig, OmegaConf
 
 from recall.cli import arguments
 
 _load, _merge, _mode = OmegaConf.load, ConfigLoaderImpl._compose_config_from_defaults_list, Hydra.get_mode
-_overlaid = arguments.overlaid_values
+_overlaid, _deepcopy = arguments.overlaid_values, DictConfig.__deepcopy__
 _memory, _patches = {}, ExitStack()
 
 
@@ -37,6 +39,23 @@ def _parsed(file):
         return _load(file)
     text = file.read()
     return _remembered(text, lambda: _load(io.StringIO(text)))
+
+
+def _copied(config, memo):
+    whole_job = config._get_parent() is None and not config._is_none() and {"job", "hydra"} & {*config}
+    return pickle.loads(pickle.dumps(config)) if whole_job else _deepcopy(config, memo)
+
+
+def _chosen_files(repo, config_name, overrides_list, **options):
+    """Which files make up a job follows from the overrides of groups alone."""
+    if not _all_packaged(repo.get_sources()):
+        return create_defaults_list(repo, config_name, overrides_list, **options)
+    of_values = Overrides(repo, overrides_list).config_overrides
+    of_groups = [x for x in overrides_list if x not in of_values]
+    key = ("files", config_name, *options.items(), *(x.input_line for x in of_groups))
+    chosen = _remembered(key, lambda: create_defaults_list(repo, config_name, of_groups, **options))
+    chosen.config_overrides = of_values
+    return chosen
 
 
 def _merged(loader, defaults, repo):
@@ -60,10 +79,15 @@ def _overlaid_values():
 
 
 def remember():
-    _patches.enter_context(mock.patch.object(OmegaConf, "load", staticmethod(_parsed)))
-    _patches.enter_context(mock.patch.object(ConfigLoaderImpl, "_compose_config_from_defaults_list", _merged))
-    _patches.enter_context(mock.patch.object(Hydra, "get_mode", _chosen_mode))
-    _patches.enter_context(mock.patch.object(arguments, "overlaid_values", _overlaid_values))
+    for owner, name, quicker in (
+        (OmegaConf, "load", staticmethod(_parsed)),
+        (DictConfig, "__deepcopy__", _copied),
+        (config_loader_impl, "create_defaults_list", _chosen_files),
+        (ConfigLoaderImpl, "_compose_config_from_defaults_list", _merged),
+        (Hydra, "get_mode", _chosen_mode),
+        (arguments, "overlaid_values", _overlaid_values),
+    ):
+        _patches.enter_context(mock.patch.object(owner, name, quicker))
 
 
 def forget():

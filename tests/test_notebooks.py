@@ -14,7 +14,16 @@ def test_reading_a_run(finished, monkeypatch):
     assert (len(names["losses"]), figures) == (14, 2)
 
 
-def test_the_tour(tiny_arguments, base_folder, monkeypatch, tmp_path):
+def test_the_tour(tiny_arguments, base_folder, recall_cli, monkeypatch, tmp_path):
+    """Of its two commands, the audit gets a new interpreter as it does for a user, and the training runs here."""
+    in_new_interpreter = subprocess.run
+
+    def run(command, **options):
+        if "+experiment=resurface_best" not in command:
+            return in_new_interpreter(command, **options)
+        return subprocess.CompletedProcess(command, *recall_cli(*command[3:])[:3])
+
+    monkeypatch.setattr(subprocess, "run", run)
     best = tiny_arguments("+experiment=resurface_best", "calibration.cases=2")
     given = [x for x in best if not x.startswith(("+experiment", "model.source"))]
     monkeypatch.setenv("BASE", str(base_folder))

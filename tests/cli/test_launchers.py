@@ -21,9 +21,13 @@ def rows(folder):
 @pytest.mark.parametrize("launcher", [["joblib", "hydra.launcher.n_jobs=2"], ["submitit_local"]], ids=lambda x: x[0])
 def test_a_launcher_ends_as_the_basic_one_does(launcher, tiny_arguments, finished, tmp_path):
     given = tiny_arguments("+experiment=calibrate", "out=out", "evaluation.windows=0,3")
-    command = [sys.executable, ROOT / "run.py", "-m", f"hydra/launcher={launcher[0]}", *launcher[1:], *given]
-    done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, timeout=280)
-    status, log = done.returncode, done.stdout
+    arguments = ["-m", f"hydra/launcher={launcher[0]}", *launcher[1:], *given]
+    if launcher[0] == "joblib":  # its pool is shut down by the interpreter's exit, which a forked process leaves out
+        command = [sys.executable, ROOT / "run.py", *arguments]
+        done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, timeout=280)
+        status, log = done.returncode, done.stdout
+    else:
+        status, log = Process(arguments).wait(280)
     assert (status, "error: job 0 of the sweep failed\n" in log) == (1, True), log
     assert "evaluation.windows=0: Input should be" in log
     assert [row["arm"] for row in rows(tmp_path / "out")] == ["failed", "s16", "quantized"]

@@ -46,11 +46,13 @@ def test_the_8b_geometry_has_the_published_sizes():
 
 @pytest.mark.parametrize(("state", "changes"), [("sq3p25", {}), ("s16", {}), ("fp32", {}), ("sq3p25", ODD)])
 def test_any_pieces_give_the_training_forward_bit_for_bit(threads, state, changes):
+    """The two thread counts share the single cuts between them, four in a row to each."""
     model, ids = random_model(**changes), random_ids(1, 64)
     variant = full_variant(model, state)
     trained = logits(model, ids, variant)
     assert trained.requires_grad
-    for cuts in [[cut] for cut in range(1, 64)] + [list(range(1, 64)), [5, 8], [1, 3, 6]]:
+    single = [[cut] for cut in range(1, 64) if cut // 4 % 2 == threads - 1]
+    for cuts in [*single, list(range(1, 64)), [5, 8], [1, 3, 6]]:
         cache = model.new_cache(variant, 1)
         size = cache.nbytes
         with torch.no_grad():

@@ -46,7 +46,7 @@ def scalars(run):
 @pytest.mark.parametrize("name", RECIPES)
 def test_stopping_and_resuming_equals_an_unbroken_run(name, tiny, recall_cli, clock, monkeypatch, tmp_path):
     """A crash after update 4 was measured but before it was saved, then a signal that update 7 finds."""
-    tiny(*RECIPES[name], "out=unbroken", "report_html=true").ok()
+    tiny(*RECIPES[name], "out=unbroken").ok()
     settled, faults = Saving.settled, {4: "crash", 6: "signal"}
 
     def faulty(self, module):
