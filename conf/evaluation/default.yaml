@@ -2,7 +2,7 @@ split: confirm
 samples: null # for each record count and form; default: all
 windows: 130
 window: 2048
-max_new_tokens: 12
+max_new_tokens: null # default: 12 on the benchmark; for a row of a file, by its answer and the verdict
 batch_size: 32
 drift: 4 # windows, and as many cases, on which KL and the state's error are measured
 distances: [] # tokens of prose between the records and the question

@@ -1,8 +1,9 @@
 """From text to token windows."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -11,6 +12,8 @@ from recall.data.examples import Example
 from recall.data.text import Text
 from recall.data.tokens import Tokens
 from recall.models.tokenizer import Tokenizer
+
+T = TypeVar("T")
 
 _PIECE = 2**15  # characters; a tokenizer needs about a hundred bytes for each
 _PIECES_AT_ONCE = 16
@@ -48,6 +51,11 @@ def tokenize(text: Text, tokenizer: Tokenizer) -> Tokens:
 def evenly_spaced(available: int, most: int) -> list[int]:
     count = min(available, most)
     return [index * (available - 1) // max(count - 1, 1) for index in range(count)]
+
+
+def spread(items: Sequence[T], most: int | None) -> list[T]:
+    """Returns at most `most` of the items, evenly spaced."""
+    return [items[index] for index in evenly_spaced(len(items), len(items) if most is None else most)]
 
 
 def training_windows(tokens: Tokens | Tensor, length: int, most: int) -> Tensor:

@@ -11,6 +11,7 @@ from recall.evaluation.evidence import Evidence
 from recall.provenance.documents import Document
 from recall.schema import Schema
 from recall.tasks.interface import Verdict
+from recall.tasks.verdicts import is_right
 
 BASELINE, QUANTIZED, CONTROL = "s16", "quantized", "control"
 _DRAWS_AT_ONCE = 1000
@@ -53,7 +54,7 @@ def gate(comparison: Document, settings: Statistics) -> Document:
 
 
 def _verdicts(rows: list[Document], verdict: Verdict) -> dict[str, bool]:
-    return {row["id"]: verdict(row["output"], row["answer"]) for row in rows if not row["removed"]}
+    return {row["id"]: is_right(row, verdict) for row in rows if not row["removed"]}
 
 
 def results(arms: dict[str, Evidence], settings: Statistics, verdict: Verdict) -> Document:

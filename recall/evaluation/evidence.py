@@ -10,6 +10,7 @@ from recall.models.shape import SequenceBytes, Shape
 from recall.models.variant import Variant
 from recall.provenance.documents import Document, read_manifest, read_rows, write_manifest, write_rows
 from recall.tasks.interface import Verdict
+from recall.tasks.verdicts import is_right
 
 CASES, WINDOWS, EXTRA, DRIFT, SCORES = "cases.jsonl", "windows.jsonl", "suites.jsonl", "drift.jsonl", "scores.json"
 
@@ -76,7 +77,7 @@ class Evidence:
         for row in self.windows:
             perplexity.update(row["nll"], row["targets"])
         for row in self.cases:
-            (removed if row["removed"] else recall).update(verdict(row["output"], row["answer"]))
+            (removed if row["removed"] else recall).update(is_right(row, verdict))
         details = {"recall_by": self._breakdown(verdict), **summarize_drift(self.drift)}
         return {
             "perplexity": float(perplexity.compute()),
@@ -91,5 +92,5 @@ class Evidence:
         groups: dict[str, dict[str, Recall]] = defaultdict(lambda: defaultdict(Recall))
         for row in self.cases + self.extra:
             for key, value in () if row["removed"] else row.get("groups", {}).items():
-                groups[key][str(value)].update(verdict(row["output"], row["answer"]))
+                groups[key][str(value)].update(is_right(row, verdict))
         return {key: {value: metric.tally() for value, metric in each.items()} for key, each in groups.items()}

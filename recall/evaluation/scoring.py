@@ -8,24 +8,30 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from recall.models.base import Base
-from recall.models.generation import Sampling, generate, length_sorted_batches, prefill
+from recall.models.generation import Sampling, generate_ids, length_sorted_batches, prefill
 from recall.models.interface import RecurrentModel
 from recall.models.variant import Variant
 from recall.provenance.documents import Document
+from recall.tasks.encoding import prompt_ids
 from recall.tasks.interface import Case, Verdict
+from recall.tasks.verdicts import ended, is_right
 
 
 def case_batches(cases: list[Case], base: Base, size: int) -> list[list[tuple[Case, list[int]]]]:
-    prompts = [base.tokenizer.encode(case.prompt) for case in cases]
+    prompts = [prompt_ids(case, base.tokenizer) for case in cases]
     return [[(cases[i], prompts[i]) for i in batch] for batch in length_sorted_batches(prompts, size)]
 
 
 def answer_cases(
-    base: Base, variant: Variant, batch: list[tuple[Case, list[int]]], max_new_tokens: int, verdict: Verdict
+    base: Base, variant: Variant, batch: list[tuple[Case, list[int]]], verdict: Verdict
 ) -> Iterator[Document]:
-    outputs = generate(base, variant, [prompt for _, prompt in batch], max_new_tokens, Sampling())
-    for (case, _), output in zip(batch, outputs, strict=True):
-        yield vars(case) | {"output": output, "correct": verdict(output, case.answer)}
+    """Each output is cut to its own case's length, so the other cases of the batch do not change it."""
+    most = max(case.max_new_tokens for case, _ in batch)
+    outputs = generate_ids(base, variant, [prompt for _, prompt in batch], most, Sampling())
+    for (case, prompt), ids in zip(batch, outputs, strict=True):
+        output = base.tokenizer.continuation(prompt, ids[: case.max_new_tokens])
+        row = case.record() | {"output": ended(output, case)}
+        yield row | {"correct": is_right(row, verdict)}
 
 
 @torch.no_grad()

@@ -29,7 +29,7 @@ def run(context: Context[RunSettings]) -> None:
     base = open_base(context)
     for folder in earlier.exports.values():
         read_export(folder, base)
-    eval_set = EvalSet.prepare(context.settings, corpus, base.tokenizer)
+    eval_set = EvalSet.prepare(context.settings, corpus, base)
     binding = {f"run.{arm}": file_sha256(folder / MANIFEST) for arm, folder in earlier.exports.items()}
     binding |= {"base": base.sha256, "tokenizer": base.tokenizer_sha256}
     with open_run_folder(context, binding | eval_set.binding | context.numerics(base.numerics)) as run_folder:

@@ -24,6 +24,7 @@ from recall.runs.eval_set import EvalSet
 from recall.runs.folder import RunFolder
 from recall.runs.settings import RunSettings
 from recall.state.formats import S16
+from recall.tasks.encoding import encode_cases
 
 REPEAT = f"{BASELINE}_repeat"
 _TIMED_TOKENS, _TIMED_ROUNDS = 512, 5
@@ -117,13 +118,10 @@ def _works(run_folder: RunFolder[RunSettings], base: Base, eval_set: EvalSet, va
         yield _Work("windows", len(window), partial(one, score_window, index, window))
     for part, cases in (("cases", eval_set.cases), ("extra", eval_set.extra)):
         for batch in case_batches(cases, base, options.batch_size):
-            answers = partial(
-                answer_cases, base, variant, batch, options.max_new_tokens, run_folder.settings.task.is_correct
-            )
+            answers = partial(answer_cases, base, variant, batch, run_folder.settings.task.is_correct)
             yield _Work(part, sum(len(ids) for _, ids in batch), answers)
     for index in evenly_spaced(len(eval_set.windows), options.drift):
         yield _Work("drift", len(eval_set.windows[index]), partial(one, measure_drift, eval_set.windows[index][:-1], 0))
     asked = [case for case in eval_set.cases if not case.removed]
-    for case in (asked[index] for index in evenly_spaced(len(asked), options.drift)):
-        prompt, answer = base.tokenizer.encode_all([case.prompt, f" {case.answer}"])
-        yield _Work("drift", len(prompt), partial(one, measure_drift, torch.tensor(prompt + answer), len(prompt)))
+    for tokens, end in encode_cases((asked[index] for index in evenly_spaced(len(asked), options.drift)), base):
+        yield _Work("drift", end, partial(one, measure_drift, tokens, end))

@@ -10,9 +10,6 @@ from torch import Tensor
 from recall.calibration.allotment import allot
 from recall.calibration.bases import BASES, magnitude_tables, ranked
 from recall.calibration.sensitivity import Reading, Sample, damages, gramians, readings, readout_energies
-from recall.data.prompts import read_prompts
-from recall.data.windows import evenly_spaced
-from recall.errors import InputError
 from recall.evaluation.comparison import QUANTIZED
 from recall.models.export import MANIFEST, open_export, write_export
 from recall.models.generation import Sampling, generate_ids
@@ -23,6 +20,7 @@ from recall.runs.context import Context
 from recall.runs.folder import RunFolder
 from recall.runs.inputs import RunInputs
 from recall.runs.memory import MemoryEstimate
+from recall.runs.own_prompts import own_prompts
 from recall.runs.settings import RunSettings
 from recall.state.formats import S16
 from recall.state.packing import State
@@ -30,21 +28,6 @@ from recall.tasks.encoding import encode_cases
 from recall.training.stop import stop_if
 
 CALIBRATION = "calibration"
-MAX_PROMPTS, MAX_PROMPT_TOKENS = 4096, 32768
-
-
-def _own_prompts(path: Path, inputs: RunInputs) -> list[list[int]]:
-    prompts = read_prompts(path)
-    if len(prompts) > MAX_PROMPTS:
-        raise InputError(f"{path} has {len(prompts):,} prompts, past the limit of {MAX_PROMPTS:,} for calibration")
-    scored = {case.prompt.rstrip() for case in inputs.eval_set.cases + inputs.eval_set.extra}
-    encoded = inputs.base.tokenizer.encode_all(prompts)
-    for number, (prompt, ids) in enumerate(zip(prompts, encoded, strict=True), start=1):
-        if prompt.rstrip() in scored:
-            raise InputError(f"{path}: prompt {number} is also an evaluation case, which would flatter the result")
-        if not 0 < len(ids) <= MAX_PROMPT_TOKENS:
-            raise InputError(f"{path}: prompt {number} has {len(ids):,} tokens; the limit is {MAX_PROMPT_TOKENS:,}")
-    return encoded
 
 
 @dataclass(frozen=True)
@@ -60,10 +43,9 @@ class Calibration:
     def prepare(cls, context: Context[RunSettings], inputs: RunInputs) -> "Calibration":
         options, prompts, answers = context.settings.calibration, [], None
         if options.prompts is not None:
-            prompts = _own_prompts(Path(options.prompts).expanduser(), inputs)
+            prompts = own_prompts(Path(options.prompts).expanduser(), inputs)
         elif options.cases:
-            cases = context.settings.task.cases("train")
-            examples = encode_cases([cases[i] for i in evenly_spaced(len(cases), options.cases)], inputs.base.tokenizer)
+            examples = encode_cases(inputs.cases("train", options.cases), inputs.base)
             prompts, answers = [x[:end].tolist() for x, end in examples], [x[end:].tolist() for x, end in examples]
         bound = options.plain() | {"prompts": data_sha256([prompts, answers]) if prompts else None}
         return cls(inputs, prompts, answers, flatten({"calibration": bound}))

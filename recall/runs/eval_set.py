@@ -9,13 +9,16 @@ from recall.data.corpus import Corpus
 from recall.data.tokens import Tokens
 from recall.data.windows import evaluation_windows, tokenize
 from recall.errors import InputError
+from recall.models.base import Base
 from recall.models.tokenizer import Tokenizer
 from recall.provenance.binding import Binding, flatten
 from recall.provenance.hashing import tensors_sha256
+from recall.runs.cases import answered, with_lengths
 from recall.runs.settings import RunSettings
 from recall.tasks.interface import Case, cases_sha256
 from recall.tasks.own_cases import own_cases
 from recall.tasks.suites import distance_cases, unseen_form_cases
+from recall.tasks.verdicts import SHORTEST_OUTPUT
 
 
 def evaluation_cases(settings: RunSettings) -> list[Case]:
@@ -30,7 +33,7 @@ def _suites(settings: RunSettings, prose: Tokens, tokenizer: Tokenizer) -> list[
     if options.unseen_forms:
         cases += unseen_form_cases(*drawn)
     if options.own_cases is not None:
-        cases += own_cases(Path(options.own_cases).expanduser(), tokenizer, options.max_new_tokens)
+        cases += own_cases(Path(options.own_cases).expanduser())
     return cases
 
 
@@ -42,11 +45,14 @@ class EvalSet:
     binding: Binding
 
     @classmethod
-    def prepare(cls, settings: RunSettings, corpus: Corpus, tokenizer: Tokenizer) -> "EvalSet":
-        return cls.on(settings, tokenize(corpus.evaluation, tokenizer), corpus.split, tokenizer)
+    def prepare(cls, settings: RunSettings, corpus: Corpus, base: Base) -> "EvalSet":
+        return cls.on(settings, tokenize(corpus.evaluation, base.tokenizer), corpus.split, base.tokenizer, base)
 
     @classmethod
-    def on(cls, settings: RunSettings, tokens: Tokens, origin: str, tokenizer: Tokenizer) -> "EvalSet":
+    def on(
+        cls, settings: RunSettings, tokens: Tokens, origin: str, tokenizer: Tokenizer, base: Base | None = None
+    ) -> "EvalSet":
+        """Without a `base`, every case must have an answer of its own."""
         options = settings.evaluation
         least = min(options.window, settings.training.order.segment)
         if len(tokens) <= least:
@@ -56,7 +62,11 @@ class EvalSet:
             )
         cases, windows = evaluation_cases(settings), evaluation_windows(tokens, options.window, options.windows)
         extra = _suites(settings, tokens, tokenizer)
+        cases, extra = (with_lengths(x, settings, tokenizer) for x in (cases, extra))
+        if base is not None:
+            cases, extra = (answered(x, settings, base) for x in (cases, extra))
         hashes = {
+            "max_new_tokens": options.max_new_tokens or SHORTEST_OUTPUT,
             "cases": cases_sha256(cases),
             "suites": cases_sha256(extra) if extra else None,
             "prose": tensors_sha256({str(index): window for index, window in enumerate(windows)}),

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from recall.data.corpus import Corpus, read_corpus
 from recall.data.tokens import Tokens
-from recall.data.windows import tokenize, training_windows
+from recall.data.windows import spread, tokenize, training_windows
 from recall.display import say
 from recall.errors import InputError
 from recall.models.base import Base, load_base
@@ -16,11 +16,13 @@ from recall.models.shape import Shape
 from recall.models.source import Source
 from recall.provenance.binding import Binding, describe, differences, flatten
 from recall.provenance.hashing import tensors_sha256
+from recall.runs.cases import answered
 from recall.runs.context import Context
 from recall.runs.eval_set import EvalSet
 from recall.runs.memory import MemoryEstimate
 from recall.runs.settings import ModelSettings, RunSettings
 from recall.state.formats import StateFormat
+from recall.tasks.interface import Case
 
 
 def open_base(context: Context[RunSettings], training: bool = False, copies: int = 1) -> Base:
@@ -59,6 +61,7 @@ def open_corpus(settings: RunSettings, train_only: bool = False) -> Corpus:
 
 @dataclass(frozen=True)
 class RunInputs:
+    settings: RunSettings
     base: Base
     format: StateFormat
     windows: Tensor  # of training prose
@@ -82,7 +85,7 @@ class RunInputs:
                 f"{data.window}) are needed"
             )
         held_out = tokenize(corpus.evaluation, base.tokenizer)
-        eval_set = EvalSet.on(settings, held_out, corpus.split, base.tokenizer)
+        eval_set = EvalSet.on(settings, held_out, corpus.split, base.tokenizer, base)
         fewer = f" (the corpus is too small for {data.windows})" if len(windows) < data.windows else ""
         scored = f"{len(eval_set.windows)} for evaluation, from {corpus.split}"
         say(f"Prose: {len(windows)} training windows{fewer}; {scored}.")
@@ -93,7 +96,18 @@ class RunInputs:
             "data.prose": {"text": corpus.sha256, "count": len(windows), "length": data.window},
         }
         bound = flatten(binding) | windows_binding(windows) | context.numerics(base.numerics)
-        return cls(base, format, windows, eval_set, tokens, held_out, bound)
+        return cls(settings, base, format, windows, eval_set, tokens, held_out, bound)
+
+    def cases(self, split: str, most: int | None = None) -> list[Case]:
+        """Returns at most `most` of a split's cases, evenly spaced, and each with an answer."""
+        return answered(spread(self.settings.task.cases(split), most), self.settings, self.base)
+
+    def eval_set_on(self, split: str) -> EvalSet:
+        """Returns what the run would be scored on with `evaluation.split=split`."""
+        if split == self.settings.evaluation.split:
+            return self.eval_set
+        settings = self.settings.changed({"evaluation": {"split": split}})
+        return EvalSet.on(settings, self.held_out, "the evaluation text", self.base.tokenizer, self.base)
 
 
 def windows_binding(windows: Tensor) -> Binding:

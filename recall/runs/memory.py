@@ -121,7 +121,7 @@ class MemoryEstimate:
     def needed_bytes(self, training: bool) -> int:
         g, s = self.geometry, self.settings
         logits = 8 * 4 * s.training.logit_chunk * g.vocabulary
-        longest = s.task.longest + max(s.evaluation.distances, default=0) + s.evaluation.max_new_tokens
+        longest = s.task.longest + max(s.evaluation.distances, default=0) + (s.evaluation.max_new_tokens or 0)
         caches = s.evaluation.batch_size * self.sizes(Variant(FP32 if s.state.exact_prompt else S16)).at(longest)
         working = caches + 2 * self.layer_bytes
         if training:

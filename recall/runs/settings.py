@@ -83,7 +83,7 @@ class EvaluationSettings(Schema):
     samples: PositiveInt | None
     windows: PositiveInt
     window: PositiveInt
-    max_new_tokens: PositiveInt
+    max_new_tokens: PositiveInt | None
     batch_size: PositiveInt
     drift: PositiveInt
     distances: list[Annotated[int, Field(ge=0, le=2**17)]]

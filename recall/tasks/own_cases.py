@@ -4,13 +4,12 @@ from pathlib import Path
 
 from recall.data.records import read_records
 from recall.errors import InputError
-from recall.models.tokenizer import Tokenizer
 from recall.tasks.interface import Case
 
 MAX_OWN_CASES = 100_000
 
 
-def own_cases(path: Path, tokenizer: Tokenizer, max_new_tokens: int) -> list[Case]:
+def own_cases(path: Path) -> list[Case]:
     """Reads a file whose rows have a `prompt` and an `answer`, and may have an `id` and a `group`."""
     cases: dict[str, Case] = {}
     for line, row in read_records(path, ["prompt", "answer"], optional=["id", "group"]):
@@ -20,11 +19,9 @@ def own_cases(path: Path, tokenizer: Tokenizer, max_new_tokens: int) -> list[Cas
             raise InputError(f"{place}: the {'answer' if prompt.strip() else 'prompt'} is empty")
         if label in cases:
             raise InputError(f"{place}: the id {label.removeprefix('own-')} is used twice")
-        if (length := len(tokenizer.encode(f" {answer}"))) > max_new_tokens:
-            raise InputError(f"{place}: the answer has {length} tokens; raise evaluation.max_new_tokens to that")
         if len(cases) == MAX_OWN_CASES:
             raise InputError(f"{path} has more than the limit of {MAX_OWN_CASES:,} cases")
-        cases[label] = Case(label, prompt, answer, groups={"own": row.get("group", "").strip() or "all"})
+        cases[label] = Case(label, prompt, answer, groups={"own": row.get("group", "").strip() or "all"}, place=place)
     if not cases:
         raise InputError(f"{path} holds no cases")
     return list(cases.values())

@@ -8,7 +8,8 @@ from recall.data.examples import Examples
 from recall.data.orders import Epochs
 from recall.data.tokens import Tokens
 from recall.recipes.replay_finetune.pairs import ReplaySettings, ReplayStream, read_pairs, split_pairs
-from recall.tasks.encoding import Pair, encode_pairs
+from recall.tasks.encoding import encode_pairs
+from recall.tasks.interface import Case
 
 
 @pytest.mark.parametrize(
@@ -24,7 +25,7 @@ from recall.tasks.encoding import Pair, encode_pairs
 )
 def test_pairs_as_people_save_them(tmp_path, name, text):
     (tmp_path / name).write_bytes(text.encode())
-    assert [pair[:2] for pair in read_pairs(tmp_path / name)] == [("C, c\n\nQ?", "7"), ("R?", "b")]
+    assert [(pair.prompt, pair.answer) for pair in read_pairs(tmp_path / name)] == [("C, c\n\nQ?", "7"), ("R?", "b")]
 
 
 @pytest.mark.parametrize(
@@ -51,14 +52,14 @@ def test_no_validation_prompt_is_trained_on(tmp_path):
 
 
 def test_only_the_answer_and_its_ending_are_targets(tokenizer):
-    examples = encode_pairs([Pair("ban ban ban:", "123", "here"), Pair("ban\n", "dor", "")], tokenizer, [0], 20)
+    examples = encode_pairs([Case("here", "ban ban ban:", "123"), Case("", "ban\n", "dor")], tokenizer, [0], 20)
     found = [
         (tokenizer.decode(x[:first].tolist()), tokenizer.decode(x[first:].tolist()))
         for x, first in (examples[0], examples[1])
     ]
     assert found == [("ban\n", "dor<|endoftext|>"), ("ban ban ban:", " 123<|endoftext|>")]
     with pytest.raises(RecallError, match="here: the pair has"):
-        encode_pairs([Pair("ban ban ban:", "123", "here")], tokenizer, [], 4)
+        encode_pairs([Case("here", "ban ban ban:", "123")], tokenizer, [], 4)
 
 
 def test_a_cropped_window_keeps_its_end_and_eight_tokens():

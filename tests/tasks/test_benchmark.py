@@ -109,13 +109,13 @@ def test_impossible_splits_are_refused(changes):
         Split.parse(SPLITS["dev"].plain() | changes, "dev")
 
 
-def test_only_the_answer_is_scored_and_a_merging_tokenizer_is_refused(tokenizer, monkeypatch):
-    cases = make_cases("train", SPLITS["train"], samples=1)
-    for case, example in zip(cases, encode_cases(cases, tokenizer), strict=True):
+def test_only_the_answer_is_scored_and_a_merging_tokenizer_is_refused(base, monkeypatch):
+    cases, tokenizer = make_cases("train", SPLITS["train"], samples=1), base.tokenizer
+    for case, example in zip(cases, encode_cases(cases, base), strict=True):
         assert tokenizer.decode(example.tokens[example.prompt_length :].tolist()) == f" {case.answer}"
     monkeypatch.setattr(tokenizer, "encode_all", lambda texts: [[1, 2], [1, 3, 4]])
     with pytest.raises(RecallError, match="merges the end of the prompt"):
-        encode_cases(cases, tokenizer)
+        encode_cases(cases, base)
 
 
 def test_pretraining_episodes_are_right_and_never_show_the_benchmark(tokenizer):

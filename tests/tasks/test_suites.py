@@ -72,9 +72,9 @@ def test_any_answer_can_be_judged(output, answer, right):
         ("c.csv", '\ufeffMy cases\r\nANSWER;Prompt;group\r\n2.50;"a\r\nb";\r\n;;\r\n007;c;g\r\n'),
     ],
 )
-def test_own_cases_as_people_save_them(tmp_path, tokenizer, name, text):
+def test_own_cases_as_people_save_them(tmp_path, name, text):
     (tmp_path / name).write_bytes(text.encode())
-    found = [(x.id, x.prompt, x.answer, x.groups["own"]) for x in own_cases(tmp_path / name, tokenizer, 12)]
+    found = [(x.id, x.prompt, x.answer, x.groups["own"]) for x in own_cases(tmp_path / name)]
     assert found == [("own-1", "a\nb", "2.50", "all"), ("own-2", "c", "007", "g")]
 
 
@@ -85,10 +85,9 @@ def test_own_cases_as_people_save_them(tmp_path, tokenizer, name, text):
         ("prompt,answer\n", "holds no cases"),
         ("prompt,answer\na, ", "line 2: the answer is empty"),
         ("id,prompt,answer\n1,a,b\n1,c,d", "line 3: the id 1 is used twice"),
-        ("prompt,answer\na," + "z" * 20, "raise evaluation.max_new_tokens"),
     ],
 )
-def test_bad_own_cases(tmp_path, tokenizer, text, message):
+def test_bad_own_cases(tmp_path, text, message):
     (tmp_path / "c.csv").write_text(text)
     with pytest.raises(RecallError, match=message):
-        own_cases(tmp_path / "c.csv", tokenizer, 12)
+        own_cases(tmp_path / "c.csv")

@@ -17,12 +17,13 @@ from recall.runs.eval_set import evaluation_cases
 from recall.runs.folder import REPORT
 from recall.state.formats import S16
 from recall.tasks.interface import Case, Verdict, cases_sha256
+from recall.tasks.verdicts import is_right
 
 
 def _audit_rows(path: Path, rows: list[Document], cases: list[Case], verdict: Verdict) -> None:
     require_same(f"{path}: the number of cases", len(rows), len(cases))
     for line, (row, case) in enumerate(zip(rows, cases, strict=True), start=1):
-        expected = vars(case) | {"correct": verdict(row["output"], case.answer)}
+        expected = case.record() | {"correct": is_right(case.record() | {"output": row["output"]}, verdict)}
         require_part(f"{path}, line {line}", {"groups": case.groups} | row, expected)  # version 1 has no groups
 
 
@@ -35,7 +36,7 @@ def audit_scores(root: Path, report: Document, settings: Settings) -> None:
         arms[arm] = evidence = Evidence.read(folder)
         _audit_rows(folder / CASES, evidence.cases, cases, verdict)
         if arm != REPEAT:  # the suites come from text that an audit does not have, so their hash stands for them
-            extra = [Case(x["id"], x["prompt"], x["answer"], x["removed"], x["groups"]) for x in evidence.extra]
+            extra = list(map(Case.of, evidence.extra))
             require_same(
                 f"{folder / EXTRA}: the hash", cases_sha256(extra) if extra else None, binding.get("evaluation.suites")
             )

@@ -12,7 +12,7 @@ import torch
 from recall.data.examples import Example, Examples, Rows
 from recall.data.prompts import each_prompt
 from recall.data.stream import derive_seed
-from recall.data.windows import evenly_spaced, training_windows
+from recall.data.windows import evenly_spaced, spread, training_windows
 from recall.errors import InputError
 from recall.models.base import Base
 from recall.models.generation import Sampling, decode
@@ -30,11 +30,11 @@ from recall.recipes.drafter.targets import (
     write_part,
     write_targets,
 )
-from recall.runs.calibration import MAX_PROMPT_TOKENS
 from recall.runs.folder import RunFolder
 from recall.runs.inputs import RunInputs
 from recall.runs.stage import copy_listed
 from recall.state.formats import S16
+from recall.tasks.encoding import MAX_TOKENS
 from recall.training.stop import stop_if
 
 FOLDER = "targets"
@@ -50,8 +50,8 @@ def _own_prompts(path: Path, base: Base, most: int) -> tuple[Iterator[list[int]]
         raise InputError(f"{path} has fewer than {_HELD_OUT} prompts, so none is left to measure on")
 
     def encode(prompt: str) -> list[int]:
-        if not 0 < len(ids := base.tokenizer.encode(prompt)) <= MAX_PROMPT_TOKENS:
-            raise InputError(f"{path}: {prompt!r:.40} has {len(ids):,} tokens; the limit is {MAX_PROMPT_TOKENS:,}")
+        if not 0 < len(ids := base.tokenizer.prompt_ids(prompt)) <= MAX_TOKENS:
+            raise InputError(f"{path}: {prompt!r:.40} has {len(ids):,} tokens; the limit is {MAX_TOKENS:,}")
         return ids
 
     unseen = set(held)
@@ -60,10 +60,11 @@ def _own_prompts(path: Path, base: Base, most: int) -> tuple[Iterator[list[int]]
 
 def _default_prompts(settings: DrafterRunSettings, inputs: RunInputs) -> tuple[Iterator[list[int]], list[Trial]]:
     """Prose windows and recall cases. The two splits measure on different ones of each."""
-    s, encode = settings.drafter, inputs.base.tokenizer.encode
+    s, encode = settings.drafter, inputs.base.tokenizer.prompt_ids
     fresh, half = settings.task.fresh(s.teacher.seed), -(-s.trial.prompts // 2)
     train = training_windows(inputs.prose, s.prose_tokens, s.prose).tolist()
-    train += [encode(fresh(index).prompt) for index in range(s.cases)]
+    cases = map(fresh, range(s.cases)) if fresh else spread(settings.task.cases("train"), s.cases)
+    train += [encode(case.prompt) for case in cases]
     windows = training_windows(inputs.held_out, s.prose_tokens, 2 * half * bool(s.prose)).tolist()
     asked = [case.prompt for case in inputs.eval_set.cases if not case.removed]
     held = [("prose", ids) for ids in windows[settings.evaluation.split == "confirm" :: 2]]

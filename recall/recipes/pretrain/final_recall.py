@@ -8,7 +8,7 @@ from recall.models.tokenizer import Tokenizer
 from recall.recipes.pretrain.settings import PretrainRunSettings
 from recall.runs.eval_set import evaluation_cases
 from recall.runs.validation import score
-from recall.tasks.encoding import case_pairs, encode_pairs
+from recall.tasks.encoding import encode_pairs
 from recall.tasks.interface import Case
 from recall.tasks.suites import distance_cases
 from recall.training.whole_model import WholeModelModule
@@ -39,6 +39,6 @@ def recalled(module: WholeModelModule[Any], groups: dict[str, list[Case]], token
     """Returns the share of each group's cases in which greedy decoding would give the answer's tokens."""
     shares = {}
     for name, cases in groups.items():
-        examples = encode_pairs(case_pairs(cases), tokenizer, [], _LONGEST)
+        examples = encode_pairs(cases, tokenizer, [], _LONGEST)
         shares[name] = score(module, [examples[index] for index in range(len(examples))]).accuracy
     return shares

@@ -8,7 +8,7 @@ from recall.callbacks.measuring import Measuring
 from recall.callbacks.progress_file import ProgressFile
 from recall.data.examples import Example, Examples
 from recall.data.orders import Epochs
-from recall.data.windows import evenly_spaced
+from recall.data.windows import evenly_spaced, spread
 from recall.display import say, show_table
 from recall.errors import InputError
 from recall.evaluation.comparison import QUANTIZED
@@ -37,7 +37,7 @@ from recall.runs.job import RESUMABLE, SCORING, TRAINING, Rebuild, Recipe
 from recall.runs.memory import GIB, MemoryEstimate
 from recall.runs.stage import EXPORT, KEPT, FinishedStage, Stage, run_stage
 from recall.runs.validation import WEIGHT_COPIES, Prose, overflow_rule, score, validation_windows
-from recall.tasks.encoding import case_pairs, encode_pairs
+from recall.tasks.encoding import encode_pairs
 from recall.training.schedule import Schedule
 from recall.training.spec import StageSpec
 from recall.training.whole_model import Compute, trainable_copy
@@ -63,9 +63,8 @@ class FinetuneData:
     ) -> "FinetuneData":
         s, ranks = settings.replay_finetune, settings.trainer.devices * settings.trainer.num_nodes
         if s.pairs is None:
-            cases = settings.task.cases("train")
-            chosen = case_pairs(cases[index] for index in evenly_spaced(len(cases), s.cases))
-            parts = iter(chosen), case_pairs(settings.task.cases("dev", settings.evaluation.samples))
+            chosen = spread(settings.task.cases("train"), s.cases)
+            parts = iter(chosen), settings.task.cases("dev", settings.evaluation.samples)
         else:
             path = Path(s.pairs).expanduser()
             require_pin(f"{NAME}.pairs_sha256", s.pairs_sha256, file_sha256(path))

@@ -17,22 +17,22 @@ from recall.data.tokens import Tokens
 from recall.errors import InputError
 from recall.provenance.hashing import data_sha256
 from recall.schema import Schema
-from recall.tasks.encoding import Pair
+from recall.tasks.interface import Case
 
 MAX_VALIDATION = 100_000
 _HELD_OUT, _MOST_HELD_OUT = 10, 2000
 _SHORTEST_CROP = 8
 
 
-def read_pairs(path: Path) -> Iterator[Pair]:
+def read_pairs(path: Path) -> Iterator[Case]:
     for line, row in read_records(path, ["prompt", "answer"], optional=["context"]):
         place, prompt, answer = f"{path}, line {line}", row["prompt"].strip(" "), row["answer"].strip()
         if not (prompt.strip() and answer):
             raise InputError(f"{place}: the {'answer' if prompt.strip() else 'prompt'} is empty")
-        yield Pair("\n\n".join(filter(None, (row.get("context", "").strip(), prompt))), answer, place)
+        yield Case(place, "\n\n".join(filter(None, (row.get("context", "").strip(), prompt))), answer, place=place)
 
 
-def split_pairs(train: Path, validation: Path | None) -> tuple[Iterator[Pair], list[Pair]]:
+def split_pairs(train: Path, validation: Path | None) -> tuple[Iterator[Case], list[Case]]:
     """Without a file of its own, validation is every tenth pair. No prompt of it is trained on."""
     if validation is None:
         held = list(islice(read_pairs(train), _HELD_OUT - 1, _HELD_OUT * _MOST_HELD_OUT, _HELD_OUT))

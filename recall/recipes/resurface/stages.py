@@ -68,8 +68,8 @@ class AdapterRun:
             "rate_multiplier": settings.training.rate_multiplier or preset,
             "recompute": MemoryEstimate(settings, inputs.base.model.geometry, context.ranks.device).recompute,
         }
-        cases = settings.task.cases("train")
-        examples = encode_cases(cases, inputs.base.tokenizer)
+        cases = inputs.cases("train")
+        examples = encode_cases(cases, inputs.base)
         teacher = Teacher(inputs.base, settings.training.teacher_cache_mib * 2**20)
         return cls(
             context, inputs, settings.training.model_copy(update=chosen), [c.id for c in cases], examples, teacher
@@ -83,15 +83,14 @@ class AdapterRun:
 
     def _stream(self, lineage: Lineage) -> PairStream:
         given, (count, length) = self.context.settings, self.inputs.windows.shape
-        task, tokenizer = given.task, self.inputs.base.tokenizer
+        task, base = given.task, self.inputs.base
         cases = task.training_ids(task.binding, bool(self.settings.order.fresh))
         order = PairOrder(
             self.settings.order, given.seed, self.context.ranks.size, *cases, count, length, lineage.totals
         )
-        if not self.settings.order.fresh:
+        if (fresh := task.fresh(given.seed) if self.settings.order.fresh else None) is None:
             return PairStream(order, self.examples.__getitem__, self.inputs.windows)
-        fresh = task.fresh(given.seed)
-        return PairStream(order, lambda index: encode_cases([fresh(index)], tokenizer)[0], self.inputs.windows)
+        return PairStream(order, lambda index: encode_cases([fresh(index)], base)[0], self.inputs.windows)
 
     def _data(self) -> Binding:
         tokens = {case: example.tokens for case, example in zip(self.case_ids, self.examples, strict=True)}

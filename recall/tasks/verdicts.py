@@ -1,0 +1,86 @@
+"""The rules that judge an output against an answer, and how much output each of them needs to see."""
+
+import re
+from decimal import Decimal
+from typing import Literal
+
+from recall.provenance.documents import Document
+from recall.tasks.benchmark import is_correct
+from recall.tasks.interface import Case, Verdict
+
+VerdictName = Literal["prefix", "exact", "contains", "last_number"]
+
+SHORTEST_OUTPUT = 12  # tokens
+_CONTINUATION = 32  # tokens of the exact model that stand for a missing answer
+_ROOM = {"contains": 64, "last_number": 256}  # tokens, for rules that let a model talk before it answers
+_NUMBER = re.compile(r"(?:(?<![\w)])-)?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)")
+# Chinese, Japanese and Thai put no spaces between words, so their letters do not make a word longer.
+_LETTER = r"[^\W\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff]"
+_ENDS = rf"(?!(?<={_LETTER}){_LETTER}|(?<=\d)[.,]\d)"
+_STARTS = rf"(?!(?<={_LETTER}){_LETTER}|(?<=\d[.,])\d|(?<=(?<![\w)])-)\d)"
+
+
+def prefix(output: str, answer: str) -> bool:
+    """The answer opens the output, and not as the start of a longer word or number.
+
+    As in the benchmark, a six-digit answer need only be the first standalone six-digit number.
+    """
+    return is_correct(output, answer) or re.match(f"{re.escape(answer)}{_ENDS}", output.lstrip()) is not None
+
+
+def exact(output: str, answer: str) -> bool:
+    """The output is the answer, white space around them aside."""
+    return output.strip() == answer
+
+
+def contains(output: str, answer: str) -> bool:
+    """The answer stands somewhere in the output, and not inside a longer word or number."""
+    return re.search(f"{_STARTS}{re.escape(answer)}{_ENDS}", output) is not None
+
+
+def final_number(text: str) -> Decimal | None:
+    numbers = _NUMBER.findall(text.replace("\u2212", "-"))
+    return Decimal(numbers[-1].replace(",", "")) if numbers else None
+
+
+def last_number(output: str, answer: str) -> bool:
+    """The last number of the output has the value of the last number of the answer."""
+    wanted = final_number(answer)
+    return exact(output, answer) if wanted is None else final_number(output) == wanted
+
+
+VERDICTS: dict[str, Verdict] = {rule.__name__: rule for rule in (prefix, exact, contains, last_number)}
+
+
+def is_right(row: Document, verdict: Verdict) -> bool:
+    """Judges a row of evidence by any of its answers. A row that names no rule of its own gets `verdict`."""
+    rule = VERDICTS[row["verdict"]] if "verdict" in row else verdict
+    answers = [answer.strip() for answer in (row["answer"], *row.get("others", ()))]
+    # Only an empty output agrees with a model that ended at once.
+    return any((rule if answer else exact)(row["output"], answer) for answer in answers)
+
+
+def output_tokens(case: Case, answer_tokens: int) -> int:
+    """Returns how many tokens to generate for a case whose longest answer has `answer_tokens`."""
+    if case.agreement:
+        return _ROOM["last_number"] if case.verdict == "last_number" else _CONTINUATION
+    if case.verdict in _ROOM:
+        return max(_ROOM[case.verdict], 2 * answer_tokens)
+    return max(SHORTEST_OUTPUT, answer_tokens * 5 // 4 + 4)  # a model may spell it in more tokens
+
+
+def is_judged_whole(case: Case) -> bool:
+    """Returns whether what follows the answer can make an output wrong, so that a model must learn to end."""
+    return case.verdict in ("exact", "last_number")
+
+
+def ended(output: str, case: Case) -> str:
+    """Cuts an output at the end of its first line, if it has to equal an answer of one line.
+
+    A model without a chat format ends its answers with a line break, and hardly ever with EOS.
+    """
+    answers = (case.answer, *case.others)
+    if case.verdict != "exact" or case.agreement or any("\n" in answer.strip() for answer in answers):
+        return output
+    start = len(output) - len(output.lstrip())
+    return output[:start] + output[start:].partition("\n")[0]
