@@ -35,6 +35,8 @@ class State:
 
     codes   [batch, bytes, P]              the bit streams of `state.bitstream`
     floats  [batch, rows, P]               for each tier in turn its scale, or its values if its width is 16
+
+    `elapsed` is the position of all sequences, for as long as that is known without reading the clock from a device.
     """
 
     format: StateFormat
@@ -45,6 +47,7 @@ class State:
     exact: Tensor | None = None
     codes: Tensor | None = None
     window: Window | None = None
+    elapsed: int | None = None
 
     @classmethod
     def zeros(
@@ -62,7 +65,7 @@ class State:
             return state
         assert groups is not None
         sizes = format.window_shape(*shape[1:], groups, rule)
-        return replace(state, window=sizes and Window.zeros(sizes, shape[0], device))
+        return replace(state, window=sizes and Window.zeros(sizes, shape[0], device), elapsed=0)
 
     def named(self) -> dict[str, Tensor]:
         """Returns every tensor that the state holds, in any format. Each has the batch first, and may be empty."""
@@ -101,7 +104,8 @@ class State:
             return self
         clock = self.clock.clone()
         clock[:, 0] += tokens
-        return replace(self, clock=clock)
+        elapsed = self.elapsed + tokens if self.elapsed is not None and isinstance(tokens, int) else None
+        return replace(self, clock=clock, elapsed=elapsed)
 
     def require_prompt_end(self, prompt_end: PromptEnd) -> None:
         """A caller may repeat the prompt's end that this state began with, but not change it."""
