@@ -78,6 +78,8 @@ generate:
   top_k: null
   top_p: 1.0
   batch_size: 32
+  stop: null # a string or a list of them, in which \n is a line break and \t a tab
+  chat: false # send each text prompt as a user's message, through the chat template
 
 lm_eval:
   tasks: [] # the harness's tasks, groups and tags, or YAML files

@@ -12,6 +12,7 @@ template: |
     calibrate        make the state tables, and evaluate the quantized state
     evaluate         evaluate the arms of run=DIR
     generate         continue prompt=TEXT or prompts=FILE with run=DIR or a base
+    share            copy the export of run=DIR to out=DIR for the hub, with a model card
     lm_eval          score run=DIR beside its exact base on lm-evaluation-harness's lm_eval.tasks
     audit            check run=DIR from its files; audit.replay=true also trains again
     import_adapter   turn a published adapter into an export

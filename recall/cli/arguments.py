@@ -36,6 +36,7 @@ def _for_hydra(argument: str, sweep: bool) -> str:
         raise InputError("a run's folder is set with out=DIR, not hydra.run.dir")
     key = "parent.run" if key == "parent" else key  # one node of a config cannot be a folder and have keys too
     quoted = len(value) > 1 and value[0] == value[-1] in "'\"" and value[0] not in value[1:-1]
+    quoted = quoted and key != "prompt"  # Hydra's quotes around a path are dropped, but a prompt's are its own
     if equals and key in _TEXT_KEYS and value != "null" and not quoted:
         values = value.split(",") if sweep and key not in _NEVER_SWEPT else [value]
         escaped = (re.sub(r"(\\*)\$\{", r"\1\1\\${", text) for text in values)

@@ -1,22 +1,52 @@
 """`+experiment=generate`: continue a prompt, or a file of them, with a run's last export or with a base."""
 
 import json
+import os
+import re
+import sys
 from pathlib import Path
 
 from recall.data.prompts import read_prompts
+from recall.display import console
 from recall.errors import InputError
 from recall.jobs.settings import Settings
 from recall.models.deployed import Model
 from recall.models.export import MANIFEST, read_export
+from recall.models.prompts import Prompt
+from recall.models.transcript import checked_stops
 from recall.models.variant import uncalibrated
-from recall.provenance.binding import flatten
-from recall.provenance.documents import write_rows
+from recall.provenance.binding import Binding, flatten
+from recall.provenance.documents import Document, write_rows
 from recall.provenance.hashing import data_sha256, file_sha256
 from recall.runs.context import Context
 from recall.runs.earlier import Earlier
 from recall.runs.folder import open_run_folder
 from recall.runs.inputs import open_base
 from recall.runs.job import Job
+
+_ESCAPES = {"n": "\n", "r": "\r", "t": "\t", "\\": "\\"}
+
+
+def _unescaped(stop: str) -> str:
+    """Neither a shell nor Hydra turns `\\n` into a line break."""
+    return re.sub(r"\\([nrt\\])", lambda found: _ESCAPES[found[1]], stop)
+
+
+def _store(context: Context[Settings], binding: Binding, rows: list[Document]) -> None:
+    """Says nothing, so that the outputs alone go down a pipe."""
+    with console.capture(), open_run_folder(context, binding) as run_folder:
+        write_rows(path := run_folder.root / "generations.jsonl", rows)
+        run_folder.keep(path)
+        run_folder.finish()
+
+
+def _show(lines: list[str]) -> None:
+    """A reader that has had enough, as `head` does, is no failure."""
+    try:
+        print(*lines, sep="\n", flush=True)
+    except BrokenPipeError:
+        with Path(os.devnull).open("w") as nowhere:  # or Python would fail again, flushing at its exit
+            os.dup2(nowhere.fileno(), sys.stdout.fileno())
 
 
 def run(context: Context[Settings]) -> None:
@@ -25,7 +55,8 @@ def run(context: Context[Settings]) -> None:
         raise InputError("give either prompt='some text' or prompts=FILE")
     if settings.prompt == "":
         raise InputError("the prompt is empty")
-    prompts = [settings.prompt] if settings.prompt else read_prompts(Path(str(settings.prompts)).expanduser())
+    file = Path(str(settings.prompts)).expanduser()
+    prompts: list[Prompt] = [settings.prompt] if settings.prompt else [*read_prompts(file)]
     if settings.run is None:
         base, export = open_base(context), None
         N, layers = base.model.geometry.state_size, base.model.geometry.layers
@@ -35,21 +66,27 @@ def run(context: Context[Settings]) -> None:
         earlier = Earlier.open(settings.run)
         base, export = open_base(earlier.adopt(context)), earlier.last
         variant = read_export(export, base)
-    outputs = Model(base, variant).generate(prompts, seed=settings.seed, **settings.generate.plain())
-    rows = [{"prompt": prompt, "output": output} for prompt, output in zip(prompts, outputs, strict=True)]
-    print(outputs[0] if settings.prompt else "\n".join(json.dumps(row, ensure_ascii=False) for row in rows))
-    if settings.out is not None:
-        binding = {
-            "base": base.sha256,
-            "export": export and file_sha256(export / MANIFEST),
-            "prompts": data_sha256(prompts),
-            "seed": settings.seed,
-            **flatten({"generate": settings.generate.plain()}),
-        }
-        with open_run_folder(context, binding | context.numerics(base.numerics)) as run_folder:
-            write_rows(path := run_folder.root / "generations.jsonl", rows)
-            run_folder.keep(path)
-            run_folder.finish()
+    options = settings.generate.plain()
+    if options.pop("chat"):
+        prompts = [[{"role": "user", "content": x}] if isinstance(x, str) else x for x in prompts]
+    stops = [_unescaped(stop) for stop in checked_stops(options.pop("stop"))]
+    outputs = Model(base, variant).generate(prompts, stop=stops, seed=settings.seed, **options)
+    rows = [
+        {"prompt" if isinstance(prompt, str) else "messages": prompt, "output": output}
+        for prompt, output in zip(prompts, outputs, strict=True)
+    ]
+    try:
+        if settings.out is not None:
+            binding = {
+                "base": base.sha256,
+                "export": export and file_sha256(export / MANIFEST),
+                "prompts": data_sha256(prompts),
+                "seed": settings.seed,
+                **flatten({"generate": settings.generate.plain()}),
+            }
+            _store(context, binding | context.numerics(base.numerics), rows)
+    finally:
+        _show(outputs if settings.prompt else [json.dumps(row, ensure_ascii=False) for row in rows])
 
 
 JOB = Job(run=run, takes=("out", "dry_run", "run", "prompt", "prompts"), reads=("model", "state", "generate", "seed"))

@@ -29,6 +29,8 @@ class GenerateSettings(Schema):
     top_k: PositiveInt | None
     top_p: float
     batch_size: PositiveInt
+    stop: str | list[str] | None = None
+    chat: bool = False
 
 
 class HarnessSettings(Schema):

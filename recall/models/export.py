@@ -37,7 +37,8 @@ MANIFEST, ADAPTER, TABLES = "manifest.json", "adapter.safetensors", "tables.safe
 LORA, CONFIDENCE = "lora.safetensors", "confidence.safetensors"
 
 
-def write_export(folder: Path, base: Base, variant: Variant, binding: Binding) -> None:
+def write_export(folder: Path, base: Base, variant: Variant, binding: Binding, fingerprinted: bool = False) -> None:
+    """`fingerprinted` lets `recall.wrap` recognise the weights without opening the base, as it does a hybrid's."""
     files = {}
     if variant.adapter is not None:
         files[folder / ADAPTER] = save(variant.adapter.exported())
@@ -56,7 +57,7 @@ def write_export(folder: Path, base: Base, variant: Variant, binding: Binding) -
         "layers": variant.layers,
         "binding": binding,
     }
-    if base.model.geometry.wrapped:
+    if fingerprinted or base.model.geometry.wrapped:
         body["fingerprint"] = base.fingerprint.plain()
     write_manifest(folder / MANIFEST, "export", body, files)
 
@@ -90,7 +91,7 @@ def export_shape(manifest: Document) -> Shape:
 
 
 def base_fingerprint(folder: Path, manifest: Document) -> Fingerprint:
-    """A hybrid's export holds it. That of a pure Mamba-2 does not, so its base is opened to take one."""
+    """A hybrid's export and a shared copy hold it. For any other, the base is opened to take one."""
     if "fingerprint" in manifest:
         return Fingerprint.parse(manifest["fingerprint"], str(folder / MANIFEST))
     named = base_origin(folder, manifest)

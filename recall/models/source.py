@@ -11,6 +11,10 @@ _BUNDLED_FOLDERS = {BUNDLED: "base", "bundled_delta": "base_delta"}  # within th
 _HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
 
 
+def is_bundled(name: str) -> bool:
+    return name in _BUNDLED_FOLDERS
+
+
 class Source:
     """Hub files are fetched one by one as they are asked for, all from the commit of the first."""
 

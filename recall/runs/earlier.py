@@ -38,6 +38,8 @@ class Earlier:
         """Returns the `model` keys that say where its base and tokenizer are, unless the user says so."""
         origin = base_origin(self.last, self.manifest)
         place = ("source", "revision") if {"model", "model.source"}.isdisjoint(context.given) else ()
+        if place and origin["source"] is None:
+            raise InputError(f"{self.last} does not name its base, which was not public; give model.source=")
         return {key: origin[key] for key in place} | {
             "tokenizer": context.settings.model.tokenizer or origin["tokenizer"]
         }

@@ -25,7 +25,7 @@ from recall.models.variant import Variant
 from recall.provenance import documents
 from recall.state.formats import S16
 from recall.state.tables import identity_tables
-from tests.helpers import GEOMETRY, flip_byte, prose, random_adapter, random_ids
+from tests.helpers import GEOMETRY, ROOT, flip_byte, prose, random_adapter, random_ids
 
 CHATML = "{% for x in messages %}{{ x.role }}: {{ x.content }}<|endoftext|>{% endfor %}{{'>' * add_generation_prompt}}"
 PROMPTS = ["a", prose(1, 1), "ban dor ki", "é 漢"]
@@ -320,3 +320,11 @@ def test_a_forked_worker_gives_the_bits_of_its_parent(chatting, threads):
     worker.join(600)
     worker.kill()
     assert (worker.exitcode, torch.get_num_threads()) == (0, 2)
+
+
+def test_the_docs_example_runs_and_its_bytes_are_those_of_the_files(tmp_path, capsys):
+    page = (ROOT / "docs/serving.md").read_text()
+    code, names = page.split("```python\n")[1].partition("```")[0], {"recall": recall}
+    exec(code.replace("runs/a/resurface_more/export", "bundled"), names)
+    assert (names["answers"], capsys.readouterr().out) == ([" 691244", " 893310"], " 691244")
+    assert f"| `bundled` | {(tmp_path / 'prefix.cache').stat().st_size:,} |" in page

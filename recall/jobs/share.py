@@ -1,0 +1,61 @@
+"""`+experiment=share`: a copy of an export that can be published, with a model card and nothing private."""
+
+import shlex
+from dataclasses import replace
+from pathlib import Path
+
+from recall.display import say
+from recall.errors import InputError
+from recall.jobs.settings import Settings
+from recall.models.base import Base
+from recall.models.export import MANIFEST, open_export, read_export, write_export
+from recall.provenance.binding import under
+from recall.provenance.documents import Document
+from recall.provenance.durable import write_bytes
+from recall.provenance.hashing import file_sha256
+from recall.reports.card import model_card
+from recall.runs.context import Context
+from recall.runs.earlier import Earlier
+from recall.runs.folder import REPORT, finished_report
+from recall.runs.inputs import open_base
+from recall.runs.job import Job
+
+CARD = "README.md"
+_PUBLIC = ("base", "tokenizer", "state", "tokens", "numerics", "code")  # of a binding; the rest tells of the data
+
+
+def _public_origin(base: Base) -> dict[str, str | None]:
+    """Returns where the base is, without the places that are on this machine."""
+    return {key: None if name and Path(name).is_absolute() else name for key, name in base.origin.items()}
+
+
+def _scored_in(export: Path) -> tuple[Document | None, str | None]:
+    """Returns the report of the run that holds an export, and the export's arm in it."""
+    export = export.resolve()
+    for root in (folder for folder in export.parents if (folder / REPORT).is_file()):
+        report = finished_report(root)
+        return report, next((arm for arm, place in report["exports"].items() if root / place == export), None)
+    return None, None
+
+
+def run(context: Context[Settings]) -> None:
+    settings = context.settings
+    if settings.run is None or settings.out is None:
+        raise InputError("share needs run=DIR, a run or an export, and out=FOLDER for the copy")
+    earlier, out = Earlier.open(settings.run), Path(settings.out).expanduser()
+    base = open_base(earlier.adopt(context))
+    variant, (report, arm) = read_export(earlier.last, base), _scored_in(earlier.last)
+    origin = _public_origin(base)
+    binding = {key: value for key, value in earlier.manifest["binding"].items() if under(key, _PUBLIC)}
+    binding["shared.manifest"] = file_sha256(earlier.last / MANIFEST)
+    write_export(out, replace(base, origin=origin), variant, binding, fingerprinted=True)
+    own_tokenizer = origin["tokenizer"] != base.origin["tokenizer"]
+    write_bytes(out / CARD, model_card(open_export(out), report, arm, own_tokenizer).encode())
+    if origin["source"] is None:
+        say("Its base is local, so others must pass base=. If it is on the hub, give model.source=HUB_ID.")
+    if own_tokenizer:
+        say("Its tokenizer is local, so others must pass tokenizer=. If it is on the hub, give model.tokenizer=HUB_ID.")
+    say(f"Read {out / CARD}, then upload the folder with: hf upload YOUR_NAME/MODEL_NAME {shlex.quote(str(out))} .")
+
+
+JOB = Job(run=run, takes=("out", "run"), reads=("model",))

@@ -1,0 +1,101 @@
+"""The model card of a shared export. It is made of the run's figures alone: no path, name or prompt is read."""
+
+from collections.abc import Iterator
+
+import yaml
+
+from recall.models.export import ADAPTER, LORA
+from recall.models.source import is_bundled
+from recall.provenance.documents import Document
+from recall.reports.closing import verdict
+from recall.reports.tables import Table, arms_table, bytes_table, comparisons_table, notes
+from recall.state.formats import StateFormat
+
+
+def _markdown(table: Table) -> Iterator[str]:
+    if table.rows:
+        rows = [table.columns, ["---"] * len(table.columns), *table.rows]
+        yield f"{table.title}:\n\n" + "\n".join(f"| {' | '.join(row)} |" for row in rows)
+
+
+def _metadata(source: str | None) -> str:
+    """Returns the header that the hub reads."""
+    data: Document = {
+        "library_name": "recall",
+        "pipeline_tag": "text-generation",
+        "tags": ["recall", "quantized"],
+    }
+    if source is not None and not is_bundled(source):
+        data |= {"base_model": source, "base_model_relation": "adapter"}
+    return f"---\n{yaml.safe_dump(data, sort_keys=False)}---"
+
+
+def _base(manifest: Document) -> Iterator[str]:
+    base, geometry = manifest["base"], manifest["geometry"]
+    revision = f" at revision `{base['revision']}`" if base["revision"] else ""
+    yield (
+        (f"The base is `{base['source']}`{revision}. " if base["source"] else "The base is not public. ")
+        + f"It has {geometry['layers']} recurrent layers of {geometry['heads']} heads, each with a state of "
+        f"{geometry['head_dim']} by {geometry['state_size']}. Its weights are not included, and other weights "
+        f"are refused: the base's hash is `{base['sha256']}`, and its tokenizer's `{base['tokenizer_sha256']}`."
+    )
+
+
+def _usage(manifest: Document, own_tokenizer: bool) -> str:
+    places = ', base="FOLDER_OF_THE_BASE"' * (not manifest["base"]["source"]) + ', tokenizer="FILE"' * own_tokenizer
+    lines = ["import recall", "", f'model = recall.load("HUB_ID_OF_THIS_REPOSITORY"{places})']
+    lines += ['for piece in model.stream("A prompt", max_new_tokens=40):', '    print(piece, end="")']
+    if "family" in manifest["geometry"] and LORA not in manifest["files"]:
+        lines += ["", 'recall.wrap(transformers_model, "HUB_ID_OF_THIS_REPOSITORY")  # or keep your own model']
+    return "```python\n" + "\n".join(lines) + "\n```"
+
+
+def _results(report: Document | None, arm: str | None) -> Iterator[str]:
+    if report is None or arm not in report.get("arms", {}):
+        yield "This export was shared without the report of a run that scored it, so it has no results."
+        return
+    own = report["settings"]["data"].get("task")
+    task = "the author's own task, whose rows are not included" if own else "Recall's lookup benchmark"
+    yield (
+        f"This export is the row `{arm}`. The row `s16` is the base with an FP16 state, and `quantized` has the "
+        f"smaller state without an adapter. The column `recall` counts the right answers on {task}."
+    )
+    for table in (arms_table, comparisons_table, bytes_table):
+        yield from _markdown(table(report))
+    if arm == [name for name in report["arms"] if name != "control"][-1]:
+        yield from filter(None, [verdict(report)])
+    yield from notes(report)
+
+
+def _limits(manifest: Document) -> Iterator[str]:
+    binding = manifest["binding"]
+    yield "Figures hold for the task and the text that they were measured on. Measure on your own data too."
+    if ADAPTER in manifest["files"]:
+        yield "The adapter was trained on one task with this state format, and may not help on another."
+    yield "Only the recurrent state is quantized. Weights and attention keep their size."
+    if "numerics.device" in binding:
+        yield (
+            f"It was made on the device type `{binding['numerics.device']}` in `{binding['numerics.dtype']}`. "
+            "On another device or in another type the outputs can differ."
+        )
+    yield "It runs through Recall. There is no plug-in for vLLM or SGLang."
+    yield "The base's licence, biases and limits apply."
+
+
+def model_card(manifest: Document, report: Document | None, arm: str | None, own_tokenizer: bool) -> str:
+    """`arm` is the export's name in `report`. `own_tokenizer` says that it needs a tokenizer that is not public."""
+    format, files = StateFormat(**manifest["state"]), manifest["files"]
+    added = " and an adapter trained with it" if ADAPTER in files else " and a LoRA" * (LORA in files)
+    parts = [
+        _metadata(manifest["base"]["source"]),
+        "# A Recall export",
+        f"It gives a language model a packed recurrent state (`{format}`){added}.",
+        _usage(manifest, own_tokenizer),
+        "## Base",
+        *_base(manifest),
+        "## Results",
+        *_results(report, arm),
+        "## Limits",
+        "\n".join(f"- {limit}" for limit in _limits(manifest)),
+    ]
+    return "\n\n".join(parts) + "\n"
