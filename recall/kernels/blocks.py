@@ -24,6 +24,7 @@ from recall.kernels.lanes import (
     load,
     multiply_add,
     off_the_tie,
+    pointer,
     round_half_away,
     round_half_even,
     smaller,
@@ -127,7 +128,7 @@ def noise_of(noise: Array, shape: Shape, layout: Layout, place: Place, t: int) -
     offset, at = splat(0), (b * T + t) * (H + layout.widest + P)
     if layout.noisy:
         offset = splat_at(noise, at + head) + load(noise, at + H + layout.widest + p)
-    return offset, noise, at + H
+    return offset, pointer(noise), at + H
 
 
 @inner
@@ -186,13 +187,19 @@ def measure_block(h: Array, layout: Layout) -> Lanes:
 
 
 @inner
+def coded_update(u: Lanes, qmax: int) -> tuple[Lanes, Lanes]:
+    """Returns the codes of u in a window, and their power of two. NaN stays NaN."""
+    unit = larger(bits_and(largest(absolute(u)), EXPONENT_BITS) * (splat(2) / splat(qmax + 1)), splat(MIN_UNIT))
+    return larger(splat(-qmax), smaller(splat(qmax), round_half_even(u / unit))) + splat(0), unit
+
+
+@inner
 def round_update(u: Lanes, layout: Layout) -> Lanes:
-    """Returns u as the recurrence uses it: under a window, that is `window.rounded_update`. NaN stays NaN."""
+    """Returns u as the recurrence uses it: under a window, that is `window.rounded_update`."""
     if layout.window == 1:
         return u
-    qmax = layout.update_max
-    unit = larger(bits_and(largest(absolute(u)), EXPONENT_BITS) * splat(2 / (qmax + 1)), splat(MIN_UNIT))
-    return (larger(splat(-qmax), smaller(splat(qmax), round_half_even(u / unit))) + splat(0)) * unit
+    codes, unit = coded_update(u, layout.update_max)
+    return codes * unit
 
 
 @inner

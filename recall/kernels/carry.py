@@ -29,5 +29,5 @@ def carry_on(h: Tensor, state: State, noise: Noise | None, t: int) -> tuple[Stat
 
 
 def remembered(new: State, old: State, u: Tensor, key: Tensor, decay: Tensor) -> State:
-    """Returns `new` with the window of `old`, once that has taken a call's tokens. Every back end ends with this."""
+    """Returns `new` with the window of `old`, once that has taken a call's tokens."""
     return new if old.window is None else replace(new, window=old.window.after(old.position, u, key, decay))

@@ -59,8 +59,10 @@ def _broadcast(builder: Any, scalar: Any) -> Any:
 
 
 def _element(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-    """The address of `array[index]`, an intrinsic's first two arguments."""
-    data = context.make_array(signature.args[0])(context, builder, args[0]).data
+    """The address of `array[index]`, an intrinsic's first two arguments. The array may be a `pointer`."""
+    data = args[0]
+    if not isinstance(signature.args[0], types.CPointer):
+        data = context.make_array(signature.args[0])(context, builder, data).data
     return builder.gep(data, [context.cast(builder, args[1], signature.args[1], types.intp)])
 
 
@@ -180,6 +182,7 @@ through_bf16 = _unary(_through_bf16)
 round_half_even = _unary(lambda builder, z: _call(builder, "roundeven", z))
 largest = _unary(_largest)  # of all lanes, in each
 load_bf16, store_bf16 = _narrow_bits(16, 16)  # the store cuts off what `through_bf16` has not rounded
+load_fp32, store_fp32 = _narrow_bits(32, 0)  # in an array of another type
 # The lanes can also hold 32-bit integers, for the operations from here to `bits_or`.
 as_bits = _unary(lambda builder, a: builder.bitcast(builder.fptosi(a, _INTS), _FLOATS))  # of whole numbers
 of_bits = _unary(lambda builder, a: builder.sitofp(builder.bitcast(a, _INTS), _FLOATS))
@@ -241,6 +244,36 @@ def store(typing: Any, array: Any, index: Any, value: Any) -> Typed:
         builder.store(narrow, address, align=1)
 
     return types.void(array, index, value), emit
+
+
+@intrinsic
+def pointer(typing: Any, array: Any) -> Typed:
+    """The start of an array. Unlike the array it can be returned by a function that counts no references."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return context.make_array(array)(context, builder, args[0]).data
+
+    return types.CPointer(array.dtype)(array), emit
+
+
+@intrinsic
+def half_at(typing: Any, array: Any, index: Any) -> Typed:
+    """One FP16 number."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        address = builder.bitcast(_element(context, builder, signature, args), ir.HalfType().as_pointer())
+        return builder.fpext(builder.load(address), ir.FloatType())
+
+    return types.float32(array, index), emit
+
+
+@intrinsic
+def store_half(typing: Any, array: Any, index: Any, value: Any) -> Typed:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        address = builder.bitcast(_element(context, builder, signature, args), ir.HalfType().as_pointer())
+        builder.store(builder.fptrunc(args[2], ir.HalfType()), address)
+
+    return types.void(array, index, types.float32), emit
 
 
 @intrinsic

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from recall.kernels.lanes import W
+from recall.kernels.lanes import W, pointer
 from recall.kernels.launch import Array, inner
 from recall.state.formats import StateFormat
 from recall.state.heads import FLOAT_WIDTH, MAX_TIERS, Head, code_bytes, float_count, largest_code, live_count, spans
@@ -32,7 +32,7 @@ class Plan(NamedTuple):
 class Layout(NamedTuple):
     """What a kernel knows of one head. The header of the table holds the fields from `widest` on."""
 
-    table: Array
+    table: Array  # as a pointer
     at: int  # where the head's tiers start in the table
     live: int
     tiers: int
@@ -92,7 +92,7 @@ def plan_of(format: StateFormat, H: int, N: int) -> Plan:
 
 @inner
 def layout_of(table: Array, head: int) -> Layout:
-    t, at = table, _HEADER + head * _ROW
+    t, at = pointer(table), _HEADER + head * _ROW
     own = (t[at], t[at + 1], t[at + 2], t[at + 3], t[at + 4])
     return Layout(t, at + _HEAD, *own, t[0], t[1], t[2], t[3], t[4], t[5], t[6], t[7], t[8], t[9])
 

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from recall.kernels import window
 from recall.kernels.blocks import Drawn, code, decode_block, noise_of, whole_lanes, write_plain
 from recall.kernels.lanes import (
     W,
@@ -16,6 +17,7 @@ from recall.kernels.lanes import (
     load,
     load_bf16,
     load_byte,
+    load_fp32,
     of_bits,
     round_half_away,
     shift_left,
@@ -24,18 +26,20 @@ from recall.kernels.lanes import (
     store,
     store_bf16,
     store_byte,
+    store_fp32,
     through_bf16,
     through_fp16,
     total,
 )
 from recall.kernels.launch import Array, inner
-from recall.kernels.layout import BF16, FP16, FP32, TIERED, Layout, Place, Shape, Tier, tier_of
+from recall.kernels.layout import FP16, FP32, TIERED, Layout, Place, Shape, Tier, tier_of
 from recall.state.packing import State
 
 Stored = tuple[Array, Array, Array]  # the INT8 codes or the bit streams, the INT4 codes, and the floats as int16
 Waiting = tuple[Array, Array, Array, Array]  # each sequence's place in its window, then the three of `Pending`
 
-_NO_WINDOW = (np.empty(0, np.int32), *[np.empty(0, np.float32)] * 3)
+_NO_PHASES: Array = np.empty(0, np.int32)
+_NO_TOKENS = (np.empty(0, np.float32),) * 3
 _NO_ROWS = (np.empty(0, np.int8), np.empty(0, np.int8), np.empty(0, np.int16))
 
 
@@ -43,37 +47,32 @@ class Storage:
     """The packed state on both sides of one call of `T` tokens, with idle channels up to a whole number of lanes."""
 
     def __init__(self, state: State, T: int) -> None:
-        self.state = state
+        self.state, self.phases = state, _NO_PHASES  # each sequence's place in its window
         first = state.int8 if state.codes is None else state.codes
         self._old = [whole_lanes(x) for x in (first, state.int4, state.floats)]
         self._new: list[Tensor] | None = None
-        self._waiting: tuple[Tensor | Array, ...] = _NO_WINDOW
-        if state.window is None:
+        if state.format.window is None:
             self._new = [torch.empty_like(x) for x in self._old]
             return
-        window, (u, key, decay) = state.window.shape.slots + 1, state.window.pending()
-        phases = state.position % window
-        self._waiting = (phases, whole_lanes(u), key.contiguous(), decay.contiguous())
-        if int(phases.max()) + T >= window:  # otherwise the rows are only read, and the next state shares them
+        self.phases = state.position.numpy() % np.int32(state.format.window)
+        if self.phases.max() + T >= state.format.window:  # otherwise the rows are only read, and both states share them
             self._new = [x.clone() for x in self._old]
 
-    @property
-    def phases(self) -> Tensor | Array:
-        return self._waiting[0]
+    def arguments(self, N: int) -> tuple[Array, ...]:
+        """Returns a `Waiting` for a kernel whose keys have `N` coordinates, the old `Stored` and the new one."""
+        tokens = _NO_TOKENS if self.state.window is None else window.pending(self.state.window, self.phases, N)
+        return self.phases, *tokens, *_raw(self._old), *(_NO_ROWS if self._new is None else _raw(self._new))
 
-    def arguments(self) -> tuple[Tensor | Array, ...]:
-        """Returns a `Waiting`, the old `Stored` and the new one."""
-        return *self._waiting, *_raw(self._old), *(_NO_ROWS if self._new is None else _raw(self._new))
-
-    def result(self) -> State:
-        """Returns the state once a kernel has run, with the clock and the window that it had before."""
+    def result(self, u: Tensor, rates: Tensor | None, key: Tensor, decay: Tensor) -> State:
+        """Returns the state once a kernel has run, with its clock as before. The arguments are `window.after`'s."""
+        old, extra = self.state, -self.state.floats.shape[-1] % W
+        kept = old.window and window.after(old.window, self.phases, u, rates, key, decay)
         if self._new is None:
-            return self.state
-        extra = -self.state.floats.shape[-1] % W
+            return replace(old, window=kept)
         first, int4, floats = (F.pad(x, (0, -extra)) if extra else x for x in self._new)
-        if self.state.codes is None:
-            return State(self.state.format, first, int4, floats, self.state.clock, window=self.state.window)
-        return replace(self.state, codes=first, floats=floats)
+        if old.codes is None:
+            return State(old.format, first, int4, floats, old.clock, window=kept)
+        return State(old.format, old.int8, old.int4, floats, old.clock, codes=first, window=kept)
 
 
 def _raw(tensors: list[Tensor]) -> tuple[Array, Array, Array]:
@@ -85,13 +84,16 @@ def _raw(tensors: list[Tensor]) -> tuple[Array, Array, Array]:
 
 @inner
 def _unpack_floats(h: Array, floats: Array, tier: Tier, at: int, P: int) -> None:
-    wide = floats.view(np.float32)
-    for n in range(tier.first, tier.last):
-        if tier.kind == FP32:
-            store(h, n * W, load(wide, at))
-        else:
-            store(h, n * W, load_bf16(floats, at) if tier.kind == BF16 else load(floats, at))
-        at += P
+    first, last, kind = tier.first, tier.last, tier.kind
+    if kind == FP32:
+        for n in range(last - first):
+            store(h, (first + n) * W, load_fp32(floats, 2 * (at + n * P)))
+    elif kind == FP16:
+        for n in range(last - first):
+            store(h, (first + n) * W, load(floats, at + n * P))
+    else:
+        for n in range(last - first):
+            store(h, (first + n) * W, load_bf16(floats, at + n * P))
 
 
 @inner
@@ -148,9 +150,8 @@ def begin(h: Array, state: Stored, waiting: Waiting, layout: Layout, shape: Shap
     if layout.window == 1:
         return 0
     decode_block(h, layout)
-    (phases, u, key, decay), (_, _, H, P, G, _), (b, head, p) = waiting, shape, place
+    (phases, u, key, decay), (_, _, H, P, G, N), (b, head, p) = waiting, shape, place
     slots = layout.window - 1
-    N = key.size // (shape[0] * slots * G)  # these keys are not padded
     for slot in range((b + 1) * slots - phases[b], (b + 1) * slots):
         row = slot * H + head
         factors, shared = (decay, row * N if stride else row, stride), (slot * G + head // (H // G)) * N
@@ -160,11 +161,11 @@ def begin(h: Array, state: Stored, waiting: Waiting, layout: Layout, shape: Shap
 
 @inner
 def _pack_floats(h: Array, floats: Array, tier: Tier, at: int, P: int) -> float:
-    wide, poison = floats.view(np.float32), splat(0)
+    poison = splat(0)
     for n in range(tier.first, tier.last):
         value = load(h, n * W)
         if tier.kind == FP32:
-            store(wide, at, value)
+            store_fp32(floats, 2 * at, value)
         elif tier.kind == FP16:
             store(floats, at, value)
             value = through_fp16(value)

@@ -10,6 +10,7 @@ compact form. The recurrence uses them in that form from the start, so replaying
 A code has at most 13 bits and a key 11, so their product is exact in FP32, and a fused multiply-add changes nothing.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
@@ -21,7 +22,7 @@ from torch import Tensor
 CHANNELS = 16  # that share a power of two
 MIN_UNIT = 2.0**-100  # the smallest such power: its product with any FP16 key is still a normal number
 EXPONENT_BITS = 0x7F800000
-_FRACTION_BITS = 23
+FRACTION_BITS = 23
 
 
 class WindowShape(NamedTuple):
@@ -75,7 +76,7 @@ class Window:
     def pending(self) -> Pending:
         _, lives, P, N, G, kda, _ = self.shape
         heads, keys, decays = _kept(self.shape, self.keys.device)
-        units = (self.exponents.int() << _FRACTION_BITS).view(torch.float32)
+        units = (self.exponents.int() << FRACTION_BITS).view(torch.float32)
         u = self.updates * units.repeat_interleave(CHANNELS, dim=3)[..., :P]
         decay = 1 - _spread(self.decays.float(), decays, len(lives) * (N if kda else 1))
         key = _spread(self.keys.float(), keys, G * N)
@@ -84,13 +85,13 @@ class Window:
     def after(self, position: Tensor, u: Tensor, key: Tensor, decay: Tensor) -> "Window":
         """Returns the window once it has taken these tokens [batch, T, ...], of which the first was at `position`.
 
-        `u` is not yet rounded, and need only hold as many of the last tokens as there are slots.
+        `u` is not yet rounded, and may hold only the last tokens, as many as there are slots.
         """
         slots, T = self.shape.slots, key.shape[1]
         heads, keys, decays = _kept(self.shape, key.device)
         u, key, decay = (x.detach()[:, -slots:] for x in (u, key, decay))
         codes, units = _coded(_picked(u, heads), self.shape.largest)
-        exponents = units.view(torch.int32) >> _FRACTION_BITS
+        exponents = units.view(torch.int32) >> FRACTION_BITS
         newest = (codes, exponents, _picked(key.flatten(2), keys), 1 - _picked(decay.flatten(2), decays))
         idle = ~self.in_use(position + T)
         parts = []
@@ -150,16 +151,25 @@ def _parts(shape: WindowShape) -> list[tuple[tuple[int, ...], torch.dtype]]:
     ]
 
 
+def kept_indices(shape: WindowShape) -> tuple[list[int], list[int], list[int]]:
+    """Returns where the heads, keys and decays that a window keeps stand among those of a token."""
+
+    def leading(counts: Sequence[int]) -> list[int]:
+        return [row * shape.N + n for row, count in enumerate(counts) for n in range(count)]
+
+    heads = [head for head, live in enumerate(shape.lives) if live]
+    return heads, leading(_key_counts(shape)), leading(shape.lives) if shape.kda else heads
+
+
 @lru_cache(maxsize=1024)
-def _kept(shape: WindowShape, device: torch.device) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
-    """Returns the indices of the heads, keys and decays that a window keeps, or None where it keeps all."""
-
-    def leading(counts: list[int], size: int) -> Tensor | None:
-        indices = [row * size + n for row, count in enumerate(counts) for n in range(count)]
-        return None if min(counts) == size else torch.tensor(indices, dtype=torch.long, device=device)
-
-    heads = leading([min(live, 1) for live in shape.lives], 1)
-    return heads, leading(_key_counts(shape), shape.N), leading(list(shape.lives), shape.N) if shape.kda else heads
+def _kept(shape: WindowShape, device: torch.device) -> tuple[Tensor | None, ...]:
+    """Returns `kept_indices` as tensors, or None where all are kept."""
+    H = len(shape.lives)
+    totals = (H, shape.groups * shape.N, H * shape.N if shape.kda else H)
+    return tuple(
+        None if len(indices) == total else torch.tensor(indices, dtype=torch.long, device=device)
+        for indices, total in zip(kept_indices(shape), totals, strict=True)
+    )
 
 
 def _picked(x: Tensor, indices: Tensor | None) -> Tensor:

@@ -7,7 +7,6 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from recall.kernels.blocks import noise_table, whole_lanes
-from recall.kernels.carry import remembered
 from recall.kernels.delta.cpu_backward import backward
 from recall.kernels.delta.cpu_forward import forward
 from recall.kernels.interface import Inputs, Scanned
@@ -32,7 +31,7 @@ class _Scan(torch.autograd.Function):
         y, overlap, poison = torch.empty_like(v), v.new_empty(batch, T, G), v.new_empty(blocks)
         errors = v.new_empty(v.shape if save or format.window else 0)
         saved = v.new_empty(blocks * -(-T // SPAN) * plan.size if save else 0)
-        launch(forward, *inputs, noise, *storage.arguments(), y, overlap, errors, saved, poison, *ctx.sizes)
+        launch(forward, *inputs, noise, *storage.arguments(N), y, overlap, errors, saved, poison, *ctx.sizes)
         ctx.save_for_backward(errors, *inputs[1:], overlap, noise, saved)
         ctx.mark_non_differentiable(errors)
         return y, v.new_zeros(()).expand(batch, H, plan.widest, P), errors, not poison.any()
@@ -50,13 +49,12 @@ class _Scan(torch.autograd.Function):
 
 def scan(inputs: Inputs, state: State, noise: Noise | None, link: Tensor | None) -> tuple[Scanned, Tensor]:
     """As `reference.scan`. Heads and keys are padded with zeros to a whole number of lanes."""
-    (v, decay, beta, write, _, _), P = inputs, state.shape[2]
-    padded, storage = [whole_lanes(x) if x.ndim == 4 else x.contiguous() for x in inputs], Storage(state, v.shape[1])
+    _, T, _, P = inputs[0].shape
+    padded, storage = [whole_lanes(x) if x.ndim == 4 else x.contiguous() for x in inputs], Storage(state, T)
     save = torch.is_grad_enabled() and any(x.requires_grad for x in inputs)
     y, link, errors, finite = _Scan.apply(
         None if link is None else whole_lanes(link), noise_table(noise), storage, save, *padded
     )
-    new = storage.result()
-    if window := state.format.window:
-        new = remembered(new, state, beta[:, -window:, :, None] * errors[:, -window:, :, :P], write, decay)
+    _, decay, beta, write, _, _ = padded
+    new = storage.result(errors, beta, write, decay)
     return Scanned(y[..., :P] if P % W else y, new, finite), link[..., :P]

@@ -19,6 +19,7 @@ _AHEAD = 2  # tokens; a token's rows are too far apart for the processor to fore
 @inner
 def _run_block(
     h: Array,
+    terms: Array,
     inputs: tuple[Array, Array, Array, Array, Array, Array, Array, Array],
     outputs: tuple[Array, Array, Array],
     new: Stored,
@@ -36,7 +37,7 @@ def _run_block(
     b, head, p = place
     block, group = ((b * H + head) * P + p) // W, head // (H // G)
     spans, exact = (T + SPAN - 1) // SPAN, live == 0 or tier_of(layout, 0).kind == FP32
-    terms, zero = aligned_zeros(size), splat(0)
+    zero = splat(0)
     poison, flag, rounds = zero, 0.0, starts_window(layout, phase, 0)
     for t in range(T):
         row, shared = (b * T + t) * H + head, (b * T + t) * G + group
@@ -111,7 +112,7 @@ def forward(
         head, p = block // blocks, block % blocks * W
         # A parallel loop takes in no tuples, so they are made again here.
         sizes, layout, place = (batch, T, H, P, G, N), layout_of(table, head % H), (head // H, head % H, p)
-        h, waiting = aligned_zeros(layout.size), (phases, past_u, past_key, past_decay)
-        phase = begin(h, (old8, old4, old_floats), waiting, layout, sizes, place, stride)
+        h, terms = aligned_zeros(layout.size), aligned_zeros(layout.size)
+        phase = begin(h, (old8, old4, old_floats), (phases, past_u, past_key, past_decay), layout, sizes, place, stride)
         inputs, new = (v, decay, beta, write, erase, query, overlap, noise), (new8, new4, new_floats)
-        poison[block] = _run_block(h, inputs, (y, errors, saved), new, sizes, layout, place, stride, phase)
+        poison[block] = _run_block(h, terms, inputs, (y, errors, saved), new, sizes, layout, place, stride, phase)

@@ -7,7 +7,6 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from recall.kernels.blocks import noise_table, whole_lanes
-from recall.kernels.carry import remembered
 from recall.kernels.interface import Scanned
 from recall.kernels.lanes import W
 from recall.kernels.launch import launch
@@ -34,7 +33,7 @@ class _Scan(torch.autograd.Function):
         y, passing, poison = torch.empty_like(u), u.new_empty(batch, T, G, len(plan.cuts)), u.new_empty(blocks)
         saved = u.new_empty(blocks * -(-T // SPAN) * plan.size if save else 0)
         outputs = (y, passing, saved, poison)
-        launch(forward, u, decay, B, C, noise, *storage.arguments(), *outputs, plan.cuts, plan.table, ctx.shape)
+        launch(forward, u, decay, B, C, noise, *storage.arguments(N), *outputs, plan.cuts, plan.table, ctx.shape)
         ctx.save_for_backward(u, decay, B, C, passing, noise, saved)
         return y, not poison.any()
 
@@ -61,4 +60,4 @@ def scan(u: Tensor, decay: Tensor, B: Tensor, C: Tensor, state: State, noise: No
     inputs = [whole_lanes(u), *(x.contiguous() for x in (decay, B, C))]
     save = torch.is_grad_enabled() and any(x.requires_grad for x in inputs)
     y, finite = _Scan.apply(*inputs, noise_table(noise), storage, save)
-    return Scanned(y[..., :P] if P % W else y, remembered(storage.result(), state, u, B, decay), finite)
+    return Scanned(y[..., :P] if P % W else y, storage.result(inputs[0], None, inputs[2], inputs[1]), finite)

@@ -18,6 +18,7 @@ from recall.kernels.mamba2.cpu_forward import Inputs, advance
 def _reverse_block(
     inputs: Inputs,
     saved: Array,
+    room: tuple[Array, Array, Array, Array, Array],
     gradients: tuple[Array, Array, Array, Array],
     sums: tuple[Array, Array, Array],
     shape: Shape,
@@ -34,8 +35,9 @@ def _reverse_block(
     b, head, p = place
     block, group = ((b * H + head) * P + p) // W, head // (H // G)
     spans, padded, width = (T + SPAN - 1) // SPAN, (live + W - 1) // W * W, (layout.widest + W - 1) // W * W
-    h, carries, dcarry = aligned_zeros(size), aligned_zeros(SPAN * live * W), aligned_zeros(live * W)
-    for_B, for_C = aligned_zeros(padded * W), aligned_zeros(padded * W)
+    h, carries, dcarry, for_B, for_C = room
+    for n in range(live):
+        store(dcarry, n * W, splat(0))
     for span in range(spans - 1, -1, -1):
         start, end = span * SPAN, min((span + 1) * SPAN, T)
         copy_block(saved, (block * spans + span) * size, h, 0, size)
@@ -93,14 +95,19 @@ def backward(
     for item in prange(batch * H // team_size):
         team = signed(item)
         for head in range(team * team_size, (team + 1) * team_size):
+            layout = layout_of(table, head % H)
+            size, padded = layout.live * W, (layout.live + W - 1) // W * W * W
+            h, carries, dcarry = aligned_zeros(layout.size), aligned_zeros(SPAN * size), aligned_zeros(size)
+            for_B, for_C = aligned_zeros(padded), aligned_zeros(padded)
             for p in range(0, P, W):
                 _reverse_block(
                     (u, decay, B, C, passing, noise),
                     saved,
+                    (h, carries, dcarry, for_B, for_C),
                     (dy, du, ddecay, direct),
                     (team_B, team_C, team_direct),
                     (batch, T, H, P, G, N),
-                    layout_of(table, head % H),
+                    layout,
                     (head // H, head % H, p),
                     team,
                     phases[head // H] if phases.size else 0,

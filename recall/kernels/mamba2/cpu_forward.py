@@ -180,9 +180,11 @@ def advance(
     group = head // (H // G)
     zero = splat(0)
     poison, rounds = zero, starts_window(layout, phase, start)
+    upcoming = round_update(load(u, ((b * T + start) * H + head) * P + p), layout)
     for t in range(start, end):
         row, shared = (b * T + t) * H + head, (b * T + t) * G + group
-        x = round_update(load(u, row * P + p), layout)
+        # Rounding u takes long from start to end, so it is begun a token early.
+        x, upcoming = upcoming, round_update(load(u, (row + H * (t + 1 < end)) * P + p), layout)
         drawn = noise_of(noise, shape, layout, place, max(t - 1, 0))
         token = (x, splat_at(decay, row), shared * N, (t - start) * layout.live)
         out = zero + x * splat_at(passing, shared * layout.cuts + layout.cut)
