@@ -25,12 +25,13 @@ Kernel: TypeAlias = Callable[..., Any]
 _INLINED = {"error_model": "numpy", "forceinline": True, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 # These count no references, which would be calls in the middle of a loop. So they may not allocate or return an array.
 inner: Callable[[Kernel], Kernel] = numba.njit(**_INLINED, _nrt=False)
+_allocating: Callable[[Kernel], Kernel] = numba.njit(**_INLINED)
 signed: Callable[[int], int] = numba.int64  # a `prange` index is unsigned, and mixing signs gives floats
 
 _AUTOMATIC_THREADING = ("comprehension", "reduction", "inplace_binop", "setitem", "numpy")
 
 
-@numba.njit(**_INLINED)
+@_allocating
 def aligned_zeros(size: int) -> Array:
     """FP32 that starts on a cache line. Numba's own start on half of one, which splits every 16-lane access."""
     room = np.zeros(size + 16, np.float32)

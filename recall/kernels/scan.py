@@ -153,9 +153,8 @@ def find_backend(
 def _require_tensors(inputs: Sequence[object]) -> None:
     for x in inputs:
         if not isinstance(x, Tensor) or x.is_complex():
-            raise InputError(
-                f"a scan's inputs must be tensors of real numbers; got {getattr(x, 'dtype', type(x).__name__)}"
-            )
+            found = x.dtype if isinstance(x, Tensor) else type(x).__name__
+            raise InputError(f"a scan's inputs must be tensors of real numbers; got {found}")
 
 
 def _fit(values: Tensor, keys: Sequence[Tensor]) -> bool:

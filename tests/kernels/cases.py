@@ -2,12 +2,14 @@
 
 import random
 from dataclasses import replace
+from itertools import pairwise
 
 import torch
 import torch.nn.functional as F
 
 from recall import StateFormat, delta_scan, scan
 from recall.state.formats import FP32, S16
+from recall.state.heads import WIDTHS
 from tests.helpers import relative_error
 
 SQ = StateFormat(16, 64, 48)
@@ -63,6 +65,31 @@ def random_case(seed, make=inputs):
     G, N = rng.choice([1, 2, 8]), tiers.int8 + tiers.int4 + tiers.dropped
     shape = (rng.randint(1, 3), rng.choice([2, 31, 33, 70]), G * rng.randint(1, 3), rng.choice([1, 16, 20, 80]), G, N)
     return make(*shape, seed), rng.choice([tiers, tiers, tiers, S16, FP32, *(replace(tiers, **x) for x in OPTIONS)])
+
+
+def random_heads(rng, H, N):
+    """Some heads are dropped, some are full, and tiers end anywhere."""
+
+    def head():
+        ends = sorted(rng.sample(range(1, N + 1), min(N, rng.choice([0, 1, 2, 3, 8]))))
+        return tuple((end - start, rng.choice(WIDTHS)) for start, end in pairwise([0, *ends]))
+
+    return tuple(head() for _ in range(H))
+
+
+def new_format_case(seed, make=inputs):
+    """Tiers by head, refitted scales, BF16 and windows. Any twelve seeds in a row give each kind with each window."""
+    rng = random.Random(seed)
+    G, N = rng.choice([1, 2]), rng.choice([5, 16, 37])
+    H, tiers = G * rng.randint(1 + (G == 1), 3), StateFormat(1, N - 2, 1)
+    format = [
+        StateFormat(heads=random_heads(rng, H, N), size=N),
+        replace(tiers, **rng.choice([{"refit": True}, *OPTIONS] if seed % 3 else [{"refit": True}])),
+        StateFormat(heads=random_heads(rng, H, N), size=N, exact_prompt=True),
+        StateFormat(dense=rng.choice(["fp16", "bf16"]) if seed % 3 else "bf16"),
+    ][seed % 4]
+    format = replace(format, window=[None, rng.choice([2, 3]), rng.choice([8, 64])][seed % 3])
+    return make(rng.randint(1, 3), rng.choice([2, 13, 35]), H, rng.choice([1, 16, 20, 48]), G, N, seed), format
 
 
 def require_agreement(given, format, backend, device="cpu"):

@@ -69,6 +69,8 @@ def growth(trace, variant):
 
 if __name__ == "__main__":
     formats = [S16, StateFormat(N, 0, 0), DROPPING, SQ, replace(SQ, rounding="stochastic"), StateFormat(0, N, 0)]
+    formats += [replace(SQ, refit=True), *(StateFormat(0, N, 0, refit=refit, window=16) for refit in (False, True))]
+    formats += [StateFormat(heads=(((N, width),),), size=N) for width in (4, 3, 2)]
     rows = [("delta", None, x) for x in formats] + [("delta", "mamba2", DROPPING)]
     rows += [(rule, rule, x) for rule in ("delta", "kda") for x in (DROPPING, SQ)]
     for rule, kind, format in rows:

@@ -37,3 +37,8 @@ def test_int4_alone_diverges_in_a_head_that_never_forgets_and_the_error_says_so(
     with pytest.raises(OverflowError) as caught:
         growth(stream("delta", 1.0), Variant(StateFormat(0, N, 0)))
     assert "INT4 can inflate" in str(caught.value.__cause__)
+
+
+@pytest.mark.parametrize("format", [StateFormat(0, N, 0, refit=True), StateFormat(heads=(((N, 2),),), size=N)], ids=str)
+def test_a_refitted_scale_keeps_that_head_bounded(format):
+    assert growth(stream("delta", 1.0), Variant(format)) < 1.1

@@ -4,6 +4,7 @@ import copy
 import pickle
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 import torch
@@ -13,8 +14,10 @@ from transformers import DynamicCache
 import recall
 from recall import RecallError, StateFormat
 from recall.errors import NumericalError
+from recall.models.variant import Variant
 from recall.models.wrapped.families import find_parts, modeling_module
 from recall.models.wrapped.rows import from_row, row_bytes, to_row
+from recall.models.wrapped.shape import shape_of
 from recall.state.packing import State, encode
 from tests.models.wrapped.tiny import ONE_OF_EACH_RULE, build, gap, left_padded, save, stepwise, tokens
 
@@ -22,6 +25,7 @@ pytestmark = [pytest.mark.usefixtures("no_gradients"), pytest.mark.filterwarning
 each_rule = pytest.mark.parametrize("name", ONE_OF_EACH_RULE)
 NOISY = StateFormat(int4=16, rounding="stochastic", seed=1)
 EXACT_PROMPT = StateFormat(int4=16, rounding="dither", exact_prompt=True)
+WINDOW = StateFormat(int4=16, rounding="dither", window=4)
 
 
 def first_row(model, cache):
@@ -66,7 +70,7 @@ def test_sampling_and_beams_with_an_exact_state_give_the_tokens_of_stock(name):
 
 
 @each_rule
-@pytest.mark.parametrize("format", [NOISY, EXACT_PROMPT], ids=str)
+@pytest.mark.parametrize("format", [NOISY, EXACT_PROMPT, WINDOW], ids=str)
 def test_beams_carry_their_packed_states_and_clocks(name, format):
     model, prompt = recall.wrap(build(name), state=format), tokens(1, 5)
     beams = [model.generate(prompt, max_new_tokens=4, num_beams=3, use_cache=cached) for cached in (True, False)]
@@ -90,7 +94,7 @@ def test_a_pipeline_runs_on_the_packed_state(tmp_path):
 
 @each_rule
 @pytest.mark.parametrize("chunk", [None, 1, 3])
-@pytest.mark.parametrize("format", [NOISY, EXACT_PROMPT], ids=str)
+@pytest.mark.parametrize("format", [NOISY, EXACT_PROMPT, replace(WINDOW, window=3)], ids=str)
 def test_padding_and_chunked_prefill_move_neither_the_clock_nor_the_prompts_end(name, chunk, format):
     model, ids = recall.wrap(build(name), state=format), tokens(2, 8)
     batch, _ = left_padded(ids, [0, 4])
@@ -98,8 +102,9 @@ def test_padding_and_chunked_prefill_move_neither_the_clock_nor_the_prompts_end(
 
 
 @each_rule
-def test_rollback_restores_the_packed_state_of_a_padded_batch(name):
-    model, (batch, _) = recall.wrap(build(name), state=NOISY), left_padded(tokens(2, 9), [0, 5])
+@pytest.mark.parametrize("format", [NOISY, WINDOW], ids=str)
+def test_rollback_restores_the_packed_state_of_a_padded_batch(name, format):
+    model, (batch, _) = recall.wrap(build(name), state=format), left_padded(tokens(2, 9), [0, 5])
     cache = DynamicCache(config=model.config)
     cache.activate_past_recording(recurrent_states_to_keep=6)  # so that some padding is scanned token by token
     model(**batch, cache=cache)
@@ -145,6 +150,20 @@ def test_a_wholly_dropped_state_takes_no_bytes_and_still_decodes(name):
     assert cache.get_recurrent_state(0).shape == (2, 0)
 
 
+@each_rule
+@pytest.mark.parametrize("window", [None, 4])
+def test_tiers_by_head_decode_as_they_prefill_in_the_bytes_that_were_planned(name, window):
+    model, ids = build(name), tokens(2, 11)
+    g = shape_of(find_parts(model), model.get_output_embeddings())
+    heads = (((1, 16), (3, 7), (9, 3)), (), *[((5, 5),)] * (g.heads - 2))
+    format = StateFormat(heads=heads, size=g.state_size, window=window)
+    pieces, cache = stepwise(recall.wrap(model, state=format), ids, [3, 1, 1, 1, 5])
+    assert gap(pieces, model(ids).logits) < 1e-4
+    planned = format.state_bytes(g.heads, g.head_dim, g.state_size, g.groups, g.rule)
+    assert first_row(model, cache)[0].nbytes == planned + -planned % 4
+    assert g.sequence_bytes(Variant(format), torch.float32).state == g.layers * (planned + -planned % 4)
+
+
 def test_dt_is_clamped_in_decoding_as_in_prefill():
     model, ids = build("mamba2", time_step_limit=(0.5, 0.6)), tokens(1, 8)
     expected = model(ids).logits
@@ -166,8 +185,9 @@ def test_right_padding_and_gaps_are_refused_before_any_layer_runs(mask):
 
 
 @pytest.mark.parametrize("mask", [[1, 1, 1, 0, 1], [0, 1]], ids=["all tokens", "new tokens"])
-def test_padding_between_two_calls_is_refused(mask):
-    model = recall.wrap(build("mamba2"), state="int8")
+@pytest.mark.parametrize("state", ["int8", WINDOW], ids=str)
+def test_padding_between_two_calls_is_refused(mask, state):
+    model = recall.wrap(build("mamba2"), state=state)
     with pytest.raises(RecallError, match="padding may only come before"):
         model(tokens(1, 2), attention_mask=torch.tensor([mask]), cache=stepwise(model, tokens(1, 3), 3)[1])
 
