@@ -10,6 +10,7 @@ from dataclasses import replace
 
 import pytest
 import sentencepiece
+import tokenizers
 import torch
 import transformers
 
@@ -21,9 +22,9 @@ from recall.models.source import Source
 from recall.models.tokenizer import open_tokenizer
 from recall.models.variant import Variant
 from recall.models.vocabulary import find_tokenizer, read_conventions
-from recall.provenance.documents import write_document
+from recall.provenance.documents import read_rows, write_document
 from recall.state.formats import S16
-from tests.helpers import edit_json, prose, random_model
+from tests.helpers import edit_json, prose, random_model, report
 
 TEMPLATE = """{{ bos_token }}{% set seen = namespace(turns=0) %}
 {% for message in messages if message.role != 'tool' %}
@@ -224,3 +225,19 @@ def test_a_template_stays_in_its_sandbox(template, cause, monkeypatch):
 def test_a_bad_prompt_is_refused(llama, prompt, cause):
     with pytest.raises(recall.RecallError, match=cause):
         load(llama / "json").tokenizer.prompt_ids(prompt)
+
+
+def test_a_job_binds_the_bos_and_its_export_answers_as_it_was_scored(tiny, base_folder, recall_cli, tmp_path):
+    folder = shutil.copytree(base_folder, tmp_path / "base")
+    words = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    words.post_processor = tokenizers.processors.TemplateProcessing("s $A", special_tokens=[("s", 7)])
+    words.save(str(folder / "tokenizer.json"))
+    (folder / "generation_config.json").write_text('{"eos_token_id": [0, 5]}')
+    tiny("+experiment=resurface", f"model.source={folder}", "out=run").ok()
+    binding = report(tmp_path / "run")["binding"]
+    assert (binding["tokens.bos"], binding["tokens.eos"]) == ([7], [0, 5])
+    rows, model = read_rows(tmp_path / "run/evaluation/resurface/cases.jsonl"), recall.load("run/resurface/export")
+    prompts, outputs = [row["prompt"] for row in rows], [row["output"] for row in rows]
+    assert model.generate(prompts, report(tmp_path / "run")["settings"]["evaluation"]["max_new_tokens"]) == outputs
+    assert model.prompt_ids(prompts[0])[0] == 7
+    recall_cli("+experiment=audit", "run=run", "audit.replay=true").ok()
