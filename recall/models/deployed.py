@@ -165,24 +165,28 @@ class Model:
         return ids
 
     @default_modes()
-    def prefill(self, prefix: Prompt, *, prompt_end: PromptEnd = _NO_END) -> Cache:
-        """Returns a cache of one sequence that has read `prefix`, for `generate` to carry on from.
+    def prefill(self, prefix: Prompt, cache: Cache | None = None, *, prompt_end: PromptEnd = None) -> Cache:
+        """Returns a new cache of one sequence that has read `prefix`, for `generate` to carry on from.
 
-        It computes no logits. Messages are read as the start of a longer conversation. An exact prompt goes on, unless
-        `prompt_end` says where it ends.
+        It computes no logits. `prefix` follows what `cache` holds, as a prompt does, and messages are read as the start
+        of a longer conversation. An exact prompt goes on, unless `prompt_end` says where it ends.
         """
-        ids = self._base.tokenizer.prompt_ids(prefix, open_turn=False)
-        if not (len(prefix) and ids):
-            raise InputError("the prefix is empty")
-        cache = self.new_cache(1, prompt_end=prompt_end)
+        if cache is None:
+            cache = self.new_cache(1, prompt_end=_NO_END if prompt_end is None else prompt_end)
+        self._require_own(cache)
+        if cache.batch_size != 1:
+            raise InputError(f"prefill reads one sequence, and the cache holds {cache.batch_size}; select one")
+        if prompt_end is not None:
+            cache.states[0].require_prompt_end(prompt_end)
+        ids, cache = self._ids_after(prefix, cache.trails[0], "the prefix", open_turn=False), cache.fork()
         for _ in self._advance(torch.tensor([ids], device=cache.device), cache):
             pass
         return cache
 
-    def _ids_after(self, prompt: Prompt, before: Trail, name: str) -> list[int]:
+    def _ids_after(self, prompt: Prompt, before: Trail, name: str, open_turn: bool = True) -> list[int]:
         """Returns what is left to read. Text and ids follow a cached prefix, and messages repeat it."""
         try:
-            ids = self.prompt_ids(prompt)
+            ids = self._base.tokenizer.prompt_ids(prompt, open_turn)
         except InputError as error:
             raise InputError(f"{name}: {error}") from error
         if not (len(prompt) and ids):

@@ -53,7 +53,7 @@ def _chat_template(config: dict[str, Any], beside: Finder) -> str | None:
     """A file of its own comes first. Of several named templates, the default one is for a plain chat."""
     if path := beside(CHAT_TEMPLATE):
         try:
-            return read_bytes(path).decode("utf-8-sig").replace("\r\n", "\n")
+            return read_bytes(path).decode("utf-8-sig").replace("\r\n", "\n") or None
         except UnicodeDecodeError as error:
             raise InputError(f"{path} is not UTF-8 text: {error}") from error
     template = config.get("chat_template")

@@ -166,6 +166,8 @@ def test_a_template_is_found_wherever_transformers_finds_it(folder):
     assert load(folder).tokenizer.conventions.chat_template == "plain"
     (folder / "chat_template.jinja").write_bytes(b"\xef\xbb\xbfa\r\nb")
     assert load(folder).tokenizer.conventions.chat_template == "a\nb"
+    (folder / "chat_template.jinja").write_text("")
+    assert load(folder).tokenizer.conventions.chat_template is None
     (folder / "generation_config.json").write_text('{"eos_token_id": "</s>"}')
     with pytest.raises(recall.RecallError, match=r"generation_config\.json: eos_token_id must be"):
         load(folder)

@@ -160,9 +160,34 @@ def test_a_chat_carries_on_from_its_stored_start_and_from_no_other(model):
     with batches_read(model) as shapes:
         assert model.generate([[system, user]], 1, cache=cache) == expected
     assert shapes == [(1, len(model.prompt_ids([user])))]
+    history = [system, user, {"role": "assistant", "content": "dor"}]
+    later = model.prefill(history, cache)
+    assert torch.equal(model.logits([[1]], later.fork()), model.logits([[1]], model.prefill(history)))
+    assert model.generate([[*history, user]], 3, cache=later) == model.generate([[*history, user]], 3)
+    assert cache.trails == model.prefill([system]).trails
     for other in ([user], [system | {"content": "k" + prose(3, 2)[1:]}, user]):
         with pytest.raises(recall.RecallError, match="prompt 1 does not carry on from the cache"):
             model.generate([other], cache=cache)
+
+
+@pytest.mark.parametrize(
+    ("call", "cause"),
+    [
+        (lambda m, two: m.generate(["a"] * 3, cache=two), "holds 2 sequences, for 3 prompt"),
+        (lambda m, two: m.prefill("a", two), "select one"),
+        (lambda m, two: m.generate(["a"] * 2, cache=two, draft=m), "draft= cannot go with cache="),
+        (lambda m, two: two.select([2]), "has no row 2"),
+        (lambda m, two: two.select([]), "at least one row"),
+        (lambda m, two: two.save("."), "is a folder"),
+        (lambda m, two: replace(two, torn=True).save("torn"), "make a new one"),
+        (lambda m, two: m.join([]), "at least one cache"),
+        (lambda m, two: m.generate(["a"], stop=""), "none of them empty"),
+        (lambda m, two: m.generate([{"role": "user", "content": "a"}]), "put a single one in a list"),
+    ],
+)
+def test_refusals(model, call, cause):
+    with pytest.raises(recall.RecallError, match=cause):
+        call(model, model.new_cache(2))
 
 
 def test_a_saved_cache_does_not_grow_with_its_prefix(model, tmp_path):
@@ -279,7 +304,7 @@ def test_every_public_call_gives_a_result_or_a_recall_error(chatting, base_folde
         (model.generate, {"prompts": ["a"], "draft": None}),
         (lambda **given: list(model.stream(**given)), {"prompt": "a", **sampled}),
         (model.logits, {"ids": [[1]], "cache": None, "prompt_end": 0}),
-        (model.prefill, {"prefix": "a", "prompt_end": 0}),
+        (model.prefill, {"prefix": "a", "cache": None, "prompt_end": 0}),
         (model.new_cache, {"batch_size": 1, "prompt_end": 0}),
         (recall.load, places | {"dtype": "auto"}),
         (StateFormat, {"int8": 1, "dense": None, "rounding": "nearest", "seed": 0}),

@@ -231,6 +231,7 @@ def _report_ceiling(
 ) -> None:
     """Scores the trained weights with the tables that they trained on, as an adapter would be scored."""
     tuned, folder = load_base(Source(stage.export), run_folder.ranks.device, "float32"), run_folder.root / DEPLOYED
+    tuned = tuned.following(job.inputs.base.tokenizer.conventions)
     tuned = replace(tuned, origin=tuned.origin | {"source": f"../{NAME}/{EXPORT}"})
     variant = read_export(run_folder.root / CALIBRATION, job.inputs.base)
     run_folder.ranks.on_rank0(lambda: write_export(folder, tuned, variant, stage.record["binding"]))
