@@ -11,6 +11,7 @@ defaults:
   - replay_finetune: default
   - drafter: default
   - size: full
+  - optional sized: ${size}_${calibration}
   - help
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
@@ -32,6 +33,7 @@ report_html: true
 max_skips: 25 # overflows in a row, where an overflow skips its batch
 
 state: # a preset sets name, and shares or dense
+  bits: null # a budget for each element, in place of a preset; it implies calibration=best
   int8: null # a tier left null takes its share of the model's N
   int4: null
   dropped: null
@@ -69,6 +71,12 @@ logger: {} # +logger.NAME._target_=CLASS adds a Lightning logger
 checkpoint:
   every: 768
   seconds: 600
+
+frontier:
+  bits: [1, 1.5, 2, 2.5, 3.25, 4, 6] # the budgets that are tried
+  tolerance: 0.01 # the share of the exact score that may be lost
+  baselines: [bf16, int8, int4] # beside s16
+  window: 8 # each baseline is also tried with this window; null for none
 
 prompt: null
 prompts: null

@@ -10,6 +10,7 @@ template: |
     resurface        the same without the continuation
     resurface_best   what wins on dev, beside a control on the unquantized model
     calibrate        make the state tables, and evaluate the quantized state
+    frontier         quality against bits, and an export of the fewest bits within frontier.tolerance
     evaluate         evaluate the arms of run=DIR
     generate         continue prompt=TEXT or prompts=FILE with run=DIR or a base
     share            copy the export of run=DIR to out=DIR for the hub, with a model card
@@ -27,6 +28,7 @@ template: |
     out=DIR  resume=true       where the run lives; carry on after a stop or an upgrade
     parent=DIR                 continue that run's last stage
     model=PRESET  model.source=FOLDER_OR_HUB_ID  dry_run=true
+    state.bits=2.5             the best format within that many bits an element
     state=FORMAT  calibration=balanced  evaluation=thorough
     data.prose=FILE_FOLDER_OR_GLOB  evaluation.split=dev  seed=N  trainer.devices=N
     +callbacks.NAME._target_=CLASS  +logger.NAME._target_=CLASS  optimize=arms.resurface.perplexity

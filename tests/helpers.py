@@ -45,6 +45,7 @@ TINY = [
     "evaluation.window=64",
     "evaluation.windows=3",
     "evaluation.drift=1",
+    "evaluation.long=96",
     "evaluation.batch_size=5",
     "evaluation.max_new_tokens=3",
     "evaluation.statistics.draws=200",

@@ -8,3 +8,6 @@ answer_tokens: 4 # of the model's own continuation, which stands for the answer 
 prose_weight: 1.0 # against 1 for the prompts
 max_condition: 100 # of a basis
 allot: false # share the state's bytes among the layers, by measured damage
+between_layers: null # this and the next two are for calibration=best
+long: null
+long_weight: null

@@ -13,6 +13,7 @@ evaluation:
   samples: 2
   windows: 2
   drift: 1
+  long: 4096
   suite_samples: 1
 pretrain:
   schedule:
@@ -39,6 +40,9 @@ drafter:
   pilot_updates: 16
   trial:
     prompts: 8
+frontier:
+  bits: [2, 4]
+  baselines: [int8]
 benchmark:
   shapes: [base]
   prefill: 8192

@@ -27,17 +27,16 @@ def ranked(scores: Tensor) -> Tensor:
 def balanced_basis(written: Tensor, read: Tensor, max_condition: float) -> Tensor:
     """The basis in which two second moments [..., N, N] are one descending diagonal: balanced truncation."""
 
-    def root(moment: Tensor) -> Tensor:
-        values, vectors = torch.linalg.eigh(moment.double())
-        return vectors * _floored(values, max_condition).sqrt()[..., None, :]
-
-    of_written, of_read = root(written), root(read)
+    of_written, of_read = _root(written, max_condition), _root(read, max_condition)
     left, shared, _ = torch.linalg.svd(of_read.mT @ of_written)
-    basis = shared.rsqrt()[..., None] * (of_read @ left).mT
-    # A determinant of 1 keeps the state near its own size, which the FP16 scales have to hold.
-    basis = basis / (basis.slogdet().logabsdet / basis.shape[-1]).exp()[..., None, None]
-    basis = basis.half().double()
-    return torch.stack([basis, basis.inverse().mT], dim=-3).half()
+    return _with_inverse(shared.rsqrt()[..., None] * (of_read @ left).mT)
+
+
+def whitened_basis(written: Tensor, read: Tensor, max_condition: float) -> Tensor:
+    """The balanced basis, scaled so that the state has one variance in all coordinates, which one step then fits."""
+    of_written = _root(written, max_condition)
+    turn = torch.linalg.eigh(of_written.mT @ _hedged(read) @ of_written).eigenvectors.flip(-1)
+    return _with_inverse(turn.mT @ of_written.inverse())
 
 
 def scaled_permutation(written: Tensor, read: Tensor, max_condition: float) -> Tensor:
@@ -47,15 +46,42 @@ def scaled_permutation(written: Tensor, read: Tensor, max_condition: float) -> T
     """
     written, read = (moment.double().diagonal(dim1=-2, dim2=-1) for moment in (written, read))
     logs = (_floored(read, max_condition) / _floored(written, max_condition)).log() / 4
-    order, scales = ranked(written * read).long(), (logs - logs.mean(-1, keepdim=True)).exp()
+    return _scaled(ranked(written * read).long(), logs)
+
+
+def whitened_permutation(written: Tensor, read: Tensor, max_condition: float) -> Tensor:
+    """The scaled permutation under which the state has one variance in all coordinates."""
+    written, read = (moment.double().diagonal(dim1=-2, dim2=-1) for moment in (written, _hedged(read)))
+    return _scaled(ranked(written * read).long(), -_floored(written, max_condition).log() / 2)
+
+
+Bases = dict[Rule, Callable[[Tensor, Tensor, float], Tensor]]
+
+BASES: Bases = {"mamba2": balanced_basis, "delta": scaled_permutation, "kda": scaled_permutation}
+WHITENED: Bases = {"mamba2": whitened_basis, "delta": whitened_permutation, "kda": whitened_permutation}
+
+
+def _root(moment: Tensor, max_condition: float) -> Tensor:
+    values, vectors = torch.linalg.eigh(moment.double())
+    return vectors * _floored(values, max_condition).sqrt()[..., None, :]
+
+
+def _with_inverse(basis: Tensor) -> Tensor:
+    # A determinant of 1 keeps the state near its own size, which the FP16 scales have to hold.
+    basis = basis / (basis.slogdet().logabsdet / basis.shape[-1]).exp()[..., None, None]
+    basis = basis.half().double()
+    return torch.stack([basis, basis.inverse().mT], dim=-3).half()
+
+
+def _scaled(order: Tensor, logs: Tensor) -> Tensor:
+    scales = (logs - logs.mean(-1, keepdim=True)).exp()
     return torch.stack([order, scales.gather(-1, order)], dim=-2).half()
 
 
-BASES: dict[Rule, Callable[[Tensor, Tensor, float], Tensor]] = {
-    "mamba2": balanced_basis,
-    "delta": scaled_permutation,
-    "kda": scaled_permutation,
-}
+def _hedged(read: Tensor) -> Tensor:
+    """Returns the moment with its median variance added in every direction, for reads that calibration never saw."""
+    read = read.double()
+    return read + torch.linalg.eigvalsh(read).median(-1).values[..., None, None] * torch.eye(read.shape[-1])
 
 
 def _floored(values: Tensor, max_condition: float) -> Tensor:

@@ -41,15 +41,15 @@ def readings(model: RecurrentModel, sample: Sample, seed: int, chunk: int, recom
     generator = torch.Generator().manual_seed(seed)
     tokens, first = sample.tokens.to(model.head.device), max(sample.prompt_end, 1)
     output, count = model(tokens[None, :-1], Variant(S16), recompute=recompute, traced=True), len(tokens) - first
-    terms = signed_margins(tokens[first:], _signs((count,), generator, tokens.device))
+    terms = signed_margins(tokens[first:], random_signs((count,), generator, tokens.device))
     hidden = output.hidden[0, first - 1 :]
-    margins = over_head(hidden, model.head, terms, {"margin": count}, chunk).total
-    gradients = torch.autograd.grad(margins, [trace.y for trace in output.traces])
+    total = over_head(hidden, model.head, terms, {"margin": count}, chunk).total
+    gradients = torch.autograd.grad(total, [trace.y for trace in output.traces])
     for layer, (trace, dy) in enumerate(zip(output.traces, gradients, strict=True)):
         yield Reading(layer, trace.detached(), dy * (sample.weight / count) ** 0.5, sample.prompt_end)
 
 
-def _signs(shape: tuple[int, ...], generator: torch.Generator, device: torch.device) -> Tensor:
+def random_signs(shape: tuple[int, ...], generator: torch.Generator, device: torch.device) -> Tensor:
     return (2.0 * torch.randint(2, shape, generator=generator) - 1).to(device)
 
 
@@ -65,7 +65,7 @@ def readout_energies(found: Iterable[Reading]) -> Tensor:
     generator = torch.Generator().manual_seed(1)
 
     def energy(trace: Trace, dy: Tensor) -> Tensor:
-        probe = _signs(dy.shape, generator, dy.device) * dy.square().mean().sqrt()
+        probe = random_signs(dy.shape, generator, dy.device) * dy.square().mean().sqrt()
         return (trace.state_rows(probe) * trace.C[0].transpose(0, 1)).square().sum(1)
 
     return _by_layer((layer, energy(trace, dy)) for layer, trace, dy, _ in found)
@@ -79,7 +79,7 @@ def gramians(found: Iterable[Reading]) -> Tensor:
     generator = torch.Generator().manual_seed(1)
 
     def like(x: Tensor) -> Tensor:
-        return _signs(x.shape, generator, x.device) * x.square().mean((1, 3), keepdim=True).sqrt()
+        return random_signs(x.shape, generator, x.device) * x.square().mean((1, 3), keepdim=True).sqrt()
 
     def moments(trace: Trace, dy: Tensor) -> Tensor:
         rows = torch.stack([trace.state_rows(like(dy)), trace.gradient_rows(dy, like)])
@@ -113,12 +113,15 @@ def damages(found: Iterable[Reading], variant: Variant) -> list[dict[Tiers, floa
     return [dict(zip(options, row, strict=True)) for row in _by_layer((x.layer, each(*x)) for x in found).tolist()]
 
 
+def margins(logits: Tensor, targets: Tensor) -> Tensor:
+    """Returns each target's log-odds against all other tokens."""
+    return logits.gather(1, targets[:, None])[:, 0] - logits.scatter(1, targets[:, None], -torch.inf).logsumexp(1)
+
+
 def signed_margins(targets: Tensor, signs: Tensor) -> Terms:
-    """`margin`: each target's log-odds against all other tokens. Random signs keep their gradients apart."""
+    """Random signs keep the gradients of the targets' margins apart."""
 
     def terms(logits: Tensor, rows: slice) -> dict[str, Tensor]:
-        wanted = targets[rows, None]
-        others = logits.scatter(1, wanted, -torch.inf).logsumexp(1)
-        return {"margin": ((logits.gather(1, wanted)[:, 0] - others) * signs[rows]).sum()}
+        return {"margin": (margins(logits, targets[rows]) * signs[rows]).sum()}
 
     return terms

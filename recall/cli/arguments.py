@@ -19,6 +19,7 @@ from hydra.errors import MissingConfigException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
+from recall.cli.budget import budgeted_state, with_best_calibration
 from recall.cli.overlays import overlaid_values
 from recall.errors import InputError
 from recall.jobs.dispatch import Request
@@ -67,8 +68,12 @@ class Invocation:
         return cls(program, arguments, dict(zip(arguments, typed, strict=True)))
 
     def request(self, config: DictConfig) -> Request:
-        state, config = HydraConfig.get(), deepcopy(config)
-        swept, overlaid = state.mode == RunMode.MULTIRUN, overlaid_values()
+        state, overlaid = HydraConfig.get(), overlaid_values()
+        swept = state.mode == RunMode.MULTIRUN
+        overrides = [self.typed.get(override, override) for override in state.overrides.task]
+        started = time.time() if swept else psutil.Process().create_time()
+        launch = Launch([*self.program, *self._flags()], overrides, list(overlaid), started)
+        config = with_best_calibration(deepcopy(config), launch.given)
         if swept:  # `out` is the sweep's folder, and `${out}` becomes the job's own
             folder = str(Path(state.sweep.dir) / str(state.job.num)).replace("${", r"\${")
             config.out = None if config.job in ("audit", "generate") else folder
@@ -83,9 +88,7 @@ class Invocation:
         if isinstance(prose := plain["data"]["prose"], str) and prose:  # so that the run finds it from anywhere
             path = Path(prose).expanduser()
             plain["data"]["prose"] = str(path.absolute() if path.exists() else glob.escape(os.getcwd()) / path)
-        overrides = [self.typed.get(override, override) for override in state.overrides.task]
-        started = time.time() if swept else psutil.Process().create_time()
-        return Request(plain, Launch([*self.program, *self._flags()], overrides, list(overlaid), started))
+        return Request(plain | {"state": budgeted_state(plain, launch.given)}, launch)
 
     def _flags(self) -> list[str]:
         """Returns the options that say where the user's overlays are, which a command to resume must repeat."""

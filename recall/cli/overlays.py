@@ -14,7 +14,7 @@ from recall.jobs.registry import JOBS
 from recall.provenance.binding import flatten
 
 # Recall's own files that set keys at the top level. Any other such file is an overlay, wherever it lies.
-_SHIPPED = ("config", "size/full", "size/quick", *(f"experiment/{job}" for job in JOBS))
+_SHIPPED = ("config", "size/full", "size/quick", "sized/quick_best", *(f"experiment/{job}" for job in JOBS))
 
 
 def overlaid_values() -> dict[str, Any]:

@@ -53,16 +53,16 @@ def gate(comparison: Document, settings: Statistics) -> Document:
     return {"passed": rose and held, "recall_rose": rose, "perplexity_held": held}
 
 
-def _verdicts(rows: list[Document], verdict: Verdict) -> dict[str, bool]:
+def verdicts(rows: list[Document], verdict: Verdict) -> dict[str, bool]:
     return {row["id"]: is_right(row, verdict) for row in rows if not row["removed"]}
 
 
 def results(arms: dict[str, Evidence], settings: Statistics, verdict: Verdict) -> Document:
     """Compares every arm with each one before it. Gates apply to adapted arms against quantized ones."""
     scores = {name: evidence.scores(verdict) for name, evidence in arms.items()}
-    verdicts = {name: _verdicts(evidence.cases, verdict) for name, evidence in arms.items()}
+    right = {name: verdicts(evidence.cases, verdict) for name, evidence in arms.items()}
     suites = {
-        name: {suite: _verdicts(rows, verdict) for suite, rows in evidence.suites().items()}
+        name: {suite: verdicts(rows, verdict) for suite, rows in evidence.suites().items()}
         for name, evidence in arms.items()
     }
     comparisons, gates = {}, {}
@@ -71,7 +71,7 @@ def results(arms: dict[str, Evidence], settings: Statistics, verdict: Verdict) -
         comparisons[name] = {
             "candidate": candidate,
             "reference": reference,
-            **paired(verdicts[candidate], verdicts[reference], settings),
+            **paired(right[candidate], right[reference], settings),
             "perplexity_ratio": scores[candidate]["perplexity"] / scores[reference]["perplexity"],
         }
         if suites[candidate]:

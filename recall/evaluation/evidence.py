@@ -4,8 +4,11 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import torch
+
 from recall.evaluation.drift import summarize_drift
 from recall.evaluation.metrics import Perplexity, Recall
+from recall.evaluation.scoring import OVERFLOWED
 from recall.models.shape import SequenceBytes, Shape
 from recall.models.variant import Variant
 from recall.provenance.documents import Document, read_manifest, read_rows, write_manifest, write_rows
@@ -19,10 +22,14 @@ def cache_sizes(geometry: Shape, variant: Variant, sizes: SequenceBytes) -> Docu
     """Returns the bytes of a cache for one sequence, whose own bytes are `sizes`.
 
     `cache_bytes` is the sum of the next two, and `sequence_bytes` that of the state and the convolution history.
-    Attention comes on top of them.
+    Attention comes on top of them. `bits` is the state's share for each element, and `payback_batch` the fewest
+    sequences at which the tables and states together are no larger than FP16 states, if they ever are.
     """
     tables = 0 if variant.tables is None else variant.tables.nbytes
+    saved = torch.float16.itemsize * geometry.state_elements - sizes.state
     found = {
+        "bits": 8 * sizes.state / geometry.state_elements,
+        "payback_batch": -(-tables // saved) if saved > 0 else None,
         "cache_bytes": sizes.fixed + tables,
         "sequence_bytes": sizes.fixed,
         "table_bytes": tables,
@@ -55,7 +62,7 @@ class Evidence:
         cases, windows, extra, drift = (
             read_rows(folder / name) if name in scores["files"] else [] for name in (CASES, WINDOWS, EXTRA, DRIFT)
         )
-        sizes = {key: x for key, x in scores.items() if key.endswith(("_bytes", "_tokens"))}
+        sizes = {key: x for key, x in scores.items() if key.endswith(("_bytes", "_tokens", "bits", "payback_batch"))}
         return cls(cases, windows, sizes, extra, drift)
 
     def write(self, folder: Path, verdict: Verdict) -> None:
@@ -79,6 +86,7 @@ class Evidence:
         for row in self.cases:
             (removed if row["removed"] else recall).update(is_right(row, verdict))
         details = {"recall_by": self._breakdown(verdict), **summarize_drift(self.drift)}
+        details["overflows"] = sum(OVERFLOWED in row for row in self.cases + self.windows + self.extra + self.drift)
         return {
             "perplexity": float(perplexity.compute()),
             "targets": int(perplexity.targets),

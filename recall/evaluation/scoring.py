@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from recall.errors import NumericalError
 from recall.models.base import Base
 from recall.models.generation import Sampling, generate_ids, length_sorted_batches, prefill
 from recall.models.interface import RecurrentModel
@@ -15,6 +16,8 @@ from recall.provenance.documents import Document
 from recall.tasks.encoding import prompt_ids
 from recall.tasks.interface import Case, Verdict
 from recall.tasks.verdicts import ended, is_right
+
+OVERFLOWED = "overflowed"  # marks the row of a text on which the state left the finite range
 
 
 def case_batches(cases: list[Case], base: Base, size: int) -> list[list[tuple[Case, list[int]]]]:
@@ -27,7 +30,14 @@ def answer_cases(
 ) -> Iterator[Document]:
     """Each output is cut to its own case's length, so the other cases of the batch do not change it."""
     most = max(case.max_new_tokens for case, _ in batch)
-    outputs = generate_ids(base, variant, [prompt for _, prompt in batch], most, Sampling())
+    try:
+        outputs = generate_ids(base, variant, [prompt for _, prompt in batch], most, Sampling())
+    except NumericalError:
+        if len(batch) == 1:
+            yield batch[0][0].record() | {"output": "", "correct": False, OVERFLOWED: True}
+        else:  # one sequence has stopped them all
+            yield from (row for each in batch for row in answer_cases(base, variant, [each], verdict))
+        return
     for (case, prompt), ids in zip(batch, outputs, strict=True):
         output = base.tokenizer.continuation(prompt, ids[: case.max_new_tokens])
         row = case.record() | {"output": ended(output, case)}
@@ -38,7 +48,11 @@ def answer_cases(
 def score_window(model: RecurrentModel, variant: Variant, index: int, window: Tensor, chunk: int) -> Document:
     """Returns the loss of a window that is read from a fresh state. No part of a window counts as a prompt."""
     window = window.to(model.head.device)
-    hidden = torch.cat(list(prefill(model, variant, window[None, :-1], model.new_cache(variant, 1))), dim=1)[0]
+    try:
+        hidden = torch.cat(list(prefill(model, variant, window[None, :-1], model.new_cache(variant, 1))), dim=1)[0]
+    except NumericalError:
+        guess = (len(window) - 1) * math.log(model.geometry.vocabulary)
+        return {"window": index, "targets": len(window) - 1, "nll": guess, OVERFLOWED: True}
     losses = [
         F.cross_entropy(model.logits(rows), targets, reduction="none")
         for rows, targets in zip(hidden.split(chunk), window[1:].split(chunk), strict=True)

@@ -22,8 +22,8 @@ def run(context: Context[Settings]) -> None:
     published = Published(Path(files.adapter).expanduser(), Path(files.calibration).expanduser())
     base = open_base(context)
     format = settings.state.format(base.model.geometry.state_size)
-    if not format.tiered:
-        raise InputError(f"a published calibration orders tiers, and state={settings.state.name} has none")
+    if not format.tiered or format.by_head:
+        raise InputError(f"a published calibration orders fixed tiers, and state={settings.state.name} has none")
     layers = settings.state.layer_sizes(base.model.geometry.state_size, base.model.geometry.layers)
     variant = replace(published.variant(base, format), layers=layers)
     binding = {

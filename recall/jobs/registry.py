@@ -1,6 +1,6 @@
 """Every job, by the name that `+experiment=` gives it."""
 
-from recall.jobs import audit, benchmark, calibrate, evaluate, generate, harness, import_adapter, share
+from recall.jobs import audit, benchmark, calibrate, evaluate, frontier, generate, harness, import_adapter, share
 from recall.jobs.settings import Settings
 from recall.recipes.drafter import job as drafter
 from recall.recipes.pretrain import job as pretrain
@@ -19,11 +19,12 @@ RECIPES: dict[str, Recipe[Settings]] = {
 JOBS: dict[str, Job[Settings]] = {
     **RECIPES,
     "calibrate": calibrate.JOB,
+    "frontier": frontier.JOB,
     "evaluate": evaluate.JOB,
     "generate": generate.JOB,
     "share": share.JOB,
     "lm_eval": harness.JOB,
     "import_adapter": import_adapter.JOB,
-    "audit": audit.job(RECIPES),
+    "audit": audit.job(RECIPES, {"frontier": frontier.summary}),
     "benchmark": benchmark.JOB,
 }

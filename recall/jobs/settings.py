@@ -9,7 +9,8 @@ from recall.recipes.drafter.settings import DrafterRunSettings
 from recall.recipes.replay_finetune.settings import FinetuneRunSettings
 from recall.recipes.resurface.settings import AdapterRunSettings
 from recall.recipes.timed_continue.settings import TimedRunSettings
-from recall.schema import Schema
+from recall.schema import Schema, Share
+from recall.state.formats import MAX_WINDOW
 
 # Paths and prompts, which the command line takes as typed.
 TEXT_KEYS = (
@@ -51,6 +52,18 @@ class HarnessSettings(Schema):
         return [tasks] if isinstance(tasks, str) else tasks
 
 
+class FrontierSettings(Schema):
+    bits: list[float] = Field(min_length=1, max_length=64)
+    tolerance: Share
+    baselines: list[Literal["s16", "bf16", "int8", "int4"]]
+    window: int | None = Field(ge=2, le=MAX_WINDOW)
+
+    @field_validator("bits", mode="before")
+    @classmethod
+    def _one_budget_is_a_list(cls, bits: Any) -> Any:
+        return bits if isinstance(bits, list) else [bits]
+
+
 class PublishedSettings(Schema):
     adapter: str | None
     calibration: str | None
@@ -75,6 +88,7 @@ class Settings(AdapterRunSettings, TimedRunSettings, FinetuneRunSettings, Drafte
     prompt: str | None
     prompts: str | None
     generate: GenerateSettings
+    frontier: FrontierSettings
     lm_eval: HarnessSettings
     published: PublishedSettings
     audit: AuditSettings

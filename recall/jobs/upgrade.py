@@ -20,6 +20,7 @@ from recall.runs.context import Context
 from recall.runs.folder import REPORT
 from recall.runs.job import Job, Rebuild, Recipe
 from recall.runs.stage import EXPORT, PARENT, RECORD, FinishedStage, Stage
+from recall.schema import overlaid
 from recall.training.checkpoint import Checkpoint, saved_checkpoints
 
 # These say how this launch is made, not what the run computes, so they are never taken from the stored run.
@@ -27,6 +28,8 @@ _OF_THE_LAUNCH = (
     *("job", "out", "resume", "dry_run", "optimize", "check_memory", "trainer", "checkpoint"),
     *("timed_continue.seconds", "timed_continue.until"),
 )
+# What a run did whose release lacked a key that is now on by default.
+_BEFORE_THEY_EXISTED = {"evaluation": {"long": None}}
 
 
 def stored_report(settings: Settings) -> Document | None:
@@ -55,7 +58,8 @@ def with_stored_defaults(settings: Settings, given: list[str], report: Document)
                 merged[name] = stored[name]
         return merged
 
-    return Settings.parse(kept(settings.plain(), report["settings"], ""), f"{settings.out}, stored settings")
+    stored = overlaid(_BEFORE_THEY_EXISTED, report["settings"])
+    return Settings.parse(kept(settings.plain(), stored, ""), f"{settings.out}, stored settings")
 
 
 def _read_if_whole(path: Path) -> Checkpoint | None:

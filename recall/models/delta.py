@@ -64,11 +64,16 @@ class DeltaTrace(NamedTuple):
         inputs = (self.v, self.decay, self.beta, self.write, self.erase, self.query)
         return delta_scan(*inputs, format, state, prompt_end=prompt_end)
 
-    def state_rows(self, probe: Tensor) -> Tensor:
+    def by_head(self) -> "DeltaTrace":
+        keys = (self.write, self.erase, self.query)
+        write, erase, query = (x.repeat_interleave(self.v.shape[2] // x.shape[2], dim=2) for x in keys)
+        return self._replace(write=write, erase=erase, query=query)
+
+    def state_rows(self, probe: Tensor, start: State | None = None) -> Tensor:
         """Each probe stands before its token and takes over that token's decay, so it sees what the token reads."""
         idle = self._probes(torch.zeros_like(self.v), probe)
         probes, tokens = idle._replace(decay=self.decay), self._replace(decay=idle.decay, y=torch.zeros_like(probe))
-        return _gradient("query", probes, tokens)[:, 0::2]
+        return _gradient("query", probes, tokens, start)[:, 0::2]
 
     def gradient_rows(self, dy: Tensor, like: Callable[[Tensor], Tensor]) -> Tensor:
         """Each probe stands after its token, where the state is rounded."""
@@ -80,11 +85,11 @@ class DeltaTrace(NamedTuple):
         return DeltaTrace(v, torch.ones_like(self.decay), torch.ones_like(self.beta), key, key, key, dy)
 
 
-def _gradient(name: str, first: DeltaTrace, second: DeltaTrace) -> Tensor:
+def _gradient(name: str, first: DeltaTrace, second: DeltaTrace, start: State | None = None) -> Tensor:
     """Scans the tokens of two traces in turn, and returns the gradient [G, 2 T, N] of the input `name`.
 
     Here the field `y` of a trace holds the gradient to its output.
     """
     both = DeltaTrace(*(torch.stack(pair, dim=2).flatten(1, 2) for pair in zip(first, second, strict=True)))
     leaf = getattr(both, name).requires_grad_()
-    return torch.autograd.grad(both.rerun(FP32)[0], leaf, both.y)[0][0].transpose(0, 1).double()
+    return torch.autograd.grad(both.rerun(FP32, start)[0], leaf, both.y)[0][0].transpose(0, 1).double()

@@ -39,8 +39,14 @@ class Trace(Protocol):
     ) -> tuple[Tensor, State]:
         """Returns the output and the last state of a scan of the same inputs in another format."""
 
-    def state_rows(self, probe: Tensor) -> Tensor:
-        """Returns [G, T, N] for one sequence: the carried state's rows, summed with the weights in `probe`."""
+    def by_head(self) -> Self:
+        """Returns the same scan with every head as a group of its own."""
+
+    def state_rows(self, probe: Tensor, start: State | None = None) -> Tensor:
+        """Returns [G, T, N] for one sequence: the carried state's rows, summed with the weights in `probe`.
+
+        `start` is the FP32 state that the scan began with.
+        """
 
     def gradient_rows(self, dy: Tensor, like: Callable[[Tensor], Tensor]) -> Tensor:
         """Returns the same for the gradient to that state, given the gradient `dy` to the output.

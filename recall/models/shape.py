@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, ClassVar, NamedTuple
 import torch
 
 from recall.errors import InputError
+from recall.state.formats import StateFormat
 from recall.state.tables import Rule
 
 if TYPE_CHECKING:
@@ -84,13 +85,22 @@ class Shape(ABC):
     def sequence_bytes(self, variant: "Variant", dtype: torch.dtype) -> SequenceBytes:
         """Returns what a sequence will hold outside an exact prompt, when the model computes in `dtype`."""
 
+    def state_bytes(self, format: StateFormat) -> int:
+        """Returns what one sequence's state takes in a layer of this format."""
+        return format.state_bytes(self.heads, self.head_dim, self.state_size, self.groups, self.rule)
+
+    @property
+    def state_elements(self) -> int:
+        """How many numbers one sequence's recurrent state has, over all layers."""
+        return self.layers * self.inner * self.state_size
+
     def key_groups(self, variant: "Variant") -> int:
         """Returns how many different keys a token has in a layer's scan. Tables may give each head its own."""
         return self.groups if variant.tables is None else variant.tables.shape[1]
 
     def prompt_bytes(self, variant: "Variant") -> int:
         """Returns what a sequence holds besides, for as long as it is inside an exact prompt."""
-        return 4 * self.layers * self.inner * self.state_size if variant.format.exact_prompt else 0
+        return 4 * self.state_elements if variant.format.exact_prompt else 0
 
     @property
     def inner(self) -> int:

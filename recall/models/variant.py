@@ -13,6 +13,7 @@ from recall.kernels import rowwise
 from recall.models.adapter import Adapter
 from recall.models.lora import Confidence, Lora
 from recall.state.formats import FP32, StateFormat, Tiers
+from recall.state.heads import Heads
 from recall.state.tables import identity_tables
 
 
@@ -21,7 +22,7 @@ class Variant:
     format: StateFormat
     tables: Tensor | None = None  # see `state.tables`
     adapter: Adapter | None = None
-    layers: tuple[Tiers, ...] | None = None  # each layer's own tier sizes, within the bytes of `format`'s
+    layers: tuple[Tiers | Heads, ...] | None = None  # each layer's own tier sizes, or the tiers of each of its heads
     lora: Lora | None = None
     confidence: Confidence | None = None
 
@@ -78,6 +79,8 @@ def uncalibrated(
     layers: tuple[Tiers, ...] | None = None,
 ) -> Variant:
     """Returns the variant for a format without a calibration, and warns if the format needs one."""
+    if format.heads == ():
+        raise InputError("a budget of bits needs a calibration: run +experiment=calibrate with it, and use that run")
     if not (format.ordered or layers):
         return Variant(format)
     warnings.warn(

@@ -4,6 +4,7 @@ from recall.evaluation.comparison import BASELINE, CONTROL, QUANTIZED
 from recall.provenance.binding import Binding
 from recall.provenance.documents import Document
 from recall.provenance.upgrades import upgrades
+from recall.reports.frontier import choice_sentence
 
 
 def upgrade_notes(binding: Binding) -> list[str]:
@@ -66,5 +67,15 @@ def verdict(report: Document) -> str | None:
     return f"{story}, so it answers {scores}, {cost}; {ending}."
 
 
+def overflow_notes(report: Document) -> list[str]:
+    return [
+        f"The state of {name} overflowed on {arm['overflows']} of its texts, so it is not fit to serve. Such a case "
+        "counts as wrong, and such a window as a guess among all tokens. state.bits and state.refit=true are stable."
+        for name, arm in report.get("arms", {}).items()
+        if "overflows" in arm
+    ]
+
+
 def closing_sentences(report: Document) -> list[str]:
-    return [*upgrade_notes(report["binding"]), *filter(None, [verdict(report)])]
+    choice = choice_sentence(report) if "choice" in report.get("summary", ()) else None
+    return [*upgrade_notes(report["binding"]), *overflow_notes(report), *filter(None, [verdict(report), choice])]

@@ -32,6 +32,11 @@ def headline(report: Document) -> dict[str, float]:
     numbers = _numbers(report)
     tags = {f"summary/{name}": f"summary.{name}" for name in report.get("summary", ())}
     for arm in report.get("arms", ()):
-        for tag, name in (("recall", "recall"), ("perplexity", "perplexity"), ("bytes", "sequence_bytes")):
+        for tag, name in (
+            ("recall", "recall"),
+            ("perplexity", "perplexity"),
+            ("bytes", "sequence_bytes"),
+            ("bits", "bits"),
+        ):
             tags[f"{tag}/{arm}"] = f"arms.{arm}.{name}"
     return {tag: numbers[name] for tag, name in tags.items() if name in numbers}

@@ -85,6 +85,8 @@ def _proofs(report: Document) -> Table:
 
 def _sections(root: Path, report: Document, summaries: list[Table]) -> Iterator[str]:
     yield from (f"<p>{escape(sentence)}</p>" for sentence in reversed(closing_sentences(report)))
+    if "points" in (summary := report.get("summary", {})):
+        yield _image(plots.frontier_figure(summary["points"], summary["choice"]), "Quality against bits")
     yield from map(_table, summaries)
     if "arms" in report:
         yield from map(_table, (tables.arms_table(report), tables.comparisons_table(report)))

@@ -15,6 +15,7 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator
 from recall.evaluation.comparison import BASELINE
 from recall.models.shape import SequenceBytes
 from recall.provenance.documents import Document
+from recall.reports.frontier import is_budget
 from recall.reports.tables import GROUP_TITLES
 
 _STYLE = {
@@ -125,9 +126,10 @@ def drift_figure(arms: Document) -> Figure:
             "markersize": 4,
             "label": name,
         }
-        kl.plot(list(arm["kl_by_position"]), list(arm["kl_by_position"].values()), **style)
-        for axes, (text, layers) in zip(errors, arm["state_error"].items(), strict=True):
-            axes.plot(layers, **style)
+        bands = arm.get("kl_by_position", {})  # an arm that overflowed may lack any of these
+        kl.plot(list(bands), list(bands.values()), **style)
+        for axes, text in zip(errors, ("prose", "recall"), strict=True):
+            axes.plot(arm.get("state_error", {}).get(text, []), **style)
             axes.set(title=f"state error on {text}", xlabel="recurrent layer", ylabel="relative error of the readout")
             axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     kl.set(title="KL to the exact state", xlabel="positions up to", ylabel="nats a token")
@@ -157,6 +159,43 @@ def context_figure(arms: dict[str, SequenceBytes]) -> Figure:
         axes.set(xscale="log", xlabel="tokens of context", xlim=(1, longest))
         axes.xaxis.set_major_formatter("{x:,.0f}")
     return _legend(figure, held)
+
+
+def frontier_figure(points: Document, choice: str) -> Figure:
+    """Recall, perplexity and long-text KL against bits. Budgets are joined by a line, and a window is hollow."""
+    exact = points[BASELINE]["recall"]["correct"] / points[BASELINE]["recall"]["count"]
+
+    def recall(x: Document) -> list[float]:
+        return [100 * (exact + v) for v in (x["recall_change"]["difference"], *x["recall_change"]["interval"])]
+
+    def perplexity(x: Document) -> list[float]:
+        return [100 * v for v in (x["perplexity_change"]["difference"], *x["perplexity_change"]["interval"])]
+
+    def kl(x: Document) -> list[float]:
+        return [x["long_kl"]["mean"], *x["long_kl"]["interval"]] if "long_kl" in x else [math.nan] * 3
+
+    series = {"calibration=best": sorted((x for name, x in points.items() if is_budget(name)), key=lambda x: x["bits"])}
+    series |= {name: [x] for name, x in points.items() if not is_budget(name)}
+    families = list(dict.fromkeys(name.partition("_window")[0] for name in series))
+    measures = {"recall, %": recall, "perplexity, % above s16": perplexity, "KL to the exact state on a long text": kl}
+    figure, panels = _panels(3, 3.1)
+    for axes, (title, measure) in zip(panels, measures.items(), strict=True):
+        for name, each in series.items():
+            family, window, _ = name.partition("_window")
+            index, (value, low, high) = families.index(family), np.array([measure(x) for x in each]).T
+            style: dict[str, Any] = {"color": _colour((2, 0, 4, 3, 1, 5, 6)[index % 7]), "marker": _MARKERS[index % 10]}
+            style |= {"markersize": 5, "elinewidth": 0.8, "markerfacecolor": "white" if window else None}
+            label = name.replace("_window", ", window ") + " (overflows)" * any(x["overflows"] for x in each)
+            spread = np.abs([value - low, high - value])
+            axes.errorbar([x["bits"] for x in each], value, spread, ls="-" if index == 0 else "", label=label, **style)
+        axes.axvline(points[choice]["bits"], color="black", linewidth=0.8, linestyle=":", label="chosen")
+        axes.set(title=title, xlabel="bits an element")
+        axes.set_xscale("log", base=2)
+        axes.xaxis.set_major_formatter(_PLAIN)
+    panels[1].set_yscale("symlog", linthresh=1)
+    panels[1].yaxis.set_major_formatter(_PLAIN)
+    _logarithmic(panels[2])
+    return _legend(figure, panels[0])
 
 
 def sweep_figure(series: dict[str, list[Document]]) -> Figure:

@@ -9,6 +9,7 @@ from recall.evaluation.evidence import sequence_sizes
 from recall.models.shape import SequenceBytes
 from recall.provenance.documents import Document
 from recall.state.formats import StateFormat
+from recall.state.heads import Heads, head_row_bytes
 
 GROUP_TITLES = {
     "records": "records",
@@ -55,6 +56,7 @@ def arms_table(report: Document) -> Table:
     rows = [
         [
             name,
+            f"{arm['bits']:.2f}" if "bits" in arm else "-",
             f"{arm['cache_bytes']:,}",
             f"{arm['sequence_bytes']:,}",
             f"{arm['perplexity']:.3f}",
@@ -64,7 +66,7 @@ def arms_table(report: Document) -> Table:
         for name, arm in report["arms"].items()
     ]
     title = f"Arms on the {report['settings']['evaluation']['split']} split"
-    return Table(title, ["arm", "cache bytes", "a sequence", "perplexity", "recall", "removed"], rows)
+    return Table(title, ["arm", "bits", "cache bytes", "a sequence", "perplexity", "recall", "removed"], rows)
 
 
 def distinct_sizes(report: Document) -> dict[str, SequenceBytes]:
@@ -117,25 +119,42 @@ def breakdown_table(report: Document, groups: list[str]) -> Table:
 def notes(report: Document) -> Iterator[str]:
     if QUANTIZED in report["arms"]:
         state, arm = report["states"][QUANTIZED], report["arms"][QUANTIZED]
-        yield f"Quantized state: {StateFormat(**state['format'])}."
-        if state["layers"]:
+        format = StateFormat(**state["format"])
+        yield f"Quantized state: {format}."
+        if format.by_head:
+            yield _heads_note(state["layers"], format.size)
+        elif state["layers"]:
             tiers = ", ".join("/".join(map(str, layer)) for layer in state["layers"])
             yield f"Its bytes are shared among the layers as int8/int4/dropped: {tiers}."
         if arm["table_bytes"]:
+            batch = arm.get("payback_batch")
+            paid = f" Against {BASELINE} they are paid back from a batch of {batch:,}." if batch else ""
             yield (
                 f"Its tables take {arm['table_bytes']:,} bytes, shared by all sequences, and "
-                f"{state['table_microseconds']:.1f} microseconds a token in prefill."
+                f"{state['table_microseconds']:.1f} microseconds a token in prefill.{paid}"
             )
         if arm["prompt_bytes"]:
             yield (
                 f"Inside its prompt a sequence holds {arm['prompt_bytes']:,} bytes more. "
                 "Perplexity treats no token as a prompt."
             )
+    if long := {name: arm["long_text"] for name, arm in report["arms"].items() if "long_text" in arm}:
+        each = ", ".join(f"{name} {x['kl']:.2g}" for name, x in long.items())
+        yield (
+            "Between tokens {from:,} and {to:,} of one text, the KL to the exact state is: ".format(**long[BASELINE])
+            + f"{each}."
+        )
     sizes = distinct_sizes(report).get(BASELINE)
     if sizes is not None and sizes.attention(1):
         window = f" {sizes.window_token:,} bytes a token of it stop at {sizes.window:,} tokens." * bool(sizes.window)
         yield f"The arms' cache bytes leave out attention, which grows with the context and is not quantized.{window}"
     yield from _decoding_notes(list(report["checks"].values()))
+
+
+def _heads_note(layers: list[Heads], size: int) -> str:
+    bits = ", ".join(f"{8 * sum(map(head_row_bytes, heads)) / len(heads) / size:.2f}" for heads in layers)
+    dropped = [not head for heads in layers for head in heads]
+    return f"Its layers take {bits} bits an element, and {sum(dropped)} of {len(dropped)} heads are dropped."
 
 
 def _decoding_notes(checks: list[Document]) -> Iterator[str]:

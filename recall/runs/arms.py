@@ -9,11 +9,11 @@ from typing import NamedTuple
 import torch
 
 from recall.data.windows import evenly_spaced
-from recall.errors import ProofError
+from recall.errors import NumericalError, ProofError
 from recall.evaluation.comparison import BASELINE, results
 from recall.evaluation.drift import measure_drift
 from recall.evaluation.evidence import SCORES, Evidence, cache_sizes
-from recall.evaluation.scoring import answer_cases, case_batches, score_window
+from recall.evaluation.scoring import OVERFLOWED, answer_cases, case_batches, score_window
 from recall.models.base import Base
 from recall.models.export import read_export
 from recall.models.variant import Variant
@@ -21,7 +21,7 @@ from recall.provenance.binding import receipt
 from recall.provenance.documents import Document, read_document
 from recall.reports.tables import Table, show_results
 from recall.runs.eval_set import EvalSet
-from recall.runs.folder import RunFolder
+from recall.runs.folder import EVALUATION, RunFolder
 from recall.runs.settings import RunSettings
 from recall.state.formats import S16
 from recall.tasks.encoding import encode_cases
@@ -45,12 +45,15 @@ def report_arms(
     eval_set: EvalSet,
     exports: dict[str, Path],
     tables: Sequence[Table] = (),
-    summary: Document | None = None,
+    summary: Callable[[], Document] | None = None,
 ) -> None:
-    """Scores the baseline and each export, then the baseline again to show that nothing changed it."""
+    """Scores the baseline and each export, then the baseline again to show that nothing changed it.
+
+    `summary` gives the job's own figures, once the arms' evidence is on disk.
+    """
     variants = {BASELINE: Variant(S16)} | {arm: read_export(folder, base) for arm, folder in exports.items()}
-    arms = {arm: _evidence(run_folder, base, eval_set, arm, variant) for arm, variant in variants.items()}
-    require_repeat(arms[BASELINE], _evidence(run_folder, base, eval_set, REPEAT, Variant(S16)))
+    arms = {arm: score_arm(run_folder, base, eval_set, arm, variant) for arm, variant in variants.items()}
+    require_repeat(arms[BASELINE], score_arm(run_folder, base, eval_set, REPEAT, Variant(S16)))
     run_folder.checks["baseline_repeat"] = receipt(
         run_folder.binding, cases=len(eval_set.cases), windows=len(eval_set.windows)
     )
@@ -59,7 +62,7 @@ def report_arms(
         for arm, x in variants.items()
     }
     found = results(arms, run_folder.settings.evaluation.statistics, run_folder.settings.task.is_correct) | (
-        {"summary": summary} if summary else {}
+        {"summary": summary()} if summary else {}
     )
     show_results(run_folder.finish(tables, **found, states=states))
 
@@ -86,10 +89,11 @@ def _table_microseconds(base: Base, variant: Variant) -> float | None:
     return 1e6 * min(times) / _TIMED_TOKENS
 
 
-def _evidence(
+def score_arm(
     run_folder: RunFolder[RunSettings], base: Base, eval_set: EvalSet, arm: str, variant: Variant
 ) -> Evidence:
-    folder = run_folder.root / "evaluation" / arm
+    """Returns an arm's evidence, which is measured unless the run has it already."""
+    folder = run_folder.root / EVALUATION / arm
     if not run_folder.ranks.on_rank0((folder / SCORES).exists):
         tasks = [
             x for x in _works(run_folder, base, eval_set, variant) if arm != REPEAT or x.part in ("cases", "windows")
@@ -103,6 +107,8 @@ def _evidence(
             parts[part] = [rows_by_id[case.id] for case in cases] if rows_by_id else []
         sizes = cache_sizes(base.model.geometry, variant, base.model.new_cache(variant, 1).sizes)
         evidence = Evidence(sizes=sizes, **parts)
+        if folder.name == BASELINE and any(OVERFLOWED in row for rows in parts.values() for row in rows):
+            raise NumericalError(f"the {BASELINE} baseline left the finite range, so nothing can be compared with it")
         run_folder.ranks.on_rank0(lambda: evidence.write(folder, run_folder.settings.task.is_correct))
     run_folder.keep(folder / SCORES, read_document(folder / SCORES, "scores"))
     return Evidence.read(folder)
@@ -122,6 +128,9 @@ def _works(run_folder: RunFolder[RunSettings], base: Base, eval_set: EvalSet, va
             yield _Work(part, sum(len(ids) for _, ids in batch), answers)
     for index in evenly_spaced(len(eval_set.windows), options.drift):
         yield _Work("drift", len(eval_set.windows[index]), partial(one, measure_drift, eval_set.windows[index][:-1], 0))
+    if eval_set.long is not None:
+        measure = partial(measure_drift, long=True)
+        yield _Work("drift", len(eval_set.long), partial(one, measure, eval_set.long, 0))
     asked = [case for case in eval_set.cases if not case.removed]
     for tokens, end in encode_cases((asked[index] for index in evenly_spaced(len(asked), options.drift)), base):
         yield _Work("drift", end, partial(one, measure_drift, tokens, end))

@@ -16,6 +16,7 @@ from recall.models.generation import Sampling, generate_ids
 from recall.models.variant import Variant
 from recall.provenance.binding import Binding, flatten
 from recall.provenance.hashing import data_sha256
+from recall.runs.best import Measured
 from recall.runs.context import Context
 from recall.runs.folder import RunFolder
 from recall.runs.inputs import RunInputs
@@ -63,11 +64,16 @@ class Calibration:
         run_folder.exports.setdefault(QUANTIZED, CALIBRATION)
         return folder
 
+    def measured(self, run_folder: RunFolder[RunSettings]) -> Measured:
+        return Measured.make(run_folder, self.inputs, self._samples(run_folder))
+
     def _variant(self, run_folder: RunFolder[RunSettings]) -> Variant:
         if not self.inputs.format.tiered:
             return Variant(self.inputs.format)
         settings, model, options = run_folder.settings, self.inputs.base.model, run_folder.settings.calibration
         estimate = MemoryEstimate(settings, model.geometry, run_folder.ranks.device)
+        if settings.state.bits is not None:
+            return self.measured(run_folder).within(estimate.budget(settings.state.bits))
         variant = estimate.variant(settings.state)
         if variant.tables is None:  # one tier: no order of the coordinates changes anything
             return variant

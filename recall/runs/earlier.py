@@ -6,11 +6,14 @@ from pathlib import Path
 from recall.errors import InputError
 from recall.evaluation.comparison import CONTROL, QUANTIZED
 from recall.models.export import ADAPTER, LORA, MANIFEST, base_origin, open_export, trained_dtype
+from recall.provenance.binding import group
 from recall.provenance.documents import Document
 from recall.runs.context import Context, S
 from recall.runs.folder import finished_report
 from recall.runs.settings import RunSettings
 from recall.state.formats import StateFormat
+
+_OF_A_BUDGET = ("method", "allot", "between_layers", "long", "long_weight")
 
 
 @dataclass(frozen=True)
@@ -49,9 +52,18 @@ class Earlier:
         settings = context.settings.plain()
         format, size = StateFormat(**self.manifest["state"]), self.manifest["geometry"]["state_size"]
         asked, made = context.settings.state, self.manifest.get("layers")
-        if context.gave("state") and (asked.format(size) != format or asked.plain()["layers"] not in (None, made)):
-            raise InputError(f"{context.settings.run} was made for {format}, so state= cannot change it")
+        bits = self.manifest["binding"].get("state.bits")
+        if context.gave("state") and (
+            (asked.format(size), asked.bits) != (format, bits) or asked.plain()["layers"] not in (None, made)
+        ):
+            made_for = format if bits is None else f"state.bits={bits:g}"
+            raise InputError(f"{context.settings.run} was made for {made_for}, so state= cannot change it")
         settings["state"] = {"name": "the export's", **self.manifest["state"]}
+        if bits is not None:  # a budget stands in place of tiers, and goes with the calibration that spent it
+            options = {key: x for key, x in self.manifest["state"].items() if key in ("window", "exact_prompt")}
+            settings["state"] = {"name": "the export's", "bits": bits, **options}
+            calibrated = group(self.manifest["binding"], "calibration")
+            settings["calibration"] |= {key: calibrated[key] for key in _OF_A_BUDGET}
         if self.report is not None:
             stored = self.report["settings"]
             settings["state"]["name"], settings["model"]["dataset"] = (

@@ -43,6 +43,7 @@ class EvalSet:
     windows: list[Tensor]
     extra: list[Case]  # of the suites
     binding: Binding
+    long: Tensor | None = None  # one text, on which drift is followed far past a window
 
     @classmethod
     def prepare(cls, settings: RunSettings, corpus: Corpus, base: Base) -> "EvalSet":
@@ -65,7 +66,9 @@ class EvalSet:
         cases, extra = (with_lengths(x, settings, tokenizer) for x in (cases, extra))
         if base is not None:
             cases, extra = (answered(x, settings, base) for x in (cases, extra))
+        long = tokens[: min(options.long, len(tokens))] if options.long else None
         hashes = {
+            "long_prose": None if long is None else tensors_sha256({"long": long}),
             "max_new_tokens": options.max_new_tokens or SHORTEST_OUTPUT,
             "cases": cases_sha256(cases),
             "suites": cases_sha256(extra) if extra else None,
@@ -73,4 +76,4 @@ class EvalSet:
             "targets": sum(len(window) - 1 for window in windows),
         }
         bound = options.model_dump(mode="json", exclude={"own_cases"})  # the file may move
-        return cls(cases, windows, extra, flatten({"evaluation": bound | hashes}))
+        return cls(cases, windows, extra, flatten({"evaluation": bound | hashes}), long)

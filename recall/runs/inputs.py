@@ -93,6 +93,7 @@ class RunInputs:
             "base": base.sha256,
             "tokenizer": base.tokenizer_sha256,
             "state": format.plain() | ({"layers": settings.state.plain()["layers"]} if settings.state.layers else {}),
+            "state.bits": settings.state.bits,
             "data.prose": {"text": corpus.sha256, "count": len(windows), "length": data.window},
         }
         bound = flatten(binding) | windows_binding(windows) | context.numerics(base.numerics)

@@ -2,11 +2,14 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 import psutil
 import torch
 
+from recall.calibration.budget import Budget
+from recall.calibration.passages import PIECE, Kind
+from recall.calibration.trials import NOISE_SHARES, RUNGS
 from recall.display import say, show_table
 from recall.errors import InputError
 from recall.models.adapter import Adapter
@@ -81,9 +84,13 @@ class MemoryEstimate:
         g, method = self.geometry, method or self.settings.calibration.method
         format, layers = preset.format(g.state_size), preset.layer_sizes(g.state_size, g.layers)
         tables = identity_tables(g.table_shape) if format.ordered or layers else None
-        if format.tiered and method == "balanced":
+        if preset.bits is not None or (format.tiered and method == "balanced"):
             tables = torch.empty(basis_shape(g.table_shape, g.rule), dtype=torch.float16, device="meta")
-        return Variant(format, tables, layers=layers)
+        return Variant(format, tables, layers=layers if preset.bits is None else self.budget(preset.bits).even())
+
+    def budget(self, bits: float) -> Budget:
+        s, g = self.settings, self.geometry
+        return Budget(g, s.state.format(g.state_size), bits, bool(s.calibration.between_layers))
 
     @property
     def _hybrid(self) -> bool:
@@ -123,11 +130,28 @@ class MemoryEstimate:
         logits = 8 * 4 * s.training.logit_chunk * g.vocabulary
         longest = s.task.longest + max(s.evaluation.distances, default=0) + (s.evaluation.max_new_tokens or 0)
         caches = s.evaluation.batch_size * self.sizes(Variant(FP32 if s.state.exact_prompt else S16)).at(longest)
+        caches = max(caches, 2 * self.sizes(Variant(FP32)).at(s.evaluation.long or 0))
         working = caches + 2 * self.layer_bytes
         if training:
             kept = 4 * self.tokens * g.d_model if self.recompute else self.layer_bytes
             working = max(working, g.layers * kept + 2 * self.layer_bytes) + s.kept_bytes(g.d_model)
-        return int(_RUNTIME + self.weight_bytes + logits + working)
+        return int(_RUNTIME + self.weight_bytes + logits + max(working, self.calibration_bytes))
+
+    @property
+    def calibration_bytes(self) -> int:
+        """What `calibration=best` holds beside the weights, or 0 for another method."""
+        g, options = self.geometry, self.settings.calibration
+        if options.method != "best":
+            return 0
+        prompt, piece = max(self.settings.task.longest, options.tokens), PIECE * bool(options.long)
+        tokens, token_bytes = max(prompt, piece), self.layer_bytes / self.tokens
+        graph = max(prompt * (2 if self.recompute else g.layers), piece * g.layers) * token_bytes
+        traces = 4 * tokens * g.layers * (3 * g.inner + 3 * g.heads * g.state_size + g.d_model)
+        caches = 2 * self.sizes(Variant(FP32)).at(options.long or 0)
+        basis = 4 * 2 * (len(get_args(Kind)) + 2) * g.layers * g.groups * g.state_size**2
+        rows = 8 * 8 * tokens * g.heads * g.state_size
+        trials = len(NOISE_SHARES) * sum(RUNGS) / 8 * g.state_elements
+        return int(graph + traces + caches + max(basis, rows, trials))
 
     def require_memory(self, training: bool, copies: int = 1) -> None:
         """Of the weights, counting gradients and moments."""
@@ -151,6 +175,8 @@ class MemoryEstimate:
             f"{self.needed_bytes(False) / GIB:.1f} GiB for evaluation, of which {self.weight_bytes / GIB:.1f} GiB "
             f"are weights. Layers are {'recomputed in' if self.recompute else 'kept for'} backward."
         )
+        if self.calibration_bytes:
+            say(f"Both allow for the calibration, which holds {self.calibration_bytes / GIB:.1f} GiB of its own.")
 
 
 def require_room(settings: RunSettings, device: torch.device, what: str, needed: int) -> None:

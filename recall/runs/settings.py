@@ -59,7 +59,7 @@ class DataSettings(Schema):
 
 
 class CalibrationSettings(Schema):
-    method: Literal["magnitude", "readout", "balanced"]
+    method: Literal["magnitude", "readout", "balanced", "best"]
     windows: PositiveInt
     tokens: int = Field(ge=2)
     cases: NonNegativeInt
@@ -68,6 +68,20 @@ class CalibrationSettings(Schema):
     prose_weight: NonNegativeFloat
     max_condition: float = Field(ge=1, le=100)
     allot: bool
+    between_layers: bool | None
+    long: int | None = Field(ge=0, le=2**20)
+    long_weight: NonNegativeFloat | None
+
+    @model_validator(mode="after")
+    def _keys_suit_the_method(self) -> "CalibrationSettings":
+        if self.method == "best" and self.allot:
+            raise ValueError("calibration=best always allots, by head; calibration.allot is for the other methods")
+        for key in ("between_layers", "long", "long_weight"):
+            if self.method != "best" and getattr(self, key) is not None:
+                raise ValueError(f"calibration.{key} applies to calibration=best, which state.bits chooses")
+            if self.method == "best" and getattr(self, key) is None:
+                raise ValueError(f"method=best needs calibration.{key}; write calibration=best for all its defaults")
+        return self
 
     @model_validator(mode="after")
     def _prompts_are_used(self) -> "CalibrationSettings":
@@ -86,6 +100,7 @@ class EvaluationSettings(Schema):
     max_new_tokens: PositiveInt | None
     batch_size: PositiveInt
     drift: PositiveInt
+    long: int | None = Field(ge=4, le=2**20)
     distances: list[Annotated[int, Field(ge=0, le=2**17)]]
     unseen_forms: bool
     suite_samples: PositiveInt
@@ -172,6 +187,10 @@ class RunSettings(Schema):
         ):
             if size > limit:
                 raise ValueError(f"{key}={size} is more than {limit_key}={limit}")
+        if self.state.bits is not None and self.calibration.method != "best":
+            raise ValueError(f"state.bits needs calibration=best, and this one's method is {self.calibration.method}")
+        if self.state.bits is None and self.calibration.method == "best":
+            raise ValueError(f"calibration=best chooses the tiers itself: give state.bits, not state={self.state.name}")
         if self.state.layers is not None and self.calibration.allot:
             raise ValueError("state.layers gives the layers' tier sizes, so set calibration.allot=false")
         return self

@@ -115,7 +115,7 @@ class StateFormat:
         words = [f"{key}={value}" for key, value in self.plain().items() if value and key != "heads"]
         if self.heads is not None:
             tiers = ("+".join(f"{count}x{width}" for count, width in head) or "-" for head in self.heads)
-            words.insert(0, f"heads=[{' '.join(tiers)}]" if self.heads else "tiers by head,")
+            words.insert(0, f"heads=[{' '.join(tiers)}]" if self.heads else "tiers by head" + "," * (len(words) > 0))
         return " ".join(words)
 
     @property

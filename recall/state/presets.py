@@ -4,7 +4,7 @@ from importlib.resources import files
 from typing import Any
 
 import yaml
-from pydantic import NonNegativeInt
+from pydantic import NonNegativeInt, model_validator
 
 from recall.errors import InputError
 from recall.schema import Schema
@@ -32,15 +32,26 @@ class StatePreset(Schema):
     exact_prompt: bool | None = None
     refit: bool | None = None
     window: int | None = None
+    bits: float | None = None  # a budget, within which a calibration chooses the tiers of each head
+
+    @model_validator(mode="after")
+    def _a_budget_has_no_tiers(self) -> "StatePreset":
+        given = self.model_dump(include={"dense", "shares", "int8", "int4", "dropped", "layers"}, exclude_none=True)
+        if self.bits is not None and given:
+            other = f"state={self.name}" if self.dense or self.shares else f"state.{next(iter(given))}"
+            raise ValueError(f"state.bits leaves the tiers to the calibration, so it cannot go with {other}")
+        return self
 
     def format(self, size: int) -> StateFormat:
         """The format for rows of `size` coordinates. Shares round down; the rest is dropped."""
         tiers: dict[str, Any] = {}
-        if self.shares is not None:
+        if self.bits is not None:
+            tiers = {"heads": (), "size": size}
+        elif self.shares is not None:
             whole = max(sum(self.shares.plain().values()), 1)
             int8, int4 = self.shares.int8 * size // whole, self.shares.int4 * size // whole
             tiers = {"int8": int8, "int4": int4, "dropped": size - int8 - int4}
-        format = StateFormat(**tiers | self.model_dump(exclude={"name", "shares", "layers"}, exclude_none=True))
+        format = StateFormat(**tiers | self.model_dump(exclude={"name", "shares", "layers", "bits"}, exclude_none=True))
         format.live(size)
         return format
 

@@ -35,6 +35,15 @@ def basis_shape(shape: tuple[int, int, int], rule: Rule) -> tuple[int, ...]:
     return (layers, G, 2, N, N) if rule == "mamba2" else (layers, G, 2, N)
 
 
+def in_basis(rows: Tensor, basis: Tensor, written: bool) -> Tensor:
+    """Returns vectors [H, T, N] in one layer's basis. They are either `written` to the state, or read it."""
+    groups = rows.double().unflatten(0, (len(basis), -1))
+    if basis.ndim == 4:
+        return (groups @ basis[:, None, 0 if written else 1].double().mT).flatten(0, 1)
+    order, scales = basis[:, :, None, None].unbind(1)
+    return (groups.gather(3, order.long().expand_as(groups)) * scales.double() ** (1 if written else -1)).flatten(0, 1)
+
+
 def table_name(tables: Tensor) -> str:
     return "basis" if tables.is_floating_point() else "permutations"
 

@@ -1,6 +1,6 @@
 """`+experiment=audit`: check a finished run from its files alone, and stop at the first thing that is wrong."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -24,8 +24,10 @@ from recall.runs.job import Job, Recipe
 from recall.runs.stage import PARENT, FinishedStage
 from recall.training.checkpoint import Checkpoint, saved_checkpoints
 
+Summaries = Mapping[str, Callable[[Path, Settings], Document]]  # of the jobs that have one and train nothing
 
-def run(recipes: Mapping[str, Recipe[Settings]], context: Context[Settings]) -> None:
+
+def run(recipes: Mapping[str, Recipe[Settings]], summaries: Summaries, context: Context[Settings]) -> None:
     if context.settings.run is None:
         raise InputError("give the run to audit as run=DIR")
     root = Path(context.settings.run).expanduser()
@@ -49,7 +51,10 @@ def run(recipes: Mapping[str, Recipe[Settings]], context: Context[Settings]) -> 
         audit_scores(root, report, settings)
         say(f"ok: scores, intervals and gates of {', '.join(report['arms'])}, and the baseline's repeat")
     if "summary" in report:
-        figures = recipes[report["job"]].summary(root, settings, stages)
+        name = report["job"]
+        figures = (
+            summaries[name](root, settings) if name in summaries else recipes[name].summary(root, settings, stages)
+        )
         require_same(f"{root / REPORT}: summary", report["summary"], figures)
         say("ok: the summary follows from the stages and the evidence")
     if context.settings.audit.replay:
@@ -80,10 +85,10 @@ def _replay(
             say(f"ok: {done} replayed bit for bit")
 
 
-def job(recipes: Mapping[str, Recipe[Settings]]) -> Job[Settings]:
+def job(recipes: Mapping[str, Recipe[Settings]], summaries: Summaries) -> Job[Settings]:
     """A replay also reads the paths of files that have moved."""
     return Job(
-        run=partial(run, recipes),
+        run=partial(run, recipes, summaries),
         takes=("run", "trainer.devices", "trainer.num_nodes"),
         reads=("audit", *TEXT_KEYS),
         ignores=lambda context: () if context.settings.audit.replay else TEXT_KEYS,

@@ -33,15 +33,19 @@ class Mamba2Trace(NamedTuple):
     ) -> tuple[Tensor, State]:
         return scan(self.u, self.decay, self.B, self.C, format, state, prompt_end=prompt_end)
 
-    def state_rows(self, probe: Tensor) -> Tensor:
-        return self._carried_gradients(self.u, probe)[1]
+    def by_head(self) -> "Mamba2Trace":
+        B, C = (x.repeat_interleave(self.u.shape[2] // x.shape[2], dim=2) for x in (self.B, self.C))
+        return self._replace(B=B, C=C)
+
+    def state_rows(self, probe: Tensor, start: State | None = None) -> Tensor:
+        return self._carried_gradients(self.u, probe, start)[1]
 
     def gradient_rows(self, dy: Tensor, like: Callable[[Tensor], Tensor]) -> Tensor:
         return self._carried_gradients(like(self.u), dy)[0]
 
-    def _carried_gradients(self, u: Tensor, dy: Tensor) -> tuple[Tensor, Tensor]:
+    def _carried_gradients(self, u: Tensor, dy: Tensor, start: State | None = None) -> tuple[Tensor, Tensor]:
         """Returns those of B and C, without what a token adds to its own output, which no rounding touches."""
         B, C = (x.clone().requires_grad_() for x in (self.B, self.C))
-        dB, dC = torch.autograd.grad(scan(u, self.decay, B, C, FP32)[0], [B, C], dy)
+        dB, dC = torch.autograd.grad(scan(u, self.decay, B, C, FP32, start)[0], [B, C], dy)
         direct = (u * dy).sum(-1).unflatten(2, (B.shape[2], -1)).sum(-1, keepdim=True)
         return (dB - direct * self.C)[0].transpose(0, 1).double(), (dC - direct * self.B)[0].transpose(0, 1).double()

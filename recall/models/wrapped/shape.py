@@ -11,6 +11,7 @@ from recall.models.shape import SequenceBytes, Shape
 from recall.models.variant import Variant
 from recall.models.wrapped.families import FAMILIES, Parts, transformers
 from recall.models.wrapped.rows import row_bytes
+from recall.state.formats import StateFormat
 from recall.state.tables import Rule
 
 _COUNTS = ("attention_width", "window_width", "window", "other_history", "history_tokens")
@@ -50,13 +51,15 @@ class HybridShape(Shape):
     def parameters(self) -> int:
         return self.parameter_count
 
+    def state_bytes(self, format: StateFormat) -> int:
+        return row_bytes(format, self.heads, self.head_dim, self.state_size, self.groups, self.rule)
+
     def sequence_bytes(self, variant: Variant, dtype: torch.dtype) -> SequenceBytes:
         """Everything but the state is kept in the model's `dtype`, by transformers."""
         formats = map(variant.layer_format, range(self.layers))
-        sizes = (self.heads, self.head_dim, self.state_size, self.key_groups(variant), self.rule)
         history = self.layers * self.conv_width * self.conv_channels + self.other_history
         return SequenceBytes(
-            state=sum(row_bytes(format, *sizes) for format in formats),
+            state=sum(map(self.state_bytes, formats)),
             convolution=history * dtype.itemsize + self.history_tokens * torch.int64.itemsize,
             attention_token=self.attention_width * dtype.itemsize,
             window_token=self.window_width * dtype.itemsize,

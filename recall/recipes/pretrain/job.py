@@ -247,7 +247,7 @@ def run(context: Context[PretrainRunSettings]) -> None:
             run_folder.finish(tables, summary=figures)
         else:
             report_arms(
-                run_folder, load_base(Source(stage.export), context.ranks.device), eval_set, {}, tables, figures
+                run_folder, load_base(Source(stage.export), context.ranks.device), eval_set, {}, tables, lambda: figures
             )
         if settings.pretrain.gpt is None:
             say(f"Use it with: model.source={stage.export}")

@@ -237,7 +237,7 @@ def _report_ceiling(
     run_folder.ranks.on_rank0(lambda: write_export(folder, tuned, variant, stage.record["binding"]))
     run_folder.keep(folder / MANIFEST, open_export(folder))
     run_folder.exports[QUANTIZED] = DEPLOYED
-    report_arms(run_folder, tuned, job.inputs.eval_set, {QUANTIZED: folder}, tables, figures)
+    report_arms(run_folder, tuned, job.inputs.eval_set, {QUANTIZED: folder}, tables, lambda: figures)
     say(f"Both arms have the fine-tuned weights. {folder} loads them with their state tables.")
 
 

@@ -1,0 +1,13 @@
+# A whitened basis, and tiers chosen for every head within state.bits. state.bits implies it.
+method: best
+windows: 16
+tokens: 512
+cases: 256
+prompts: null
+answer_tokens: 4
+prose_weight: 2.0
+max_condition: 100
+allot: false
+between_layers: true # false holds every layer to the budget
+long: 16384 # tokens in each of two long texts; 0 for none
+long_weight: 0.1

@@ -1,0 +1,6 @@
+# @package _global_
+# What size=quick shortens in calibration=best alone.
+calibration:
+  windows: 4
+  cases: 8
+  long: 1024

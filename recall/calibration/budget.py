@@ -1,0 +1,104 @@
+"""Spending a budget of bits: one choice of tiers for every head of a model, at one price of a byte."""
+
+import math
+from bisect import bisect_right
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from recall.calibration.trials import Options
+from recall.errors import InputError
+from recall.models.shape import Shape
+from recall.state.formats import StateFormat
+from recall.state.heads import FLOAT_WIDTH, Head, Heads
+
+MOST_BITS = 16
+_LEAST: Head = ((1, FLOAT_WIDTH),)  # the smallest head that carries anything
+_LOG_PRICES, _HALVINGS = (-300.0, 300.0), 48
+_TOP_UPS = 64
+
+
+@dataclass(frozen=True)
+class Budget:
+    """At most `bits` for each element of the state: over the model or, without `between_layers`, in each layer."""
+
+    geometry: Shape
+    format: StateFormat  # the options that all layers share
+    bits: float
+    between_layers: bool
+
+    def __post_init__(self) -> None:
+        g, layers = self.geometry, self.geometry.layers if self.between_layers else 1
+        nothing = ((),) * g.heads
+        least = 8 * self._bytes([(_LEAST, *nothing[1:]), *[nothing] * (layers - 1)]) / (layers * g.inner * g.state_size)
+        if not least <= self.bits <= MOST_BITS:
+            nearest = f"{MOST_BITS}, which is state=s16" if self.bits > MOST_BITS else _rounded_up(least)
+            window = f" with a window of {self.format.window}" if self.format.window else ""
+            raise InputError(f"no format{window} takes {self.bits:g} bits an element; the nearest budget is {nearest}")
+
+    def allowed(self, layers: int) -> int:
+        """Returns the bytes that a sequence may hold in so many layers."""
+        return math.floor(self.bits * layers * self.geometry.inner * self.geometry.state_size / 8)
+
+    def spend(self, options: Sequence[Options]) -> tuple[Heads, ...]:
+        """Returns the heads of each layer, with about the least damage that the budget allows."""
+        shares = [options] if self.between_layers else [[layer] for layer in options]
+        return tuple(heads for share in shares for heads in self._spend(share))
+
+    def even(self) -> tuple[Heads, ...]:
+        """Returns layers that spend the budget with no knowledge of the model, for estimates before a calibration."""
+        g = self.geometry
+        layers = g.layers if self.between_layers else 1
+
+        def spread(count: int) -> list[Heads]:
+            each, more = divmod(count, layers * g.heads)
+            counts = [each + (index < more) for index in range(layers * g.heads)]
+            heads = [((size, FLOAT_WIDTH),) if size else () for size in counts]
+            return [tuple(heads[at : at + g.heads]) for at in range(0, len(heads), g.heads)]
+
+        counts = range(layers * g.heads * g.state_size + 1)
+        most = bisect_right(counts, self.allowed(layers), key=lambda count: self._bytes(spread(count))) - 1
+        return tuple(spread(most)) * (g.layers // layers)
+
+    def _bytes(self, layers: Sequence[Heads]) -> int:
+        return sum(self.geometry.state_bytes(self.format.in_layer(0, heads)) for heads in layers)
+
+    def _spend(self, options: Sequence[Options]) -> list[Heads]:
+        g, allowed = self.geometry, self.allowed(len(options))
+        damages = torch.cat([layer.damage for layer in options])
+        rows = torch.cat([layer.candidates.row_bytes for layer in options])
+        # A live head also pays for its part of a window. What heads share of it is found by `_bytes`.
+        costs = g.head_dim * (rows + (rows > 0) * ((self.format.window or 1) - 1))
+
+        def layers(choice: Tensor) -> list[Heads]:
+            each = zip(options, choice.view(-1, g.heads).tolist(), strict=True)
+            return [tuple(map(layer.candidates.head, range(g.heads), chosen)) for layer, chosen in each]
+
+        (cheap, dear), choice = _LOG_PRICES, costs.argmin(1)
+        for _ in range(_HALVINGS):
+            middle = (cheap + dear) / 2
+            tried = (damages + math.exp(middle) * costs).argmin(1)
+            if self._bytes(layers(tried)) <= allowed:
+                dear, choice = middle, tried
+            else:
+                cheap = middle
+        for _ in range(_TOP_UPS):  # one price leaves bytes over where a head's next candidate is a large step
+            gain, extra = (sign * (x - x.gather(1, choice[:, None])) for sign, x in ((-1, damages), (1, costs)))
+            merit = (gain / extra.clamp_min(1)).where(extra <= allowed - self._bytes(layers(choice)), 0)
+            if merit.max() <= 0:
+                break
+            head, candidate = divmod(int(merit.argmax()), merit.shape[1])
+            tried = choice.index_fill(0, torch.tensor(head), candidate)
+            if self._bytes(layers(tried)) <= allowed:
+                choice = tried
+            else:
+                damages[head, costs[head] >= costs[head, candidate]] = torch.inf
+        return layers(choice)
+
+
+def _rounded_up(bits: float) -> str:
+    """Returns three digits that, typed as a budget, are not below `bits`."""
+    unit = 10.0 ** (math.floor(math.log10(bits)) - 2)
+    return f"{(math.floor(bits / unit) + 1) * unit:.3g}"
