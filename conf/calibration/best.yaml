@@ -10,4 +10,4 @@ max_condition: 100
 allot: false
 between_layers: true # false holds every layer to the budget
 long: 16384 # tokens in each of two long texts; 0 for none
-long_weight: 0.1
+long_weight: 0.02
