@@ -163,3 +163,11 @@ def test_the_generate_job_stores_its_rows_though_nobody_reads_them(base_folder, 
         cli.main()
     assert (stop.value.code, capsys.readouterr().err) == (0, "")
     assert (len(read_rows(tmp_path / "out/generations.jsonl")), report(tmp_path / "out")["complete"]) == (2, True)
+
+
+def test_an_export_with_a_budget_of_bits_is_shared_and_takes_the_originals_prefix(tiny, base_folder, recall_cli):
+    tiny("+experiment=calibrate", "state.bits=3", "out=run").ok()
+    recall_cli("+experiment=share", "run=run", "out=shared").ok()
+    made, shared = recall.load("run/calibration"), recall.load("shared", base=base_folder)
+    made.prefill("ban dor").save("prefix.cache")
+    assert shared.generate([" ki"], cache=shared.load_cache("prefix.cache")) == made.generate(["ban dor ki"])
