@@ -11,7 +11,7 @@ from recall.kernels.delta.cpu_steps import read_tier, write_block
 from recall.kernels.lanes import W, load, prefetch, splat, splat_at, store, total
 from recall.kernels.launch import Array, aligned_zeros, inner, signed, threaded
 from recall.kernels.layout import FP32, SPAN, Layout, Place, Shape, layout_of, tier_of
-from recall.kernels.storage import Stored, begin, pack
+from recall.kernels.storage import begin, pack
 
 _AHEAD = 2  # tokens; a token's rows are too far apart for the processor to foresee
 
@@ -22,24 +22,26 @@ def _run_block(
     terms: Array,
     inputs: tuple[Array, Array, Array, Array, Array, Array, Array, Array],
     outputs: tuple[Array, Array, Array],
-    new: Stored,
     shape: Shape,
     layout: Layout,
     place: Place,
     stride: int,
-    phase: int,
+    tokens: tuple[int, int, int],
 ) -> float:
-    """Runs every token on one block, and packs it where it is last rounded. Returns NaN on overflow."""
+    """Runs one block from a start to an end, in a call that began at a phase of its window: the three of `tokens`.
+
+    Returns NaN on overflow.
+    """
     v, decay, beta, write, erase, query, overlap, noise = inputs
     y, errors, saved = outputs
     _, T, H, P, G, N = shape
-    live, size, stop = layout.live, layout.size, last_rounding(layout, phase, T)
+    live, size, (start, end, phase) = layout.live, layout.size, tokens
     b, head, p = place
     block, group = ((b * H + head) * P + p) // W, head // (H // G)
     spans, exact = (T + SPAN - 1) // SPAN, live == 0 or tier_of(layout, 0).kind == FP32
     zero = splat(0)
-    poison, flag, rounds = zero, 0.0, starts_window(layout, phase, 0)
-    for t in range(T):
+    poison, rounds = zero, starts_window(layout, phase, start)
+    for t in range(start, end):
         row, shared = (b * T + t) * H + head, (b * T + t) * G + group
         factors, at = (decay, row * N if stride else row, stride), row * P + p
         prefetch(v, at + _AHEAD * H * P)
@@ -63,9 +65,7 @@ def _run_block(
             store(errors, at, error)
         rounds = starts_window(layout, phase, t + 1)
         poison = poison + out * zero + write_block(h, layout, (h, 0), factors, u, (write, shared * N), rounds) * zero
-        if t + 1 == stop:
-            flag = pack(h, new, noise, shape, layout, place, t)
-    return total(poison) + flag
+    return total(poison)
 
 
 @threaded
@@ -114,5 +114,12 @@ def forward(
         sizes, layout, place = (batch, T, H, P, G, N), layout_of(table, head % H), (head // H, head % H, p)
         h, terms = aligned_zeros(layout.size), aligned_zeros(layout.size)
         phase = begin(h, (old8, old4, old_floats), (phases, past_u, past_key, past_decay), layout, sizes, place, stride)
-        inputs, new = (v, decay, beta, write, erase, query, overlap, noise), (new8, new4, new_floats)
-        poison[block] = _run_block(h, terms, inputs, (y, errors, saved), new, sizes, layout, place, stride, phase)
+        inputs = (v, decay, beta, write, erase, query, overlap, noise)
+        t, stop, flag = 0, last_rounding(layout, phase, T), 0.0
+        while t < T:
+            end = stop if t < stop else T
+            flag += _run_block(h, terms, inputs, (y, errors, saved), sizes, layout, place, stride, (t, end, phase))
+            if end == stop:
+                flag += pack(h, (new8, new4, new_floats), noise, sizes, layout, place, end - 1)
+            t = end
+        poison[block] = flag

@@ -65,6 +65,15 @@ def read_tier(reader: Reader, tier: Tier, terms: Array) -> tuple[Lanes, Lanes]:
 
 
 @inner
+def _write(h: Array, carry: tuple[Array, int], factors: Factors, u: Lanes, key: tuple[Array, int], n: int) -> Lanes:
+    """Writes coordinate `n`, and returns its magnitude."""
+    (values, start), (decay, at, stride), (write, shared) = carry, factors, key
+    new = splat_at(decay, at + stride * n) * load(values, start + n * W) + u * splat_at(write, shared + n)
+    store(h, n * W, new)
+    return absolute(new)
+
+
+@inner
 def write_block(
     h: Array, layout: Layout, carry: tuple[Array, int], factors: Factors, u: Lanes, key: tuple[Array, int], ends: bool
 ) -> Lanes:
@@ -72,17 +81,20 @@ def write_block(
 
     If the state is rounded after this token, `ends` is true. It then sets new scales, and returns their sum.
     """
-    (values, start), (decay, at, stride), (write, shared) = carry, factors, key
     scales = splat(0)
     if layout.window > 1:
-        write_plain(h, layout.live, values, start, factors, u, write, shared)
+        write_plain(h, layout.live, carry[0], carry[1], factors, u, key[0], key[1])
         return measure_block(h, layout) if ends else scales
     for index in range(layout.tiers):
-        tier, absmax = tier_of(layout, index), splat(0)
-        for n in range(tier.first, tier.last):
-            new = splat_at(decay, at + stride * n) * load(values, start + n * W) + u * splat_at(write, shared + n)
-            store(h, n * W, new)
-            absmax = larger(absolute(new), absmax)
-        if tier.kind >= TIERED:
-            scales = scales + rescale(h, tier, absmax, layout)
+        tier = tier_of(layout, index)
+        if tier.kind < TIERED:
+            for n in range(tier.first, tier.last):
+                _write(h, carry, factors, u, key, n)
+            continue
+        odd = (tier.last - tier.first) % 2
+        one, other = _write(h, carry, factors, u, key, tier.first) if odd else splat(0), splat(0)  # chains that overlap
+        for n in range(tier.first + odd, tier.last, 2):
+            one = larger(_write(h, carry, factors, u, key, n), one)
+            other = larger(_write(h, carry, factors, u, key, n + 1), other)
+        scales = scales + rescale(h, tier, larger(one, other), layout)
     return scales

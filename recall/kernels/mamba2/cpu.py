@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
@@ -21,25 +22,19 @@ from recall.state.packing import State
 _TEAM_CHANNELS = 64  # larger teams need less memory for their sums; smaller ones feed more threads
 
 
-class _Scan(torch.autograd.Function):
+class _Gradient(torch.autograd.Function):
+    """Joins the output of a forward kernel that has run to its inputs. A call without gradients is spared this."""
+
     @staticmethod
-    def forward(
-        ctx: Any, u: Tensor, decay: Tensor, B: Tensor, C: Tensor, noise: Tensor, storage: Storage, save: bool
-    ) -> tuple[Tensor, bool]:
-        batch, T, H, P = u.shape
-        G, N = B.shape[2:]
-        ctx.shape, ctx.format, ctx.phases = (batch, T, H, P, G, N), storage.state.format, storage.phases
-        plan, blocks = plan_of(ctx.format, H, N), batch * H * P // W
-        y, passing, poison = torch.empty_like(u), u.new_empty(batch, T, G, len(plan.cuts)), u.new_empty(blocks)
-        saved = u.new_empty(blocks * -(-T // SPAN) * plan.size if save else 0)
-        outputs = (y, passing, saved, poison)
-        launch(forward, u, decay, B, C, noise, *storage.arguments(N), *outputs, plan.cuts, plan.table, ctx.shape)
-        ctx.save_for_backward(u, decay, B, C, passing, noise, saved)
-        return y, not poison.any()
+    def forward(ctx: Any, made: tuple[Tensor, ...], storage: Storage, *inputs: Tensor) -> Tensor:
+        y, *kept = made
+        ctx.shape, ctx.format, ctx.phases = (*y.shape, *inputs[2].shape[2:]), storage.state.format, storage.phases
+        ctx.save_for_backward(*inputs, *kept)
+        return y
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, dy: Tensor, _: None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         u, _, B, C, *_ = kept = ctx.saved_tensors
         batch, T, H, P, G, N = ctx.shape
         table, cuts, live = plan_of(ctx.format, H, N)[:3]
@@ -51,13 +46,19 @@ class _Scan(torch.autograd.Function):
         dB, dC = shared_gradients(B, C, live, sums)
         if direct.numel():
             dB[..., :live] += beyond_live(direct, C, ctx.format.live_mask(H, N, u.device)[:, :live])
-        return du, ddecay.transpose(1, 2), dB, dC, None, None, None
+        return None, None, du, ddecay.transpose(1, 2), dB, dC
 
 
 def scan(u: Tensor, decay: Tensor, B: Tensor, C: Tensor, state: State, noise: Noise | None) -> Scanned:
     """As `reference.scan`. Heads are padded with idle channels to a whole number of lanes."""
-    P, storage = u.shape[-1], Storage(state, u.shape[1])
-    inputs = [whole_lanes(u), *(x.contiguous() for x in (decay, B, C))]
+    channels, storage, drawn = u.shape[3], Storage(state, u.shape[1]), noise_table(noise)
+    u, decay, B, C = inputs = whole_lanes(u), decay.contiguous(), B.contiguous(), C.contiguous()
     save = torch.is_grad_enabled() and any(x.requires_grad for x in inputs)
-    y, finite = _Scan.apply(*inputs, noise_table(noise), storage, save)
-    return Scanned(y[..., :P] if P % W else y, storage.result(inputs[0], None, inputs[2], inputs[1]), finite)
+    batch, T, H, P, G, N = shape = (*u.shape, *B.shape[2:])
+    plan, blocks = plan_of(state.format, H, N), batch * H * P // W
+    y, passing, poison = torch.empty_like(u), u.new_empty(batch, T, G, len(plan.cuts)), np.empty(blocks, np.float32)
+    saved = u.new_empty(blocks * -(-T // SPAN) * plan.size if save else 0)
+    launch(forward, *inputs, drawn, *storage.arguments(N), y, passing, saved, poison, plan.cuts, plan.table, shape)
+    if save:
+        y = _Gradient.apply((y, passing, drawn, saved), storage, *inputs)
+    return Scanned(y[..., :channels] if channels % W else y, storage.result(u, None, B, decay), not poison.any())
