@@ -1,195 +1,277 @@
-"""The state in the Triton kernels: its tiles, their rounding, and how they are unpacked and packed.
+"""The state in the Triton kernels, in any format: all that the two recurrences do alike.
 
-A program owns `BP` channels of one head, and keeps their state in registers as two tiles. `wide` holds the INT8
-tier, or a whole dense row, and `narrow` the INT4 tier. Their rows are numbered by `w` and `k`, and channels by `p`.
+A program owns `BP` channels of one head, and keeps their state in registers as a tuple of FP32 tiles [rows, BP].
+That is one tile for a dense row, and one each for the INT8 and the INT4 tier. With tiers by head it is one tile, of
+the smallest size that holds the head, or none if the head is dropped. `S` is the `Build` that is being compiled.
 
-Codes equal the reference's because division is correctly rounded and the launch forbids fused multiply-adds.
 The kernels' loops are `while` loops, which Triton's interpreter also runs under NumPy 2.4.
 """
 
-from typing import Any, TypeAlias
+from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from recall.errors import InputError
+from recall.kernels import triton_heads as heads
+from recall.kernels import triton_plan as plan
+from recall.kernels import triton_rounding as rounding
+from recall.kernels import triton_window as window
+from recall.kernels.triton_plan import BY_HEAD, SPAN, Value
 from recall.state import formats
-from recall.state.formats import StateFormat
-from recall.state.noise import Noise
 
-FP32, FP16, TIERED = (tl.constexpr(kind) for kind in range(3))
-SPAN = tl.constexpr(32)  # tokens between two saved states; backward recomputes the carries in between
-_MIN_STEP = tl.constexpr(formats.MIN_STEP)
-INT8_MAX, INT4_MAX = tl.constexpr(formats.INT8_MAX), tl.constexpr(formats.INT4_MAX)
-
-Value: TypeAlias = tl.tensor  # a pointer, a size or a tile
-
-# Tiles and warps fix the order of every sum, so they follow from the shape alone and are never autotuned.
-OPTIONS = {"enable_fp_fusion": False, "num_warps": 2}
-_CHANNELS = 16
+_INT8_MAX, _INT4_MAX = tl.constexpr(formats.INT8_MAX), tl.constexpr(formats.INT4_MAX)
 
 
-def constants(format: StateFormat, H: int, P: int, G: int, N: int) -> dict[str, Any]:
-    """Returns the sizes and options that a kernel is compiled for."""
-    for name, used in {
-        "tiers by head": format.by_head,
-        "bf16": format.dense == "bf16",
-        "a window": format.window,
-        "refit": format.refit,
-    }.items():
-        if used:
-            raise InputError(f"the triton backend cannot run a state with {name}")
-    live = format.live(N)
-    wide = format.int8 if format.tiered else N
-    tiles = {"BW": wide, "BN": live - wide, "BD": N - live, "BP": min(P, _CHANNELS)}
-    return {
-        **{"H": H, "P": P, "G": G, "N": N, "WIDE": wide, "LIVE": live},
-        **{name: triton.next_power_of_2(max(size, 2)) for name, size in tiles.items()},
-        "KIND": {"fp32": FP32, "fp16": FP16, None: TIERED}[format.dense].value,
-        "STORED": format.stored_scale,
-        "NOISY": format.noisy,
-    }
+class Program(NamedTuple):
+    number: Value  # among all programs
+    slot: Value  # of its head, among those of all sequences
+    b: Value
+    head: Value
+    p: Value  # its channels
+    inside: Value  # which of them exist
+    T: Value
+    phase: Value  # the tokens in the window when the call starts
+    entry: Value  # the head's, in the table
+    size: Value  # which size of tile the head has
+    live: Value
+    widest: Value  # the most live coordinates of any head
 
 
-def launch(kernel: Any, ctx: Any, *tensors: Tensor, **more: Any) -> None:
-    """Runs `kernel` with the grid and constants that `ctx` holds. The first tensor is [batch, T, ...]."""
-    with torch.cuda.device_of(tensors[0]):
-        kernel[ctx.grid](*tensors, tensors[0].shape[1], **ctx.constants, **more, **OPTIONS)
-
-
-def require_device(x: Tensor, kernel: Any) -> None:
-    if not x.is_cuda and isinstance(kernel, triton.JITFunction):
-        raise InputError(f"the triton backend cannot run tensors on {x.device}, unless TRITON_INTERPRET=1 is set")
-
-
-def noise_table(noise: Noise | None, device: torch.device) -> Tensor:
-    """Returns [batch, T, H + live + P], or nothing."""
-    return torch.empty(0, dtype=torch.float32, device=device) if noise is None else torch.cat(noise, dim=2)
+class Tile(NamedTuple):
+    n: Value  # the coordinate of each row
+    held: Value  # whether the row has one
+    qmax: Value
 
 
 @triton.jit
-def noise_of(noise: Value, sizes: Value, place: Value, t: Value, NOISY: tl.constexpr) -> Value:
+def _lanes(S: tl.constexpr) -> Value:
+    """Numbers a program's channels.
+
+    Triton gives a thread as many as it can load at once: all 16 of a row of bytes, so that every sum would cross all
+    threads. Promising less alignment leaves one thread for each chunk and few channels.
+    """
+    lanes = tl.arange(0, S.BP)
+    return tl.multiple_of(lanes, min(S.BP, 8 // S.WARPS)) if S.CHUNKED else lanes
+
+
+@triton.jit
+def program(table: Value, clock: Value, T: Value, S: tl.constexpr) -> Value:
+    slot, p = tl.program_id(0).to(tl.int64), tl.program_id(1) * S.BP + _lanes(S)
+    b, head, phase = slot // S.H, slot % S.H, tl.full([], 0, tl.int32)
+    entry = table + head * plan.ENTRY
+    if S.WINDOW:  # a position is negative while padding is read
+        phase = (tl.load(clock + b * S.CLOCK) % S.WINDOW + S.WINDOW) % S.WINDOW
+    if S.KIND == BY_HEAD:
+        size, live, widest = tl.load(entry + plan.SIZE), tl.load(entry + plan.LIVE), tl.load(entry + plan.WIDEST)
+    else:
+        size, live, widest = 0, S.WIDE + S.NARROW, S.WIDE + S.NARROW
+    number = slot * tl.num_programs(1) + tl.program_id(1)
+    return Program(number, slot, b, head, p, p < S.P, T, phase, entry, size, live, widest)
+
+
+@triton.jit
+def _tile(FIRST: tl.constexpr, COUNT: tl.constexpr, ROWS: tl.constexpr, QMAX: tl.constexpr, S: tl.constexpr) -> Value:
+    k = rounding.in_chunks(ROWS, rounding.chunk_count(ROWS, S.CHUNKED))
+    return Tile(FIRST + k, k < COUNT, tl.full([], QMAX, tl.float32))
+
+
+@triton.jit
+def tiles_of(own: Value, SIZE: tl.constexpr, S: tl.constexpr) -> Value:
+    """Returns the head's tiles. They are not appended one by one, which loses their field names in Triton 3.6."""
+    if SIZE > 0:
+        return (heads.chunks_of(own.entry, S.DEPTH << SIZE - 1),)
+    elif S.WIDE > 0 and S.NARROW > 0:
+        return _tile(0, S.WIDE, S.BW, _INT8_MAX, S), _tile(S.WIDE, S.NARROW, S.BN, _INT4_MAX, S)
+    elif S.WIDE > 0:
+        return (_tile(0, S.WIDE, S.BW, _INT8_MAX, S),)
+    elif S.NARROW > 0:
+        return (_tile(0, S.NARROW, S.BN, _INT4_MAX, S),)
+    else:
+        return ()
+
+
+@triton.jit
+def rows_of(t: Value, own: Value, S: tl.constexpr) -> Value:
+    """Returns the token's index among all heads' tokens, and where its keys start."""
+    token = own.b * own.T + t
+    return token * S.H + own.head, (token * S.G + own.head // (S.H // S.G)) * S.N
+
+
+@triton.jit
+def column(row: Value, tile: Value) -> Value:
+    """Loads a number for each of the tile's coordinates."""
+    return tl.load(row + tile.n, tile.held, 0.0).to(tl.float32)[:, None]
+
+
+@triton.jit
+def decay_of(decay: Value, row: Value, tile: Value, S: tl.constexpr) -> Value:
+    return column(decay + row * S.N, tile) if S.KDA else tl.load(decay + row)
+
+
+@triton.jit
+def faded(carry: Value, tiles: Value, decay: Value, row: Value, S: tl.constexpr) -> Value:
+    result: Value = ()
+    for i in tl.static_range(len(tiles)):
+        result += (decay_of(decay, row, tiles[i], S) * carry[i],)
+    return result
+
+
+@triton.jit
+def written(state: Value, tiles: Value, key: Value, u: Value) -> Value:
+    """Returns the state with the outer product of a key and u added to it."""
+    result: Value = ()
+    for i in tl.static_range(len(tiles)):
+        result += (state[i] + column(key, tiles[i]) * u[None, :],)
+    return result
+
+
+@triton.jit
+def read(state: Value, tiles: Value, query: Value, key: Value, u: Value, own: Value, S: tl.constexpr) -> Value:
+    """Returns the state times a query. Dropped coordinates hold only what this token wrote: u times its key."""
+    d = own.live + tl.arange(0, S.BD)
+    out = u * tl.sum(tl.load(key + d, d < S.N, 0.0) * tl.load(query + d, d < S.N, 0.0))
+    for i in tl.static_range(len(tiles)):
+        out += tl.sum(state[i] * column(query, tiles[i]), axis=0)
+    return out
+
+
+@triton.jit
+def first_carry(state: Value, tiles: Value, own: Value, S: tl.constexpr) -> Value:
+    """Unpacks the rows, and replays the tokens of a window."""
+    rows, waiting = state
+    carry: Value = ()
+    for i in tl.static_range(len(tiles)):
+        if S.KIND == BY_HEAD:
+            carry += (heads.unpack(rows, tiles[i], own, S.P),)
+        else:
+            carry += (rounding.unpack(rows, tiles[i], own, i, S),)
+    if S.WINDOW > 0 and len(tiles) > 0:
+        slot = S.WINDOW - 1 - own.phase
+        while slot < S.WINDOW - 1:
+            u, key, loss = window.pending(waiting, slot, own, S)
+            replayed: Value = ()
+            for i in tl.static_range(len(tiles)):
+                decay = 1 - (column(loss, tiles[i]) if S.KDA else tl.load(loss).to(tl.float32))
+                replayed += (tl.fma(column(key, tiles[i]), u[None, :], decay * carry[i]),)  # this product is exact
+            carry = replayed
+            slot += 1
+    return carry
+
+
+@triton.jit
+def _noise_of(noise: Value, t: Value, own: Value, S: tl.constexpr) -> Value:
     """Returns the channels' share of the noise after token `t`, and where the coordinates' share starts."""
-    T, H, P, live = sizes
-    b, head, p = place
-    noise += (b * T + t) * (H + live + P)
-    offset = tl.zeros(p.shape, tl.float32)
-    if NOISY:
-        offset = tl.load(noise + head) + tl.load(noise + H + live + p, p < P, 0.0)
-    return offset, noise + H
+    noise += (own.b * own.T + t) * (S.H + own.live + S.P)
+    return tl.load(noise + own.head) + tl.load(noise + S.H + own.live + own.p, own.inside, 0.0), noise + S.H
 
 
 @triton.jit
-def _rounded(h: Value, noise: Value, QMAX: tl.constexpr, STORED: tl.constexpr, NOISY: tl.constexpr) -> Value:
-    """Codes [n, BP], and the stored scale [BP]. Rows past the tier's end are zero, and stay so."""
-    absmax = tl.max(tl.abs(h), axis=0)
-    step = tl.maximum(tl.div_rn(absmax, tl.full(absmax.shape, QMAX, tl.float32)), _MIN_STEP)
-    scale = step.to(tl.float16).to(tl.float32)
-    if STORED:
-        step = tl.maximum(scale, _MIN_STEP)
-    z = tl.div_rn(h, tl.broadcast_to(step[None, :], h.shape))
-    if NOISY:
-        codes = tl.floor(z + (noise - tl.floor(noise)))
-    else:
-        whole = tl.floor(tl.abs(z))
-        whole += (tl.abs(z) - whole >= 0.5).to(tl.float32)
-        codes = tl.where(z < 0, -whole, whole)
-    return tl.minimum(tl.maximum(codes, -QMAX), QMAX), scale
+def _rounded(h: Value, tiles: Value, noise: Value, new: Value, t: Value, own: Value, S: tl.constexpr) -> Value:
+    drawn = _noise_of(noise, t, own, S) if S.NOISY else ()
+    carry: Value = ()
+    for i in tl.static_range(len(tiles)):
+        codes, scale = rounding.encoded(h[i], tiles[i], drawn, S)
+        if new is not None:  # noqa: SIM102 - decided when compiling, unlike the next
+            if own.T - t <= max(S.WINDOW, 1):
+                if S.KIND == BY_HEAD:
+                    heads.pack(new, codes, scale, tiles[i], own, S.P)
+                else:
+                    rounding.pack(new, codes, scale, tiles[i], own, i, S)
+        carry += (codes * rounding.spread(scale, tiles[i], S),)
+    return carry
 
 
 @triton.jit
-def encoded(
-    h: Value,
-    drawn: Value,
-    n: Value,
-    held: Value,
-    QMAX: tl.constexpr,
-    KIND: tl.constexpr,
-    STORED: tl.constexpr,
-    NOISY: tl.constexpr,
-) -> Value:
-    """Returns the codes and scale of a tile whose coordinates are `n` where `held`. `drawn` comes from `noise_of`."""
-    offset, noise = drawn
-    if KIND == TIERED:
-        added = h
-        if NOISY:
-            added = offset[None, :] + tl.load(noise + n, held, 0.0)[:, None]
-        codes, scale = _rounded(h, added, QMAX, STORED, NOISY)
-    else:
-        codes, scale = h, tl.full(offset.shape, 1.0, tl.float32)
-        if KIND == FP16:
-            codes = h.to(tl.float16).to(tl.float32)
-    return codes, scale
+def carried_on(h: Value, tiles: Value, noise: Value, new: Value, t: Value, own: Value, S: tl.constexpr) -> Value:
+    """Returns the carry after token `t`, which left `h`. The call's last rounding is packed into the rows `new`.
+
+    Within a window nothing is rounded, and no row is written.
+    """
+    if S.WINDOW == 0 or (own.phase + t + 1) % S.WINDOW == 0:
+        h = _rounded(h, tiles, noise, new, t, own, S)
+    return h
 
 
 @triton.jit
-def _places(slot: Value, w: Value, p: Value, P: tl.constexpr, WIDE: tl.constexpr, LIVE: tl.constexpr) -> Value:
-    """Returns where the packed state holds the wide tile, its scale and the narrow tile's scale, and their masks."""
-    TIERS: tl.constexpr = (WIDE > 0) + (LIVE > WIDE)
-    at = ((slot * WIDE + w[:, None]) * P + p[None, :], slot * TIERS * P + p, (slot * TIERS + TIERS - 1) * P + p)
-    return at, ((w < WIDE)[:, None] & (p < P)[None, :], (p < P) & (WIDE > 0), (p < P) & (LIVE > WIDE))
+def report(poison: Value, flag: Value, carry: Value, own: Value) -> None:
+    """Stores NaN if the program overflowed. `flag` is the sum of 0 times each output, where an earlier carry shows."""
+    total = tl.sum(flag)
+    for i in tl.static_range(len(carry)):
+        total += tl.sum(tl.sum(carry[i] * 0.0, axis=1))
+    tl.store(poison + own.number, total)
 
 
 @triton.jit
-def unpack(
-    state: Value,
-    slot: Value,
-    w: Value,
-    k: Value,
-    p: Value,
-    P: tl.constexpr,
-    WIDE: tl.constexpr,
-    LIVE: tl.constexpr,
-    KIND: tl.constexpr,
-) -> Value:
-    """Returns the wide tile's codes and scale, then the narrow tile's. `slot` counts the heads of all sequences."""
-    codes8, codes4, floats = state
-    at, inside = _places(slot, w, p, P, WIDE, LIVE)
-    if KIND == TIERED:
-        wide = tl.load(codes8 + at[0], inside[0], 0).to(tl.float32)
-        wide_scale = tl.load(floats + at[1], inside[1], 0.0).to(tl.float32)
-    else:
-        wide, wide_scale = tl.load(floats + at[0], inside[0], 0.0).to(tl.float32), tl.full(p.shape, 1.0, tl.float32)
-    pair_at = (slot * ((LIVE - WIDE + 1) // 2) + k[:, None] // 2) * P + p[None, :]
-    both = tl.load(codes4 + pair_at, (k < LIVE - WIDE)[:, None] & (p < P)[None, :], 0).to(tl.int32)
-    odd = (both + 8) >> 4
-    narrow = tl.where(k[:, None] % 2 == 1, odd, both - 16 * odd).to(tl.float32)
-    return wide, wide_scale, narrow, tl.load(floats + at[2], inside[2], 0.0).to(tl.float32)
+def load(block: Value, tiles: Value, own: Value, S: tl.constexpr) -> Value:
+    """Loads the program's part of a head's FP32 [widest, P]."""
+    state: Value = ()
+    for i in tl.static_range(len(tiles)):
+        at = block + own.p[None, :] + tiles[i].n[:, None] * S.P
+        state += (tl.load(at, tiles[i].held[:, None] & own.inside[None, :], 0.0),)
+    return state
 
 
 @triton.jit
-def pair_sums(x: Value) -> Value:
-    """Adds each even row of a tile to the next."""
-    return tl.sum(tl.reshape(x, [x.shape[0] // 2, 2, x.shape[1]]), axis=1)
+def store(block: Value, state: Value, tiles: Value, own: Value, S: tl.constexpr) -> None:
+    for i in tl.static_range(len(tiles)):
+        at = block + own.p[None, :] + tiles[i].n[:, None] * S.P
+        tl.store(at, state[i], tiles[i].held[:, None] & own.inside[None, :])
 
 
 @triton.jit
-def pack(
-    state: Value,
-    tiers: Value,
-    slot: Value,
-    w: Value,
-    k: Value,
-    p: Value,
-    P: tl.constexpr,
-    WIDE: tl.constexpr,
-    LIVE: tl.constexpr,
-    KIND: tl.constexpr,
-) -> Value:
-    """Stores what `unpack` returns. Returns zeros, or NaN for a channel whose row overflowed."""
-    codes8, codes4, floats = state
-    wide, wide_scale, narrow, narrow_scale = tiers
-    at, inside = _places(slot, w, p, P, WIDE, LIVE)
-    if KIND == TIERED:
-        tl.store(codes8 + at[0], wide.to(tl.int8), inside[0])
-        tl.store(floats + at[1], wide_scale.to(tl.float16), inside[1])
-        tl.store(floats + at[2], narrow_scale.to(tl.float16), inside[2])
-        PAIRS: tl.constexpr = (LIVE - WIDE + 1) // 2
-        pair = tl.arange(0, k.shape[0] // 2)[:, None]
-        packed = pair_sums(tl.where(k[:, None] % 2 == 1, 16 * narrow, narrow)).to(tl.int8)
-        tl.store(codes4 + (slot * PAIRS + pair) * P + p[None, :], packed, (pair < PAIRS) & (p < P)[None, :])
-    else:
-        tl.store(floats + at[0], wide.to(floats.dtype.element_ty), inside[0])
-    return tl.sum(wide * 0.0, axis=0)
+def saved_at(saved: Value, t: Value, own: Value, S: tl.constexpr) -> Value:
+    """Returns where `saved` [batch, H, spans, widest, P] holds the carry that the span of token `t` starts from."""
+    return saved + (own.slot * tl.cdiv(own.T, SPAN) + t // SPAN) * own.widest * S.P
+
+
+@triton.jit
+def _scratch_at(scratch: Value, t: Value, tile: Value, own: Value, S: tl.constexpr) -> Value:
+    scratch += own.number * SPAN * own.widest * S.BP
+    return scratch + t % SPAN * own.widest * S.BP + _lanes(S)[None, :] + tile.n[:, None] * S.BP
+
+
+@triton.jit
+def recompute(kept: Value, scratch: Value, start: Value, tiles: Value, own: Value, S: tl.constexpr) -> Value:
+    """Fills `scratch` [programs, SPAN, widest, BP] with the carry before each token of a span. Returns its end.
+
+    `kept` is what forward used and saved. With a `beta`, the update is beta * u.
+    """
+    u, beta, key, decay, noise, saved = kept
+    t, end = start, tl.minimum(start + SPAN, own.T)
+    if len(tiles) > 0:
+        carry = load(saved_at(saved, start, own, S), tiles, own, S)
+        tl.debug_barrier()  # another thread of this program may still read the span before
+        while t < end:
+            for i in tl.static_range(len(tiles)):
+                tl.store(_scratch_at(scratch, t, tiles[i], own, S), carry[i], tiles[i].held[:, None])
+            row, keys = rows_of(t, own, S)
+            update = tl.load(u + row * S.P + own.p, own.inside, 0.0)
+            if beta is not None:
+                update *= tl.load(beta + row)
+            h = written(faded(carry, tiles, decay, row, S), tiles, key + keys, window.rounded_update(update, S))
+            carry = carried_on(h, tiles, noise, None, t, own, S)
+            t += 1
+        tl.debug_barrier()
+    return end
+
+
+@triton.jit
+def recomputed(scratch: Value, t: Value, tile: Value, own: Value, S: tl.constexpr) -> Value:
+    return tl.load(_scratch_at(scratch, t, tile, own, S), tile.held[:, None], 0.0)
+
+
+@triton.jit
+def store_part(parts: Value, part: Value, t: Value, tile: Value, own: Value) -> None:
+    """Stores a number for each coordinate in `parts` [programs, T, widest]. No two programs add to one place."""
+    tl.store(parts + (own.number * own.T + t) * own.widest + tile.n, part, tile.held)
+
+
+@triton.jit
+def store_direct(sums: Value, direct: Value, query: Value, t: Value, own: Value, S: tl.constexpr) -> None:
+    """Stores the sum of dy * u, and the key's gradient on the coordinates that this head drops and another carries."""
+    for_key, _, for_direct = sums
+    tl.store(for_direct + own.number * own.T + t, direct)
+    if S.KIND == BY_HEAD:
+        d = own.live + tl.arange(0, S.BD)
+        at = for_key + (own.number * own.T + t) * own.widest + d
+        tl.store(at, direct * tl.load(query + d, d < own.widest, 0.0), d < own.widest)

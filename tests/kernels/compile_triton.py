@@ -1,48 +1,90 @@
-"""Compiles every Triton kernel for real GPUs, which needs none, and prints what the PTX holds."""
+"""Compiles the Triton kernels for real GPUs, which needs none, and prints what the PTX holds.
+
+The scans' own host code makes the launches, so the kernels are specialised as they would be on a device.
+"""
 
 import json
 import re
-from dataclasses import replace
+from functools import partial
 
+import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from recall.kernels import tiles
-from recall.kernels.delta import triton_kernels as delta
-from recall.kernels.mamba2 import triton_kernels as mamba2
+from recall.kernels.delta import triton as delta
+from recall.kernels.mamba2 import triton as mamba2
+from recall.kernels.triton_call import Call, next_state
 from recall.state.formats import FP32, S16, StateFormat
+from recall.state.packing import State, new_clock
 
-SQ = StateFormat(16, 64, 48)
-FORMATS = [SQ, S16, FP32, StateFormat(0, 128, 0), replace(SQ, rounding="dither", stored_scale=True)]
-BUILDS = [  # small rows compile quickly; without SAVE, the forward kernel is the one that decodes
-    *((mamba2, format, 128, {}) for format in FORMATS),
-    (delta, SQ, 128, {}),
-    (delta, S16, 128, {"KDA": True}),
-    (delta, FP32, 16, {}),
-    (delta, StateFormat(16, 0, 0), 16, {"SAVE": False}),
-    (delta, StateFormat(0, 16, 0), 16, {"KDA": True, "SAVE": False}),
-    (delta, StateFormat(3, 9, 4, rounding="dither", stored_scale=True), 16, {"KDA": True}),
+H, P, G = 4, 64, 2
+ALLOTMENTS = [(((8, 8), (20, 3)), (), ((32, 2),), ((1, 16),)), (((3, 5),), ((4, 4), (4, 16)), (), ()), ((),) * H]
+# Each recurrence is there for both architectures, and each option and way to pack at least once.
+BUILDS = [
+    (90, "mamba2", 128, StateFormat(16, 64, 48)),
+    (80, "mamba2", 16, StateFormat(16, 0, 0, rounding="stochastic", stored_scale=True, window=64)),
+    (80, "mamba2", 16, FP32),
+    (80, "mamba2", 32, StateFormat(0, 32, 0, refit=True)),
+    (90, "mamba2", 16, StateFormat(dense="bf16")),
+    *((80, "mamba2", 32, StateFormat(heads=heads, size=32)) for heads in ALLOTMENTS),
+    (90, "delta", 16, StateFormat(3, 9, 4, rounding="dither", stored_scale=True)),
+    (80, "kda", 16, S16),
+    (80, "delta", 64, StateFormat(dense="bf16", window=4)),
+    (90, "kda", 128, StateFormat(heads=ALLOTMENTS[0], size=128, window=8)),
 ]
 
 
-def compiled(kernel, format, N, flags, architecture, options):
-    constants = tiles.constants(format, 128, 64, 8, N) | {"SAVE": True, "KDA": False} | flags
-    constants = {name: x for name, x in constants.items() if name in kernel.arg_names}
-    floats = "*fp32" if format == FP32 else "*fp16"
-    types = {"T": "i32", "old_floats": floats, "new_floats": floats} | dict.fromkeys(constants, "constexpr")
-    types |= dict.fromkeys(("old8", "old4", "new8", "new4"), "*i8")
-    source = triton.compiler.ASTSource(kernel, {name: types.get(name, "*fp32") for name in kernel.arg_names}, constants)
-    result = triton.compile(source, GPUTarget("cuda", architecture, 32), options)
-    inexact = re.findall(r"\b(?:fma|mad)\.\S*f32\S*|\bdiv\.(?:full|approx)|\batom\.|\bred\.", result.asm["ptx"])
-    return {"cubin": len(result.asm["cubin"]), "inexact": sorted(set(inexact))}
+class Device:
+    """Stands in for Triton's driver. Each architecture counts as a device, with compilations of its own."""
+
+    def __init__(self, architecture):
+        self.architecture = architecture
+
+    def get_current_target(self):
+        return GPUTarget("cuda", self.architecture, 32)
+
+    def get_current_device(self):
+        return self.architecture
+
+    def get_current_stream(self, device):
+        return 0
+
+
+class Compiling(Call):
+    """Compiles each kernel in place of running it."""
+
+    def __init__(self, inputs, state, **options):
+        super().__init__(inputs, state)
+        self.options, self.found = options, {}
+
+    def launch(self, kernel, *arguments):
+        super().launch({self.grid: partial(self.compile, kernel)}, *arguments)
+
+    def compile(self, kernel, *arguments, **options):
+        result = kernel.warmup(*arguments, grid=self.grid, **options | self.options)
+        inexact = re.findall(r"\b(?:fma|mad)\.\S*f32\S*|\bdiv\.(?:full|approx)|\batom\.|\bred\.", result.asm["ptx"])
+        self.found[kernel.__name__] = {"hash": result.hash, "inexact": sorted(set(inexact))}
+        assert result.asm["cubin"]
+
+
+def compiled(architecture, rule, N, format, T=2, training=True, **options):
+    triton.runtime.driver.set_active(Device(architecture))
+    of_heads = [(H,)] if rule == "mamba2" else [(H, N) if rule == "kda" else (H,), (H,)]
+    shapes = [(H, P), *of_heads, *[(G, N)] * (1 + len(of_heads))]
+    inputs = [torch.zeros(1, T, *shape, requires_grad=training) for shape in shapes]
+    state = State.zeros(format, (1, H, P, N), "cpu", new_clock(format, 1, "cpu", None), G, rule)
+    call, noise = Compiling(inputs, state, **options), torch.zeros(1) if format.noisy else None
+    apply = mamba2.Scan.apply if rule == "mamba2" else partial(delta.Scan.apply, None)
+    y, *_ = apply(call, noise, state, next_state(state, T), *inputs)
+    if training:
+        y.sum().backward()
+    return call.found
 
 
 if __name__ == "__main__":
-    found = {
-        f"{module.__name__}.{kernel.__name__} {format} sm_{sm}": compiled(kernel, format, *build, sm, tiles.OPTIONS)
-        for module, format, *build in BUILDS
-        for kernel in (module.forward, module.backward)
-        for sm in (80, 90)
-    }
-    fused = compiled(mamba2.forward, SQ, 128, {}, 90, tiles.OPTIONS | {"enable_fp_fusion": True})
-    print(json.dumps({"kernels": found, "fused": fused}))
+    found = [
+        {"name": f"sm_{sm} {rule} N={N} {format}", "window": format.window, "trains": compiled(sm, rule, N, format)}
+        | {"decodes": compiled(sm, rule, N, format, T=1, training=False)}
+        for sm, rule, N, format in BUILDS
+    ]
+    print(json.dumps({"builds": found, "fused": compiled(90, "mamba2", 16, FP32, 1, False, enable_fp_fusion=True)}))

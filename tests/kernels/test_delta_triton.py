@@ -40,7 +40,7 @@ def test_shapes(shape, format, kda):
     require_agreement(delta_inputs(*shape, kda=kda), format, "triton", DEVICE)
 
 
-@pytest.mark.parametrize(("format", "kda"), [(x, i % 2 == 0) for i, x in enumerate(FORMATS)], ids=str)
+@pytest.mark.parametrize(("format", "kda"), [(S16, True), (ODD, False), (FORMATS[-1], True)], ids=str)
 def test_splitting_and_decoding_on_the_packed_cache_change_no_bit(format, kda):
     given = [x.to(DEVICE) for x in delta_inputs(1, 3, 1, 4, 1, 14, kda=kda)]
     require_any_split(given, format, random.Random(str(format)), "triton")

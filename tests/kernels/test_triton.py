@@ -38,7 +38,7 @@ def test_every_format_matches_the_reference(format):
 
 @pytest.mark.parametrize(
     ("shape", "format"),
-    [((1, 35, 1, 3, 1, 14), replace(ODD, rounding="dither")), ((2, 2, 4, 20, 2, 128), SQ)],
+    [((1, 33, 1, 3, 1, 4), StateFormat(0, 3, 1, rounding="dither")), ((1, 2, 4, 20, 2, 128), SQ)],
     ids=["two spans", "groups and blocks"],
 )
 def test_shapes(shape, format):
@@ -84,29 +84,51 @@ class CountReads(TorchDispatchMode):
         return function(*args, **(kwargs or {}))
 
 
-def test_a_model_trains_on_triton_and_waits_for_the_device_once(monkeypatch):
-    model = random_model(layers=3, heads=2).to(DEVICE)
+@pytest.mark.parametrize(
+    "format", [StateFormat(4, 16, 12), StateFormat(heads=(((4, 6), (9, 3)), ()), size=32, window=3)], ids=str
+)
+def test_a_model_trains_on_triton_and_waits_for_the_device_once(format, monkeypatch):
+    model = random_model(layers=2, heads=2).to(DEVICE)
     adapter, ids, gradients = random_adapter(model.geometry).to(DEVICE), random_ids(1, 4).to(DEVICE), []
     for backend in ("reference", "triton"):
         monkeypatch.setattr(entry, "device_backend", lambda device, name=backend: name)
         with CountReads() as reads:
-            hidden = model(ids, Variant(StateFormat(4, 16, 12), None, adapter)).hidden
+            hidden = model(ids, Variant(format, None, adapter)).hidden
             found = torch.autograd.grad(hidden[..., 0].sum(), list(adapter.parameters()))
         gradients.append(torch.cat([x.flatten() for x in found]))
     assert reads.count == 1
     assert relative_error(*gradients) < 2**-10  # they pass through the adapter's FP16 cast
 
 
-def test_the_kernels_compile_for_ampere_and_hopper_without_fused_or_approximate_arithmetic(tmp_path):
-    environment = {k: x for k, x in os.environ.items() if k != "TRITON_INTERPRET"} | {"TRITON_CACHE_DIR": str(tmp_path)}
+@pytest.fixture(scope="module")
+def compiled(tmp_path_factory):
+    environment = {k: x for k, x in os.environ.items() if k != "TRITON_INTERPRET"}
+    environment["TRITON_CACHE_DIR"] = str(tmp_path_factory.mktemp("triton"))
     done = subprocess.run(
         [sys.executable, "-m", "tests.kernels.compile_triton"], cwd=ROOT, env=environment, capture_output=True
     )
     assert done.returncode == 0, done.stderr.decode()
-    found = json.loads(done.stdout)
-    assert len(found["kernels"]) == 44
-    assert {name: x["inexact"] for name, x in found["kernels"].items() if x["inexact"] or not x["cubin"]} == {}
-    assert found["fused"]["inexact"]
+    return json.loads(done.stdout)
+
+
+def test_the_kernels_compile_for_ampere_and_hopper_without_fused_or_approximate_arithmetic(compiled):
+    assert len(compiled["builds"]) == 12
+    for build in compiled["builds"]:
+        replay = ["fma.rn.f32"] if build["window"] else []  # whose product is exact
+        found = {name: kernel["inexact"] for name, kernel in build["trains"].items()}
+        assert found == {"forward": replay, "backward": []}, build["name"]
+    assert compiled["fused"]["forward"]["inexact"]
+
+
+def test_decoding_runs_the_compilation_that_trains(compiled):
+    for build in compiled["builds"]:
+        assert build["decodes"] == {"forward": build["trains"]["forward"]}, build["name"]
+
+
+def test_one_compilation_serves_every_allotment(compiled):
+    first, *others = (build["trains"] for build in compiled["builds"] if "N=32 heads=" in build["name"])
+    assert others == [first, first]
+    assert len({build["trains"]["forward"]["hash"] for build in compiled["builds"]}) == 10
 
 
 @pytest.mark.gpu

@@ -4,59 +4,50 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-import triton
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from recall.kernels import tiles
 from recall.kernels.delta import triton_kernels as kernels
 from recall.kernels.interface import Inputs, Scanned
 from recall.kernels.surrogate import shared_gradients
+from recall.kernels.triton_call import Call, aligned, next_state, noise_table, require_device, stored
 from recall.state.noise import Noise
 from recall.state.packing import State
 
 
-class _Scan(torch.autograd.Function):
+class Scan(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, link: Tensor | None, noise: Tensor, old: State, new: State, save: bool, *inputs: Tensor
+        ctx: Any, link: Tensor | None, call: Call, noise: Tensor | None, old: State, new: State, *inputs: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
-        v, decay, _, write, _, _ = inputs
-        batch, T, H, P = v.shape
-        ctx.constants = tiles.constants(old.format, H, P, *write.shape[2:]) | {"KDA": decay.ndim == 4}
-        ctx.grid, live = (batch * H, triton.cdiv(P, ctx.constants["BP"])), ctx.constants["LIVE"]
-        y, errors, poison = torch.empty_like(v), v.new_empty(v.shape if save else 0), v.new_empty(ctx.grid)
-        saved = v.new_empty(batch, H, triton.cdiv(T, tiles.SPAN.value) if save else 0, live, P)
-        outputs = (*new.tensors, y, errors, saved, poison)
-        tiles.launch(kernels.forward, ctx, *inputs, noise, *old.tensors, *outputs, SAVE=save)
+        v, (batch, _, H, P) = inputs[0], inputs[0].shape
+        y, saved, poison = torch.empty_like(v), call.saved(), call.floats(*call.grid)
+        errors = v.new_empty(v.shape if call.save or old.window else 0)
+        outputs = (y, errors, saved, poison)
+        call.launch(kernels.forward, (*inputs, noise), stored(old), stored(new), outputs, call.save)
+        ctx.call = call
         ctx.save_for_backward(errors, *inputs[1:], noise, saved)
-        return y, v.new_zeros(()).expand(batch, H, live, P), ~poison.any()
+        return y, v.new_zeros(()).expand(batch, H, call.widest, P), ~poison.any()
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, dy: Tensor, dlink: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         errors, _, _, write, _, query, *_ = kept = ctx.saved_tensors
-        (batch, T, H, _), (G, N) = errors.shape, write.shape[2:]
-        live, kda, programs = ctx.constants["LIVE"], ctx.constants["KDA"], ctx.grid[1]
-        scratch = dy.new_empty(*ctx.grid, tiles.SPAN.value, live, ctx.constants["BP"])
+        call, S, live = ctx.call, ctx.call.build, ctx.call.widest
         dlink, dv = dlink.clone(memory_format=torch.contiguous_format), torch.empty_like(errors)
-        of_heads = [dy.new_empty(batch, H, programs, T, *more) for more in ([live] if kda else [], [])]
-        of_groups = [dy.new_empty(batch, G, H // G * programs, T, width) for width in (live, live, live, 1)]
-        tiles.launch(kernels.backward, ctx, *kept, dy.contiguous(), scratch, dlink, dv, *of_heads, *of_groups)
-        ddecay, dbeta, derase = (part.sum(2).transpose(1, 2) for part in (*of_heads, of_groups[0]))
-        dwrite, dquery = shared_gradients(write, query, live, of_groups[1:])
-        dropped = (0, N - live)
-        gradients = (dv, F.pad(ddecay, dropped) if kda else ddecay, dbeta, dwrite, F.pad(derase, dropped), dquery)
+        parts = (call.parts(S.H, *[live] * S.KDA), call.parts(S.H), call.parts(S.G, live))
+        sums = [call.parts(S.G, width) for width in (live, live, 1)]
+        call.launch(kernels.backward, kept, aligned(dy), call.scratch(), (dlink, dv, *parts), tuple(sums))
+        ddecay, dbeta, derase = (part.sum(2).transpose(1, 2) for part in parts)
+        dwrite, dquery = shared_gradients(write, query, live, sums)
+        dropped = (0, S.N - live)
+        gradients = (dv, F.pad(ddecay, dropped) if S.KDA else ddecay, dbeta, dwrite, F.pad(derase, dropped), dquery)
         return dlink if ctx.needs_input_grad[0] else None, None, None, None, None, *gradients
 
 
 def scan(inputs: Inputs, state: State, noise: Noise | None, link: Tensor | None) -> tuple[Scanned, Tensor]:
     """As `reference.scan`."""
-    tiles.require_device(inputs[0], kernels.forward)
-    new = State(
-        state.format, torch.empty_like(state.int8), torch.empty_like(state.int4), torch.empty_like(state.floats)
-    )
-    save = torch.is_grad_enabled() and any(x.requires_grad for x in inputs)
-    table = tiles.noise_table(noise, inputs[0].device)
-    y, link, finite = _Scan.apply(link, table, state, new, save, *(x.contiguous() for x in inputs))
+    require_device(inputs[0], kernels.forward)
+    inputs, new = tuple(map(aligned, inputs)), next_state(state, inputs[0].shape[1])
+    y, link, finite = Scan.apply(link, Call(inputs, state), noise_table(noise), state, new, *inputs)
     return Scanned(y, new, finite), link

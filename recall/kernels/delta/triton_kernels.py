@@ -1,13 +1,17 @@
 """The delta rule's Triton kernels, on the tiles of `kernels.tiles`. `cpu_backward` derives the gradients.
 
 With one token, `forward` is the decode step: packed codes in, packed codes out, and nothing dense in memory.
-`KDA` says whether each coordinate has a decay of its own.
+Whether it saves carries for backward is not compiled in, so training and deployment run the very same code.
 """
 
 import triton
 import triton.language as tl
 
-from recall.kernels.tiles import INT4_MAX, INT8_MAX, SPAN, Value, encoded, noise_of, pack, pair_sums, unpack
+from recall.kernels import tiles as state
+from recall.kernels import triton_heads as heads
+from recall.kernels.triton_plan import BY_HEAD, SPAN, Value
+from recall.kernels.triton_rounding import chunk_count, pair_sums
+from recall.kernels.triton_window import remember, rounded_update
 
 
 @triton.jit
@@ -20,223 +24,130 @@ def _pairwise_sum(terms: Value) -> Value:
 
 
 @triton.jit
-def _column(row: Value, n: Value, held: Value) -> Value:
-    return tl.load(row + n, held, 0.0)[:, None]
+def _chunk_sums(terms: Value, S: tl.constexpr) -> Value:
+    """Takes the first rounds of that sum, those within each chunk of a tile that has chunks."""
+    COUNT: tl.constexpr = chunk_count(terms.shape[0], S.CHUNKED)
+    if COUNT > 1:
+        terms = tl.reshape(_pairwise_sum(tl.reshape(terms, [terms.shape[0] // COUNT, COUNT * S.BP])), [COUNT, S.BP])
+    return terms
 
 
 @triton.jit
-def _decay(decay: Value, row: Value, n: Value, held: Value, N: tl.constexpr, KDA: tl.constexpr) -> Value:
-    return _column(decay + row * N, n, held) if KDA else tl.load(decay + row)
+def _held(faded: Value, tiles: Value, erase: Value, S: tl.constexpr) -> Value:
+    """Returns what the state holds under a key."""
+    held = tl.zeros([S.BP], tl.float32)  # which also turns -0 into 0
+    for i in tl.static_range(len(tiles)):
+        sums = _chunk_sums(faded[i] * state.column(erase, tiles[i]), S)
+        held += heads.sum_of_tiers(sums, tiles[i]) if S.KIND == BY_HEAD else _pairwise_sum(sums)
+    return held
 
 
 @triton.jit
-def _rows(sizes: Value, place: Value, t: Value) -> Value:
-    """Returns the token's index among all heads' tokens, and where its keys start."""
-    T, H, G, N = sizes
-    b, head, _ = place
-    return (b * T + t) * H + head, ((b * T + t) * G + head // (H // G)) * N
-
-
-@triton.jit
-def _passing(write: Value, query: Value, d: Value, N: tl.constexpr) -> Value:
-    """The dropped coordinates `d` carry nothing, so all they add to y is u times this dot product."""
-    return tl.sum(tl.load(write + d, d < N, 0.0) * tl.load(query + d, d < N, 0.0))
-
-
-@triton.jit(do_not_specialize=["T"])
-def forward(
-    v: Value,
-    decay: Value,
-    beta: Value,
-    write: Value,
-    erase: Value,
-    query: Value,
-    noise: Value,
-    old8: Value,
-    old4: Value,
-    old_floats: Value,
-    new8: Value,
-    new4: Value,
-    new_floats: Value,
-    y: Value,
-    errors: Value,
-    saved: Value,
-    poison: Value,
-    T: Value,
-    H: tl.constexpr,
-    P: tl.constexpr,
-    G: tl.constexpr,
-    N: tl.constexpr,
-    WIDE: tl.constexpr,
-    LIVE: tl.constexpr,
-    BW: tl.constexpr,
-    BN: tl.constexpr,
-    BD: tl.constexpr,
-    BP: tl.constexpr,
-    KIND: tl.constexpr,
-    STORED: tl.constexpr,
-    NOISY: tl.constexpr,
-    KDA: tl.constexpr,
-    SAVE: tl.constexpr,
+def _run(
+    inputs: Value, old: Value, new: Value, outputs: Value, save: Value, tiles: Value, own: Value, S: tl.constexpr
 ) -> None:
-    """`errors` gets v less what the state held, and `saved` is [batch, H, spans, LIVE, P]; both are for backward.
-
-    `poison` gets NaN from a program that overflowed.
-    """
-    slot = tl.program_id(0).to(tl.int64)
-    p = tl.program_id(1) * BP + tl.arange(0, BP)
-    w, k, d = tl.arange(0, BW), tl.arange(0, BN), LIVE + tl.arange(0, BD)
-    n, inside, place = WIDE + k, p < P, (slot // H, slot % H, p)
-    wide, wide_scale, narrow, narrow_scale = unpack((old8, old4, old_floats), slot, w, k, p, P, WIDE, LIVE, KIND)
-    flag, t = tl.zeros([BP], tl.float32), tl.full([], 0, tl.int32)
-    while t < T:
-        wide_carry, narrow_carry = wide * wide_scale[None, :], narrow * narrow_scale[None, :]
-        if SAVE:  # noqa: SIM102 - decided when compiling, unlike the next
-            if t % SPAN == 0:
-                block = saved + (slot * tl.cdiv(T, SPAN) + t // SPAN) * LIVE * P + p[None, :]
-                tl.store(block + w[:, None] * P, wide_carry, (w < WIDE)[:, None] & inside[None, :])
-                tl.store(block + n[:, None] * P, narrow_carry, (n < LIVE)[:, None] & inside[None, :])
-        row, keys = _rows((T, H, G, N), place, t)
-        wide_faded = _decay(decay, row, w, w < WIDE, N, KDA) * wide_carry
-        held = 0.0 + _pairwise_sum(wide_faded * _column(erase + keys, w, w < WIDE))  # the 0.0 turns -0 into 0
-        if LIVE > WIDE:
-            narrow_faded = _decay(decay, row, n, n < LIVE, N, KDA) * narrow_carry
-            held += _pairwise_sum(narrow_faded * _column(erase + keys, n, n < LIVE))
-        error = tl.load(v + row * P + p, inside, 0.0) - held
-        if SAVE:
-            tl.store(errors + row * P + p, error, inside)
-        u, drawn = tl.load(beta + row) * error, noise_of(noise, (T, H, P, LIVE), place, t, NOISY)
-        h = wide_faded + _column(write + keys, w, w < WIDE) * u[None, :]
-        out = u * _passing(write + keys, query + keys, d, N) + tl.sum(h * _column(query + keys, w, w < WIDE), axis=0)
-        wide, wide_scale = encoded(h, drawn, w, w < WIDE, INT8_MAX, KIND, STORED, NOISY)
-        if LIVE > WIDE:
-            h = narrow_faded + _column(write + keys, n, n < LIVE) * u[None, :]
-            out += tl.sum(h * _column(query + keys, n, n < LIVE), axis=0)
-            narrow, narrow_scale = encoded(h, drawn, n, n < LIVE, INT4_MAX, KIND, STORED, NOISY)
-        tl.store(y + row * P + p, out, inside)
-        flag += out * 0.0 + wide_scale * 0.0 + narrow_scale * 0.0
+    v, decay, beta, write, erase, query, noise = inputs
+    y, errors, saved, poison = outputs
+    carry, flag, t = state.first_carry(old, tiles, own, S), tl.zeros([S.BP], tl.float32), tl.full([], 0, tl.int32)
+    while t < own.T:
+        if (save > 0) & (t % SPAN == 0):
+            state.store(state.saved_at(saved, t, own, S), carry, tiles, own, S)
+        row, keys = state.rows_of(t, own, S)
+        faded, at = state.faded(carry, tiles, decay, row, S), row * S.P + own.p
+        error = tl.load(v + at, own.inside, 0.0) - _held(faded, tiles, erase + keys, S)
+        if save + S.WINDOW > 0:
+            tl.store(errors + at, error, own.inside)
+        u = rounded_update(tl.load(beta + row) * error, S)
+        h = state.written(faded, tiles, write + keys, u)
+        out = state.read(h, tiles, query + keys, write + keys, u, own, S)
+        tl.store(y + at, out, own.inside)
+        carry = state.carried_on(h, tiles, noise, new[0], t, own, S)
+        flag += out * 0.0
         t += 1
-    tiers = (wide, wide_scale, narrow, narrow_scale)
-    flag += pack((new8, new4, new_floats), tiers, slot, w, k, p, P, WIDE, LIVE, KIND)
-    tl.store(poison + slot * tl.num_programs(1) + tl.program_id(1), tl.sum(flag))
+    state.report(poison, flag, carry, own)
+
+
+@triton.jit(do_not_specialize=["save", "T"])
+def forward(
+    inputs: Value,
+    old: Value,
+    new: Value,
+    outputs: Value,
+    save: Value,
+    table: Value,
+    clock: Value,
+    T: Value,
+    S: tl.constexpr,
+) -> None:
+    """`old` and `new` are states as `triton_call.stored` gives them.
+
+    The second output gets the errors, v less what the state held, if backward or a window needs them.
+    """
+    own = state.program(table, clock, T, S)
+    for size in tl.static_range(S.SIZES):
+        if own.size == size:
+            _run(inputs, old, new, outputs, save, state.tiles_of(own, size, S), own, S)
+    if S.WINDOW:
+        tl.debug_barrier()  # another thread of this program may read an error back
+        remember((old[1], new[1]), outputs[1], inputs[2], inputs[3], inputs[1], own, S)
 
 
 @triton.jit
-def _reverse(dh: Value, a: Value, token: Value, n: Value, held: Value, parts: Value, KDA: tl.constexpr) -> Value:
-    """Takes one tile back over one token. `dh` is the gradient to what the token left, before rounding.
-
-    Stores the tile's part of the keys' gradients, and of KDA's decay. Returns the gradient to the carry that came
-    in, and to a decay that all coordinates share.
-    """
-    u, dout, dx, erase, carries = token
-    for_write, for_erase, for_query, for_decay = parts
-    carry = tl.load(carries + n[:, None] * u.shape[0], held[:, None], 0.0)
-    dfaded = dh - _column(erase, n, held) * dx[None, :]
-    tl.store(for_write + n, tl.sum(dh * u[None, :], axis=1), held)
-    tl.store(for_erase + n, -tl.sum(a * carry * dx[None, :], axis=1), held)
-    tl.store(for_query + n, tl.sum(a * carry * dout[None, :], axis=1), held)
-    da = tl.sum(dfaded * carry, axis=1)
-    if KDA:
-        tl.store(for_decay + n, da, held)
-    return dfaded * a, tl.sum(da)
+def _reverse(
+    kept: Value, dy: Value, scratch: Value, gradients: Value, sums: Value, tiles: Value, own: Value, S: tl.constexpr
+) -> None:
+    errors, decay, beta, write, erase, query, noise, saved = kept
+    dlink, dv, part_decay, part_beta, part_erase = gradients
+    dlink += own.slot * own.widest * S.P
+    dcarry, start = state.load(dlink, tiles, own, S), (own.T - 1) // SPAN * SPAN
+    while start >= 0:
+        t = state.recompute((errors, beta, write, decay, noise, saved), scratch, start, tiles, own, S)
+        while t > start:
+            t -= 1
+            row, keys = state.rows_of(t, own, S)
+            at = row * S.P + own.p
+            error, dout = tl.load(errors + at, own.inside, 0.0), tl.load(dy + at, own.inside, 0.0)
+            dh = state.written(dcarry, tiles, query + keys, dout)
+            du = state.read(dh, tiles, write + keys, query + keys, dout, own, S)
+            u, dx, da = rounded_update(tl.load(beta + row) * error, S), tl.load(beta + row) * du, 0.0
+            dfaded = state.written(dh, tiles, erase + keys, -dx)
+            for i in tl.static_range(len(tiles)):
+                carry = state.recomputed(scratch, t, tiles[i], own, S)
+                faded = state.decay_of(decay, row, tiles[i], S) * carry
+                state.store_part(sums[0], tl.sum(dh[i] * u[None, :], axis=1), t, tiles[i], own)
+                state.store_part(sums[1], tl.sum(faded * dout[None, :], axis=1), t, tiles[i], own)
+                state.store_part(part_erase, -tl.sum(faded * dx[None, :], axis=1), t, tiles[i], own)
+                if S.KDA:
+                    state.store_part(part_decay, tl.sum(dfaded[i] * carry, axis=1), t, tiles[i], own)
+                else:
+                    da += tl.sum(tl.sum(dfaded[i] * carry, axis=1))
+            if not S.KDA:
+                tl.store(part_decay + own.number * own.T + t, da)
+            tl.store(dv + at, dx, own.inside)
+            tl.store(part_beta + own.number * own.T + t, tl.sum(du * error))
+            state.store_direct(sums, tl.sum(dout * u), query + keys, t, own, S)
+            dcarry = state.faded(dfaded, tiles, decay, row, S)
+        start -= SPAN
+    state.store(dlink, dcarry, tiles, own, S)
 
 
 @triton.jit(do_not_specialize=["T"])
 def backward(
-    errors: Value,
-    decay: Value,
-    beta: Value,
-    write: Value,
-    erase: Value,
-    query: Value,
-    noise: Value,
-    saved: Value,
+    kept: Value,
     dy: Value,
     scratch: Value,
-    dlink: Value,
-    dv: Value,
-    part_decay: Value,
-    part_beta: Value,
-    part_erase: Value,
-    part_write: Value,
-    part_query: Value,
-    direct: Value,
+    gradients: Value,
+    sums: Value,
+    table: Value,
+    clock: Value,
     T: Value,
-    H: tl.constexpr,
-    P: tl.constexpr,
-    G: tl.constexpr,
-    N: tl.constexpr,
-    WIDE: tl.constexpr,
-    LIVE: tl.constexpr,
-    BW: tl.constexpr,
-    BN: tl.constexpr,
-    BD: tl.constexpr,
-    BP: tl.constexpr,
-    KIND: tl.constexpr,
-    STORED: tl.constexpr,
-    NOISY: tl.constexpr,
-    KDA: tl.constexpr,
+    S: tl.constexpr,
 ) -> None:
-    """Fills dv, and each program's own part of the other gradients, [programs, T, ...]: there are no atomics.
+    """Fills dv, and each program's own part of the other gradients. `sums` are those of `shared_gradients`.
 
-    `dlink` [batch, H, LIVE, P] comes in as the gradient to the last carry, and leaves as that to the first.
-    `scratch` is [programs, SPAN, LIVE, BP].
+    The link's gradient [batch, H, widest, P] comes in as that to the last carry, and leaves as that to the first.
     """
-    slot = tl.program_id(0).to(tl.int64)
-    program, lane = slot * tl.num_programs(1) + tl.program_id(1), tl.arange(0, BP)
-    p = tl.program_id(1) * BP + lane
-    w, n, d = tl.arange(0, BW), WIDE + tl.arange(0, BN), LIVE + tl.arange(0, BD)
-    inside, place = p < P, (slot // H, slot % H, p)
-    in_wide, in_narrow = (w < WIDE)[:, None] & inside[None, :], (n < LIVE)[:, None] & inside[None, :]
-    scratch += program * SPAN * LIVE * BP
-    link = dlink + slot * LIVE * P + p[None, :]
-    dwide, dnarrow = tl.load(link + w[:, None] * P, in_wide, 0.0), tl.load(link + n[:, None] * P, in_narrow, 0.0)
-    span = tl.cdiv(T, SPAN) - 1
-    while span >= 0:
-        block = saved + (slot * tl.cdiv(T, SPAN) + span) * LIVE * P + p[None, :]
-        wide, narrow = tl.load(block + w[:, None] * P, in_wide, 0.0), tl.load(block + n[:, None] * P, in_narrow, 0.0)
-        t = span * SPAN
-        while t < tl.minimum(span * SPAN + SPAN, T):
-            row, keys = _rows((T, H, G, N), place, t)
-            u = tl.load(beta + row) * tl.load(errors + row * P + p, inside, 0.0)
-            drawn = noise_of(noise, (T, H, P, LIVE), place, t, NOISY)
-            kept = scratch + t % SPAN * LIVE * BP + lane[None, :]
-            tl.store(kept + w[:, None] * BP, wide, (w < WIDE)[:, None])
-            wide = _decay(decay, row, w, w < WIDE, N, KDA) * wide + _column(write + keys, w, w < WIDE) * u[None, :]
-            wide, scale = encoded(wide, drawn, w, w < WIDE, INT8_MAX, KIND, STORED, NOISY)
-            wide *= scale[None, :]
-            if LIVE > WIDE:
-                tl.store(kept + n[:, None] * BP, narrow, (n < LIVE)[:, None])
-                narrow *= _decay(decay, row, n, n < LIVE, N, KDA)
-                narrow += _column(write + keys, n, n < LIVE) * u[None, :]
-                narrow, scale = encoded(narrow, drawn, n, n < LIVE, INT4_MAX, KIND, STORED, NOISY)
-                narrow *= scale[None, :]
-            t += 1
-        tl.debug_barrier()  # another thread of this program may read a carry back
-        while t > span * SPAN:
-            t -= 1
-            row, keys = _rows((T, H, G, N), place, t)
-            error, dout = tl.load(errors + row * P + p, inside, 0.0), tl.load(dy + row * P + p, inside, 0.0)
-            dwide += _column(query + keys, w, w < WIDE) * dout[None, :]
-            du = dout * _passing(write + keys, query + keys, d, N)
-            du += tl.sum(dwide * _column(write + keys, w, w < WIDE), axis=0)
-            if LIVE > WIDE:
-                dnarrow += _column(query + keys, n, n < LIVE) * dout[None, :]
-                du += tl.sum(dnarrow * _column(write + keys, n, n < LIVE), axis=0)
-            u, dx, at = tl.load(beta + row) * error, tl.load(beta + row) * du, program * T + t
-            token = (u, dout, dx, erase + keys, scratch + t % SPAN * LIVE * BP + lane[None, :])
-            parts = (part_write + at * LIVE, part_erase + at * LIVE, part_query + at * LIVE, part_decay + at * LIVE)
-            dwide, da = _reverse(dwide, _decay(decay, row, w, w < WIDE, N, KDA), token, w, w < WIDE, parts, KDA)
-            if LIVE > WIDE:
-                a = _decay(decay, row, n, n < LIVE, N, KDA)
-                dnarrow, more_da = _reverse(dnarrow, a, token, n, n < LIVE, parts, KDA)
-                da += more_da
-            if not KDA:
-                tl.store(part_decay + at, da)
-            tl.store(dv + row * P + p, dx, inside)
-            tl.store(part_beta + at, tl.sum(du * error))
-            tl.store(direct + at, tl.sum(dout * u))
-        tl.debug_barrier()
-        span -= 1
-    tl.store(link + w[:, None] * P, dwide, in_wide)
-    tl.store(link + n[:, None] * P, dnarrow, in_narrow)
+    own = state.program(table, clock, T, S)
+    for size in tl.static_range(S.SIZES):
+        if own.size == size:
+            _reverse(kept, dy, scratch, gradients, sums, state.tiles_of(own, size, S), own, S)
