@@ -30,7 +30,7 @@ template: |
     model=PRESET  model.source=FOLDER_OR_HUB_ID  dry_run=true
     state.bits=2.5             the best format within that many bits an element
     state=FORMAT  calibration=balanced  evaluation=thorough
-    data.prose=FILE_FOLDER_OR_GLOB  evaluation.split=dev  seed=N  trainer.devices=N
+    data.task=FILE  data.prose=FILE_FOLDER_OR_GLOB  evaluation.split=dev  seed=N  trainer.devices=N
     +callbacks.NAME._target_=CLASS  +logger.NAME._target_=CLASS  optimize=arms.resurface.perplexity
 
   Groups:

@@ -1,4 +1,8 @@
 prose: null # default: the model preset's data set, else the State of the Union addresses
+task: null # a file, folder or glob of your own prompts and answers, in place of the benchmark
+verdict: prefix # on your own rows; or exact, contains, last_number
+chat: false # ask your rows of plain text as a user's message, through the chat template
+reading: 2 # the rules for reading and splitting files; runs of earlier releases keep 1
 window: 2048
 windows: 448
 cases:

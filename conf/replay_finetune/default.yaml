@@ -1,7 +1,7 @@
-pairs: null # JSONL or CSV with prompt, answer and optionally context; default: the recall cases
+pairs: null # a file of prompts and answers; default: the task's training cases
 validation: null # default: every tenth pair
 pairs_sha256: null
-cases: 384 # of the 1536 training cases
+cases: null # of the task's training cases; default: 384 of the benchmark's, or all of data.task's
 max_tokens: 32768 # of a pair
 epochs: 4
 batch: 8 # pairs in an update, over all ranks

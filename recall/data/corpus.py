@@ -1,22 +1,23 @@
 """Prose, split into training and evaluation text that never overlap."""
 
 import hashlib
-import re
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
 
-from recall.data.text import LineReader, Lines, Text, sliced, split_lines, stripped, without
-from recall.data.text_files import find_files, read_lines
+from recall.data import first_reading
+from recall.data.documents import NoTextError, Spool, read_documents, text_document
+from recall.data.records import RECORD_SUFFIXES
+from recall.data.splits import by_split, is_about_data, listed
+from recall.data.text import LineReader, Text, sliced, split_lines, stripped, without
+from recall.data.text_files import TEXT_SUFFIXES, find_files, or_compressed
 from recall.errors import InputError
 from recall.provenance.hashing import data_sha256, text_sha256
 from recall.schema import Schema
 
 _HELD_OUT = 10  # one part in this many is for evaluation
 _PARAGRAPH = 120  # characters; shorter lines, such as headings, recur without being a leak
-_LONGEST_LINE = 2**20  # characters that are read at once
-_SPLIT_NAME = re.compile(r"(?:^|[^a-z])(train|val|dev|test)(?:ing|id|idation)?(?:[^a-z]|$)")
 
 
 class Dataset(Schema):
@@ -32,6 +33,7 @@ class Corpus:
     evaluation: Text
     split: str  # how they were told apart, for people
     repeats: int  # training paragraphs left out because the evaluation text has them too
+    files: str = ""  # which were used and which left, for people; empty if all were used alike
 
     @property
     def sha256(self) -> str:
@@ -39,13 +41,15 @@ class Corpus:
         return data_sha256([self.train.hashes, self.evaluation.hashes])
 
 
-def read_corpus(prose: str | None, dataset: Dataset | None = None, train_only: bool = False) -> Corpus:
+def read_corpus(
+    prose: str | None, dataset: Dataset | None = None, train_only: bool = False, reading: int = 2
+) -> Corpus:
     """Reads the user's `prose` if given, else the `dataset`, else the State of the Union addresses.
 
-    With `train_only` there is no evaluation text, and a file that is named as validation is never opened.
+    With `train_only` there is no evaluation text, and a file that is named as validation or test is never opened.
     """
     if prose is not None:
-        corpus = _from_files(prose, train_only)
+        corpus = _from_files(prose, train_only, reading)
     elif dataset is not None:
         corpus = _from_hub(dataset)
     else:
@@ -68,26 +72,51 @@ def _from_hub(dataset: Dataset) -> Corpus:
     return _disjoint(train, validation, "its own validation split")
 
 
-def _role(path: Path) -> str | None:
-    found = _SPLIT_NAME.search(path.stem.lower()) or _SPLIT_NAME.fullmatch(path.parent.name.lower())
-    return found and found[1].replace("dev", "val")
+def _corpus_files(pattern: str) -> tuple[list[Path], list[Path]]:
+    """Returns the files to read, and those that only describe a data set, such as the README beside its shards."""
+    paths = find_files(pattern, or_compressed((*TEXT_SUFFIXES, *RECORD_SUFFIXES)))
+    about, data = ([path for path in paths if is_about_data(path) == kind] for kind in (True, False))
+    if not data and Path(pattern).expanduser().is_dir():
+        raise InputError(f"{pattern} holds {listed(about)}, and no text, JSONL, CSV or Parquet file beside that")
+    return (data, about) if data else (paths, [])
 
 
-def _file_lines(path: Path) -> Lines:
-    return stripped(read_lines(path, _LONGEST_LINE))
+def _from_files(pattern: str, train_only: bool, reading: int) -> Corpus:
+    spool, textless = Spool(), dict[Path, NoTextError]()
+    if reading == 1:
+        paths, about = find_files(pattern), list[Path]()
+        files = first_reading.splits(paths)
+    else:
+        paths, about = _corpus_files(pattern)
+        files = by_split(paths)
 
+    def documents(paths: list[Path]) -> list[LineReader]:
+        found = []
+        for path in paths:
+            try:
+                found += text_document(path) if reading == 1 else read_documents(path, spool)
+            except NoTextError as error:  # such as a table of titles beside the books
+                textless[path] = error
+        return found
 
-def _from_files(pattern: str, train_only: bool) -> Corpus:
-    paths = find_files(pattern)
-    if unopened := train_only and {"train", "val"} <= set(map(_role, paths)):
-        paths = [path for path in paths if _role(path) == "train"]
-    documents: dict[Path, LineReader] = {path: partial(_file_lines, path) for path in paths if any(_file_lines(path))}
-    if not documents:
-        raise InputError(f"the corpus {pattern} is empty")
-    train, validation = ([text for p, text in documents.items() if _role(p) == role] for role in ("train", "val"))
-    if train and (validation or unopened):
-        return _disjoint(train, validation, "its own validation split")
-    return _by_position(list(documents.values()))
+    if not files.train:
+        raise InputError(f"the corpus {pattern} has no file to train on, only {listed(files.validation + files.test)}")
+    held = files.validation or files.test
+    train, evaluation = documents(files.train), documents([] if train_only else held)
+    if not train or (held and not (train_only or evaluation) and reading > 1):
+        empty = f"the corpus {pattern} is empty" if not train else f"{listed(held)} in {pattern} is empty"
+        raise next(iter(textless.values()), InputError(empty))
+    if evaluation or (held and train_only):
+        corpus = _disjoint(train, evaluation, f"its own {'validation' if files.validation else 'test'} split")
+    else:
+        corpus = _by_position(train)
+    used = [path for path in files.train if path not in textless]
+    unused = [*files.left, *files.test * bool(files.validation), *held * train_only, *textless, *about]
+    parts = {"training reads": used, "evaluation reads": [] if train_only else held, "left out": unused}
+    if not held:
+        parts = {"the corpus is": used, "left out": unused}
+    told = "; ".join(f"{role} {listed(each)}" for role, each in parts.items() if each)
+    return replace(corpus, files=told if held or unused else "")
 
 
 def _by_position(documents: list[LineReader]) -> Corpus:

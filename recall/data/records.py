@@ -1,85 +1,209 @@
-"""Rows with named fields from JSONL or CSV, as people really save them. Files are read a line at a time."""
+"""Rows with named fields from JSONL, JSON, CSV, TSV or Parquet, as people really save them.
+
+Every file but a JSON array is read a piece at a time.
+"""
 
 import csv
 import json
+import math
 import re
-from collections.abc import Iterator, Sequence
-from itertools import chain, islice
+from collections.abc import Collection, Iterable, Iterator
+from itertools import chain, islice, repeat
 from pathlib import Path
+from typing import Any, NamedTuple
 
-from recall.data.text_files import read_lines
+from recall.data.text_files import read_lines, suffix
 from recall.errors import InputError
 
-JSON_SUFFIXES, TABLE_SUFFIXES = (".jsonl", ".ndjson"), (".csv", ".tsv")
+_JSON, _TABLES, _PARQUET = (".jsonl", ".ndjson", ".json"), {".csv": ",", ".tsv": "\t"}, (".parquet", ".pq")
+RECORD_SUFFIXES = (*_JSON, *_TABLES, *_PARQUET)
 _SEPARATORS = ",;\t|"
+_NO_CELL = object()
 _LONGEST_CELL = 2**30
 _TITLE_ROWS = 20  # how far down the header may stand
-_SURROGATE = re.compile("[\ud800-\udfff]")  # from a broken JSON escape
+_PARQUET_ROWS = 256  # at once
+_JSON_START, _PEEK = re.compile(r'\s*(\[\s*)?\{\s*"'), 256  # and the characters that are looked at
 
-Record = tuple[int, dict[str, str]]  # the line that it ends on, and its fields
-_Row = tuple[int, list[tuple[str, object]]]
+_Row = tuple[str, Iterable[tuple[str, Any]]]  # where in the file it is, and its fields
+
+
+class NoSuchColumnError(InputError):
+    """A table has none of the columns that are asked for."""
+
+
+class Record(NamedTuple):
+    place: str  # the file and the line or row, for messages
+    fields: dict[str, Any]  # by their names in lower case; a number is its text, so that 2.50 keeps its digits
+    cut: tuple[str, ...] = ()  # the columns of a table that the row ends before
 
 
 def _name(cell: str) -> str:
     return cell.strip().lower()
 
 
-def read_records(path: Path, fields: Sequence[str], optional: Sequence[str] = ()) -> Iterator[Record]:
-    """Field names match in any letter case; other fields and empty rows are passed over."""
-    if path.suffix.lower() == ".json":
-        raise InputError(f"{path}: save JSON as .jsonl, with one object on each line")
-    rows = _json_rows(path) if path.suffix.lower() in JSON_SUFFIXES else _table_rows(path, fields)
-    for line, pairs in rows:
-        record = {}
-        for field in (*fields, *optional):
-            values = [value for name, value in pairs if _name(name) == field]
-            if field in optional and values in ([], [None]):
-                continue
-            if len(values) != 1:
-                raise InputError(f"{path}, line {line}: {'more than one' if values else 'no'} {field!r} field")
-            if type(values[0]) not in (str, int) or _SURROGATE.search(str(values[0])):
-                raise InputError(f"{path}, line {line}: {field!r} must be text, not {json.dumps(values[0]):.80}")
-            record[field] = str(values[0])
-        yield line, record
+def _parsed(text: str) -> Any:
+    return json.loads(text, parse_float=str, parse_constant=lambda _: None)
 
 
-def _json_rows(path: Path) -> Iterator[_Row]:
-    for line, content in enumerate(read_lines(path), start=1):
-        if content.strip():
-            try:
-                row = json.loads(content, parse_float=str)  # an answer of 2.50 keeps its digits
-            except (ValueError, RecursionError) as error:
-                raise InputError(f"{path}, line {line}, is not one JSON object: {error}") from error
-            if not isinstance(row, dict):
-                raise InputError(f"{path}, line {line}, is not a JSON object")
-            yield line, list(row.items())
+def first_object(path: Path) -> dict[str, Any] | None:
+    """Returns the first row of a text file that holds JSON under another name, and None for any other file."""
+    start = "".join(islice(filter(str.strip, read_lines(path, _PEEK)), 3))
+    if not _JSON_START.match(start):
+        return None
+    try:
+        _, row = next(_json_values(path, ()))
+    except InputError:
+        return None
+    return {_name(name): value for name, value in row.items()}
 
 
-def _table_rows(path: Path, fields: Sequence[str]) -> Iterator[_Row]:
-    """The separator is the one under which a header with all the fields appears."""
+def read_records(
+    path: Path, leading: Collection[str], others: Collection[str] = (), any_separator: bool = False
+) -> Iterator[Record]:
+    """A table's header is the line with one of the `leading` names. Empty rows are passed over.
+
+    Those names and the `others` match in any letter case, and none of them may stand twice in a row.
+    `any_separator` reads a table of one column as earlier releases did, with a comma as its separator.
+    """
+    known = {*leading, *others}
+    if suffix(path) in _PARQUET:
+        rows = _parquet_rows(path)
+    elif suffix(path) in _JSON or (suffix(path) not in _TABLES and first_object(path) is not None):
+        rows = _json_rows(path, known)
+    else:
+        rows = _table_rows(path, leading, known, any_separator)
+    for where, pairs in rows:
+        fields: dict[str, Any] = {}
+        named = [(_name(name), value) for name, value in pairs]
+        for name, value in (pair for pair in named if pair[1] is not _NO_CELL):
+            if name in fields and name in known:
+                raise InputError(f"{path}, {where}: more than one {name!r} field")
+            fields[name] = value
+        if any(value is not None and value != "" for value in fields.values()):
+            yield Record(f"{path}, {where}", fields, tuple(name for name, value in named if value is _NO_CELL))
+
+
+def _json_rows(path: Path, known: Collection[str]) -> Iterator[_Row]:
+    for where, row in _json_values(path, known):
+        if not isinstance(row, dict):
+            raise InputError(f"{path}, {where}, is not a JSON object")
+        yield where, row.items()
+
+
+def _json_values(path: Path, known: Collection[str]) -> Iterator[tuple[str, Any]]:
+    """The content decides between an object on each line and one array, whatever the file is called."""
+    lines, first = ((number, text) for number, text in enumerate(read_lines(path), start=1) if text.strip()), True
+    for number, text in lines:
+        if first and (text.lstrip().startswith("[") or text.strip() == "{"):
+            yield from _json_array(path, known)
+            return
+        try:
+            row = _parsed(text)
+        except (ValueError, RecursionError) as error:
+            raise InputError(f"{path}, line {number}, is not one JSON object: {error}") from error
+        if first and suffix(path) == ".json" and _wrapped_rows(row, known) and next(lines, None) is None:
+            yield from _json_array(path, known)
+            return
+        first = False
+        yield f"line {number}", row
+
+
+def _wrapped_rows(whole: Any, known: Collection[str]) -> list[Any] | None:
+    """Returns the rows of an object such as {"data": [...]}, which is not a row itself."""
+    if not isinstance(whole, dict) or any(_name(name) in known for name in whole):
+        return None
+    lists = [value for value in whole.values() if isinstance(value, list)]
+    return lists[0] if len(lists) == 1 else None
+
+
+def _json_array(path: Path, known: Collection[str]) -> Iterator[tuple[str, Any]]:
+    try:
+        whole = _parsed("".join(read_lines(path)))
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is neither one JSON array nor one JSON object on each line: {error}") from error
+    rows = whole if isinstance(whole, list) else _wrapped_rows(whole, known) or [whole]
+    yield from ((f"row {number}", row) for number, row in enumerate(rows, start=1))
+
+
+def _parquet_rows(path: Path) -> Iterator[_Row]:
+    try:
+        import pyarrow
+        from pyarrow import parquet
+    except ImportError as error:
+        raise InputError(f"reading {path} needs the pyarrow package: pip install pyarrow") from error
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, float):
+            return repr(value) if math.isfinite(value) else None
+        if isinstance(value, list):
+            return list(map(plain, value))
+        return value if isinstance(value, str | int | dict | bytes | None) else str(value)
+
+    try:
+        with parquet.ParquetFile(path) as file:
+            rows = chain.from_iterable(batch.to_pylist() for batch in file.iter_batches(_PARQUET_ROWS))
+            for number, row in enumerate(rows, start=1):
+                yield f"row {number}", [(name, plain(value)) for name, value in row.items()]
+    except (OSError, pyarrow.ArrowException) as error:
+        raise InputError(f"cannot read {path} as Parquet: {error}") from error
+
+
+def _header(
+    path: Path, lines: list[str], leading: Collection[str], known: Collection[str], own: str
+) -> tuple[int, str]:
+    """Returns the index of the header's line and its separator. `own` is the separator that wins a tie."""
+    candidates = []
+    for index, line in enumerate(lines):
+        splits = {x: next(csv.reader([line], delimiter=x, skipinitialspace=True), []) for x in own + _SEPARATORS}
+        separator = max(splits, key=lambda x: sum(_name(cell) in known for cell in splits[x]))
+        names = [_name(cell) for cell in splits[separator] if cell.strip()]
+        if any(name in leading for name in names):
+            # A title may be a single word such as "Question", so a wider header beneath it comes first.
+            candidates.append((sum(name in known for name in names) < 2, index, separator))
+            if len(names) > 1:
+                break
+    if not candidates:
+        first, *rest = leading
+        raise NoSuchColumnError(
+            f"{path} has no header with the column {first} (or {', '.join(rest)}) in its first {_TITLE_ROWS} lines"
+        )
+    return min(candidates)[1:]
+
+
+def _is_quoted(path: Path, skipped: int) -> bool:
+    """Returns whether quotation marks in a TSV file enclose cells. Many writers leave them as plain text."""
+    try:
+        for _ in csv.reader(islice(read_lines(path), skipped, None), delimiter="\t", strict=True):
+            pass
+    except csv.Error:
+        return False
+    return True
+
+
+def _table_rows(path: Path, leading: Collection[str], known: Collection[str], any_separator: bool) -> Iterator[_Row]:
     csv.field_size_limit(_LONGEST_CELL)
     rest = read_lines(path)
     lines = list(islice(rest, _TITLE_ROWS))
-    found = (
-        (skipped, separator, header)
-        for skipped, line in enumerate(lines)
-        for separator in _SEPARATORS
-        for header in csv.reader([line], delimiter=separator, skipinitialspace=True)
-        if set(fields) <= set(map(_name, header))
+    skipped, separator = _header(path, lines, leading, known, "," if any_separator else _TABLES.get(suffix(path), ","))
+    header = next(csv.reader([lines[skipped]], delimiter=separator, skipinitialspace=True))
+    raw = separator == "\t" and not _is_quoted(path, skipped)
+    reader = csv.reader(
+        chain(lines[skipped + 1 :], rest),
+        delimiter=separator,
+        skipinitialspace=f"{separator} " in lines[skipped],  # as typed by hand: "id, prompt"
+        quoting=csv.QUOTE_NONE if raw else csv.QUOTE_MINIMAL,
+        strict=True,
     )
-    skipped, separator, header = next(found, (0, "", []))
-    if not header:
-        raise InputError(
-            f"{path} has no header with the column(s) {', '.join(fields)} in its first {_TITLE_ROWS} lines"
-        )
-    padded = f"{separator} " in lines[skipped]  # as typed by hand: "id, prompt"
-    reader = csv.reader(chain(lines[skipped + 1 :], rest), delimiter=separator, skipinitialspace=padded, strict=True)
+    line = skipped + 2  # where the next row begins
     try:
         for cells in reader:
-            line = skipped + 1 + reader.line_num
-            if any(cell.strip() for cell in cells[len(header) :]):
+            filled, spare = any(cell.strip() for cell in cells), cells[len(header) :]
+            # With one column, a separator at the end of a row is likely a part of its text.
+            unsure = spare and filled and len(header) == 1 and not any_separator
+            if unsure or any(cell.strip() for cell in spare):
                 raise InputError(f"{path}, line {line}: more cells than columns; quote text that holds {separator!r}")
-            if any(cell.strip() for cell in cells) and cells != header:
-                yield line, list(zip(header, cells, strict=False))
+            if filled and cells != header:
+                yield f"line {line}", zip(header, chain(cells, repeat(_NO_CELL)), strict=False)
+            line = skipped + 2 + reader.line_num
     except csv.Error as error:
-        raise InputError(f"{path}, line {skipped + 1 + reader.line_num}: broken quoting ({error})") from error
+        raise InputError(f"{path}, line {line}: broken quoting ({error})") from error

@@ -1,18 +1,37 @@
-"""Finding and reading users' text files."""
+"""Finding and reading users' text files, compressed or not."""
 
+import bz2
 import glob
+import gzip
+import lzma
 import re
-from collections.abc import Iterator
+import zlib
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import IO, Any
 
 from recall.errors import InputError
 
 MAX_BYTES = 2**36
+TEXT_SUFFIXES = (".txt", ".md", ".text", ".raw", ".tokens")
 _NOT_TEXT = re.compile("[\0\udc80-\udcff]")  # NUL, or a byte that did not decode
-_SUFFIXES = (".txt", ".md", ".text", ".raw", ".tokens")
+_COMPRESSED: dict[str, Callable[..., IO[Any]]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 
 
-def find_files(pattern: str, suffixes: tuple[str, ...] = _SUFFIXES, limited: bool = True) -> list[Path]:
+def uncompressed(path: Path) -> Path:
+    """Returns the name that the file would have without compression."""
+    return path.with_suffix("") if path.suffix.lower() in _COMPRESSED else path
+
+
+def suffix(path: Path) -> str:
+    return uncompressed(path).suffix.lower()
+
+
+def or_compressed(suffixes: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(each + packed for each in suffixes for packed in ("", *_COMPRESSED))
+
+
+def find_files(pattern: str, suffixes: tuple[str, ...] = TEXT_SUFFIXES, limited: bool = True) -> list[Path]:
     """Returns a file itself, the matches of a glob, or a folder's unhidden files that have one of `suffixes`."""
     path = Path(pattern).expanduser()
     if pattern and path.is_dir():
@@ -22,7 +41,8 @@ def find_files(pattern: str, suffixes: tuple[str, ...] = _SUFFIXES, limited: boo
         found = [path] if path.exists() else [Path(name) for name in glob.glob(str(path), recursive=True)]
     files = sorted((file for file in found if file.is_file()), key=lambda file: (str(file).lower(), file))
     if not files:
-        raise InputError(f"{pattern!r} names no file (a folder is searched for {', '.join(suffixes)})")
+        searched = ", ".join(each for each in suffixes if not each.endswith(tuple(_COMPRESSED)))
+        raise InputError(f"{pattern!r} names no file (a folder is searched for {searched})")
     if limited and (size := sum(file.stat().st_size for file in files)) > MAX_BYTES:
         raise InputError(f"{pattern} holds {size:,} bytes, past the limit of {MAX_BYTES:,}; give a part of it")
     return files
@@ -36,13 +56,16 @@ def read_lines(path: Path, longest: int = -1) -> Iterator[str]:
     try:
         if path.stat().st_size > MAX_BYTES:
             raise InputError(f"{path} is past the limit of {MAX_BYTES:,} bytes")
-        with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
-            number = 1
+        opener = _COMPRESSED.get(path.suffix.lower(), open)
+        with opener(path, "rt", encoding="utf-8-sig", errors="surrogateescape") as file:
+            number, read = 1, 0
             while line := file.readline(longest):
                 if found := _NOT_TEXT.search(line):
                     cause = "holds NUL characters, so it " * (found[0] == "\0")
                     raise InputError(f"{path} {cause}is not UTF-8 text (line {number}); save it as UTF-8")
+                if (read := read + len(line)) > MAX_BYTES:
+                    raise InputError(f"{path} unpacks to more than the limit of {MAX_BYTES:,} bytes")
                 yield line
                 number += line.endswith("\n")
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from error
+    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+        raise InputError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from error

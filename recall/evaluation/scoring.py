@@ -28,10 +28,10 @@ def case_batches(cases: list[Case], base: Base, size: int) -> list[list[tuple[Ca
 def answer_cases(
     base: Base, variant: Variant, batch: list[tuple[Case, list[int]]], verdict: Verdict
 ) -> Iterator[Document]:
-    """Each output is cut to its own case's length, so the other cases of the batch do not change it."""
-    most = max(case.max_new_tokens for case, _ in batch)
+    """Yields a row of evidence for each case, which is given its own number of new tokens."""
+    limits = [case.max_new_tokens for case, _ in batch]
     try:
-        outputs = generate_ids(base, variant, [prompt for _, prompt in batch], most, Sampling())
+        outputs = generate_ids(base, variant, [prompt for _, prompt in batch], limits, Sampling())
     except NumericalError:
         if len(batch) == 1:
             yield batch[0][0].record() | {"output": "", "correct": False, OVERFLOWED: True}
@@ -39,7 +39,7 @@ def answer_cases(
             yield from (row for each in batch for row in answer_cases(base, variant, [each], verdict))
         return
     for (case, prompt), ids in zip(batch, outputs, strict=True):
-        output = base.tokenizer.continuation(prompt, ids[: case.max_new_tokens])
+        output = base.tokenizer.continuation(prompt, ids)
         row = case.record() | {"output": ended(output, case)}
         yield row | {"correct": is_right(row, verdict)}
 

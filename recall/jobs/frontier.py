@@ -14,6 +14,7 @@ from recall.provenance.binding import Binding, flatten, under
 from recall.provenance.documents import Document
 from recall.provenance.durable import write_bytes
 from recall.reports.frontier import budget_name, points_table
+from recall.reports.tables import score_name
 from recall.runs.arms import report_arms, score_arm
 from recall.runs.calibration import Calibration
 from recall.runs.context import Context
@@ -63,7 +64,8 @@ def run(context: Context[Settings]) -> None:
         run_folder.exports[QUANTIZED] = EXPORT
         if settings.report_html:
             run_folder.ranks.on_rank0(lambda: _draw(run_folder.root / PLOT, points, choice))
-        tables = [points_table(points, choice, settings.evaluation.statistics.confidence)]
+        score = score_name({"settings": settings.plain()})
+        tables = [points_table(points, choice, settings.evaluation.statistics.confidence, score)]
         report_arms(
             run_folder, base, inputs.eval_set, {QUANTIZED: folder}, tables, lambda: summary(run_folder.root, settings)
         )

@@ -14,7 +14,8 @@ from recall.state.formats import MAX_WINDOW
 
 # Paths and prompts, which the command line takes as typed.
 TEXT_KEYS = (
-    *("out", "run", "parent.run", "prompt", "prompts", "data.prose", "model.source", "model.revision"),
+    *("out", "run", "parent.run", "prompt", "prompts", "data.prose", "data.task"),
+    *("model.source", "model.revision"),
     *("model.tokenizer", "published.adapter", "published.calibration", "calibration.prompts", "evaluation.own_cases"),
     *(f"pretrain.data.{name}" for name in ("train", "validation", "manifest", "corpus_sha256", "manifest_sha256")),
     *(f"timed_continue.{name}" for name in ("train", "validation", "until", "parent_sha256")),

@@ -49,6 +49,8 @@ def unseal(kind: str, text: str | bytes, source: Path) -> Document:
     if document.pop("seal", None) != data_sha256(document):
         raise ProofError(f"{source} has changed since it was written: it no longer matches its seal")
     del document["format"], document["format_version"]
+    if kind == "report" and "data" in document.get("settings", ()):
+        document["settings"]["data"].setdefault("reading", 1)  # a run from before that key keeps the first rules
     return document
 
 

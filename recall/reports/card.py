@@ -8,7 +8,7 @@ from recall.models.export import ADAPTER, LORA
 from recall.models.source import is_bundled
 from recall.provenance.documents import Document
 from recall.reports.closing import verdict
-from recall.reports.tables import Table, arms_table, bytes_table, comparisons_table, notes
+from recall.reports.tables import Table, arms_table, bytes_table, comparisons_table, notes, score_name
 from recall.state.formats import StateFormat
 
 
@@ -58,7 +58,7 @@ def _results(report: Document | None, arm: str | None) -> Iterator[str]:
     task = "the author's own task, whose rows are not included" if own else "Recall's lookup benchmark"
     yield (
         f"This export is the row `{arm}`. The row `s16` is the base with an FP16 state, and `quantized` has the "
-        f"smaller state without an adapter. The column `recall` counts the right answers on {task}."
+        f"smaller state without an adapter. The column `{score_name(report)}` counts the right answers on {task}."
     )
     for table in (arms_table, comparisons_table, bytes_table):
         yield from _markdown(table(report))

@@ -5,6 +5,7 @@ from recall.provenance.binding import Binding
 from recall.provenance.documents import Document
 from recall.provenance.upgrades import upgrades
 from recall.reports.frontier import choice_sentence
+from recall.reports.tables import score_name
 
 
 def upgrade_notes(binding: Binding) -> list[str]:
@@ -30,7 +31,8 @@ def _failures(report: Document, name: str) -> str:
     gate, pair = report["gates"][name], report["comparisons"][name]
     margin, reasons = report["settings"]["evaluation"]["statistics"]["perplexity_margin"], []
     if not gate["recall_rose"]:
-        reasons.append("the gain in recall could be chance" if pair["difference"] > 0 else "recall did not rise")
+        score = "recall" if score_name(report) == "recall" else "the score"
+        reasons.append(f"the gain in {score} could be chance" if pair["difference"] > 0 else f"{score} did not rise")
     if not gate["perplexity_held"]:
         reasons.append(f"perplexity rose by more than the {margin * 100:g}% allowed")
     subject = f"the gate of {pair['candidate']} against {pair['reference']}"

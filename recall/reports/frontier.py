@@ -15,7 +15,7 @@ def is_budget(name: str) -> bool:
     return name.startswith(_BUDGET)
 
 
-def points_table(found: Document, choice: str, confidence: float) -> Table:
+def points_table(found: Document, choice: str, confidence: float, score: str = "recall") -> Table:
     def row(name: str, x: Document) -> list[str]:
         change, kl = x["perplexity_change"], x.get("long_kl")
         perplexity = "{:+.2f} [{:+.2f}, {:+.2f}]".format(
@@ -32,7 +32,7 @@ def points_table(found: Document, choice: str, confidence: float) -> Table:
         return [name + " *" * (name == choice), *figures, shown(x["payback_batch"] or None)]
 
     title = f"Formats on dev, against {BASELINE}, with {confidence:.0%} intervals; * is chosen"
-    columns = ["format", "bits", "recall", "recall, points", "perplexity, %", "long-text KL", "tables paid by batch"]
+    columns = ["format", "bits", score, f"{score}, points", "perplexity, %", "long-text KL", "tables paid by batch"]
     return Table(title, columns, [row(*item) for item in sorted(found.items(), key=lambda item: -item[1]["bits"])])
 
 

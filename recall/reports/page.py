@@ -84,9 +84,10 @@ def _proofs(report: Document) -> Table:
 
 
 def _sections(root: Path, report: Document, summaries: list[Table]) -> Iterator[str]:
+    score = tables.score_name(report)
     yield from (f"<p>{escape(sentence)}</p>" for sentence in reversed(closing_sentences(report)))
     if "points" in (summary := report.get("summary", {})):
-        yield _image(plots.frontier_figure(summary["points"], summary["choice"]), "Quality against bits")
+        yield _image(plots.frontier_figure(summary["points"], summary["choice"], score), "Quality against bits")
     yield from map(_table, summaries)
     if "arms" in report:
         yield from map(_table, (tables.arms_table(report), tables.comparisons_table(report)))
@@ -95,11 +96,14 @@ def _sections(root: Path, report: Document, summaries: list[Table]) -> Iterator[
             yield "<h2>Memory</h2>" + _table(tables.bytes_table(report))
         if any(each.attention(1) for each in sizes.values()):
             yield _image(plots.context_figure(sizes), "Bytes of a sequence against its length")
-        yield "<h2>Recall</h2>" + _image(plots.recall_figure(report["arms"]), "Recall of each arm by kind of case")
+        yield f"<h2>{score.capitalize()}</h2>"
+        yield _image(plots.recall_figure(report["arms"], score), f"{score.capitalize()} of each arm by kind of case")
         yield _table(tables.suites_table(report))
         yield _folded(tables.breakdown_table(report, list(tables.GROUP_TITLES)), text=False)
         yield _folded(_examples(root, report))
-        yield "<h2>Drift</h2>" + _image(plots.drift_figure(report["arms"]), "KL by position, and state error by layer")
+        yield "<h2>Drift</h2>" + _image(
+            plots.drift_figure(report["arms"], score), "KL by position, and state error by layer"
+        )
     journals, measured = {}, {}
     for stage in report["stages"]:
         record = read_document(root / stage / "stage.json", "stage")

@@ -101,7 +101,7 @@ def measurements_figure(stages: dict[str, tuple[int, list[Document]]]) -> Figure
     return _legend(figure, panels[0])
 
 
-def recall_figure(arms: Document) -> Figure:
+def recall_figure(arms: Document, score: str = "recall") -> Figure:
     groups = [group for group in GROUP_TITLES if group in arms[BASELINE]["recall_by"]]
     figure, panels = _panels(len(groups))
     for group, axes in zip(groups, panels, strict=True):
@@ -112,12 +112,12 @@ def recall_figure(arms: Document) -> Figure:
             axes.bar(places, shares, width, color=_colour(index), label=name)
         tilt: dict[str, Any] = {"rotation": 25, "ha": "right"} if len("".join(labels)) > 24 else {}
         axes.set_xticks(range(len(labels)), [f"{label:.20}" for label in labels], **tilt)
-        axes.set(xlabel=GROUP_TITLES[group], ylabel="recall, %", ylim=(0, 100))
+        axes.set(xlabel=GROUP_TITLES[group], ylabel=f"{score}, %", ylim=(0, 100))
         axes.grid(axis="x", visible=False)
     return _legend(figure, panels[0])
 
 
-def drift_figure(arms: Document) -> Figure:
+def drift_figure(arms: Document, score: str = "recall") -> Figure:
     figure, (kl, *errors) = _panels(3)
     for index, (name, arm) in enumerate(arms.items()):
         style: dict[str, Any] = {
@@ -130,7 +130,8 @@ def drift_figure(arms: Document) -> Figure:
         kl.plot(list(bands), list(bands.values()), **style)
         for axes, text in zip(errors, ("prose", "recall"), strict=True):
             axes.plot(arm.get("state_error", {}).get(text, []), **style)
-            axes.set(title=f"state error on {text}", xlabel="recurrent layer", ylabel="relative error of the readout")
+            kind = "the task" if text == "recall" != score else text
+            axes.set(title=f"state error on {kind}", xlabel="recurrent layer", ylabel="relative error of the readout")
             axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     kl.set(title="KL to the exact state", xlabel="positions up to", ylabel="nats a token")
     kl.tick_params(axis="x", labelrotation=45)
@@ -161,7 +162,7 @@ def context_figure(arms: dict[str, SequenceBytes]) -> Figure:
     return _legend(figure, held)
 
 
-def frontier_figure(points: Document, choice: str) -> Figure:
+def frontier_figure(points: Document, choice: str, score: str = "recall") -> Figure:
     """Recall, perplexity and long-text KL against bits. Budgets are joined by a line, and a window is hollow."""
     exact = points[BASELINE]["recall"]["correct"] / points[BASELINE]["recall"]["count"]
 
@@ -177,7 +178,11 @@ def frontier_figure(points: Document, choice: str) -> Figure:
     series = {"calibration=best": sorted((x for name, x in points.items() if is_budget(name)), key=lambda x: x["bits"])}
     series |= {name: [x] for name, x in points.items() if not is_budget(name)}
     families = list(dict.fromkeys(name.partition("_window")[0] for name in series))
-    measures = {"recall, %": recall, "perplexity, % above s16": perplexity, "KL to the exact state on a long text": kl}
+    measures = {
+        f"{score}, %": recall,
+        "perplexity, % above s16": perplexity,
+        "KL to the exact state on a long text": kl,
+    }
     figure, panels = _panels(3, 3.1)
     for axes, (title, measure) in zip(panels, measures.items(), strict=True):
         for name, each in series.items():

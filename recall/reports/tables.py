@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from recall.data.dev_text import WITHIN_CONFIRM
 from recall.display import say, show_table
 from recall.evaluation.comparison import BASELINE, CONTROL, QUANTIZED
 from recall.evaluation.evidence import sequence_sizes
@@ -18,6 +19,8 @@ GROUP_TITLES = {
     "distance": "tokens before the question",
     "unseen form": "unseen form",
     "own": "your cases",
+    "group": "group",
+    "target": "answer",
 }
 
 
@@ -25,6 +28,11 @@ class Table(NamedTuple):
     title: str
     columns: list[str]
     rows: list[list[str]]
+
+
+def score_name(report: Document) -> str:
+    """Returns what people are told that `recall` is. A user's task need not be about recalling anything."""
+    return "recall" if report["settings"]["data"].get("task") is None else "score"
 
 
 def shown(value: object) -> str:
@@ -45,10 +53,10 @@ def points(pair: Document) -> str:
     return "{:+.1f} [{:+.1f}, {:+.1f}]".format(*(100 * x for x in (pair["difference"], *pair["interval"])))
 
 
-def _verdict(gate: Document | None) -> str:
+def _verdict(gate: Document | None, score: str) -> str:
     if gate is None or gate["passed"]:
         return "-" if gate is None else "passed"
-    failed = [name for name, key in (("recall", "recall_rose"), ("perplexity", "perplexity_held")) if not gate[key]]
+    failed = [name for name, key in ((score, "recall_rose"), ("perplexity", "perplexity_held")) if not gate[key]]
     return f"failed: {', '.join(failed)}"
 
 
@@ -66,7 +74,9 @@ def arms_table(report: Document) -> Table:
         for name, arm in report["arms"].items()
     ]
     title = f"Arms on the {report['settings']['evaluation']['split']} split"
-    return Table(title, ["arm", "bits", "cache bytes", "a sequence", "perplexity", "recall", "removed"], rows)
+    columns = ["arm", "bits", "cache bytes", "a sequence", "perplexity", score_name(report), "removed"]
+    kept = None if report["arms"][BASELINE]["removed"]["count"] else -1  # only the benchmark has such twins
+    return Table(title, columns[:kept], [row[:kept] for row in rows])
 
 
 def distinct_sizes(report: Document) -> dict[str, SequenceBytes]:
@@ -92,18 +102,21 @@ def comparisons_table(report: Document) -> Table:
     rows = []
     for name, pair in report["comparisons"].items():
         if pair["reference"] != BASELINE or pair["candidate"] in (QUANTIZED, CONTROL):
-            label, gate = f"{pair['candidate']} vs {pair['reference']}", _verdict(report["gates"].get(name))
+            label, gate = (
+                f"{pair['candidate']} vs {pair['reference']}",
+                _verdict(report["gates"].get(name), score_name(report)),
+            )
             rows.append([label, points(pair), f"{pair['perplexity_ratio'] - 1:+.2%}", gate])
     confidence = report["settings"]["evaluation"]["statistics"]["confidence"]
     title = f"Paired differences, with {confidence:.0%} intervals"
-    return Table(title, ["comparison", "recall, points", "perplexity", "gate"], rows)
+    return Table(title, ["comparison", f"{score_name(report)}, points", "perplexity", "gate"], rows)
 
 
 def suites_table(report: Document) -> Table:
     pairs = [pair for pair in report["comparisons"].values() if "suites" in pair and pair["reference"] == BASELINE]
     suites = list(pairs[0]["suites"]) if pairs else []
     rows = [[pair["candidate"], *(points(pair["suites"][suite]) for suite in suites)] for pair in pairs]
-    return Table(f"Suites: recall against {BASELINE}, in points", ["arm", *suites], rows)
+    return Table(f"Suites: {score_name(report)} against {BASELINE}, in points", ["arm", *suites], rows)
 
 
 def breakdown_table(report: Document, groups: list[str]) -> Table:
@@ -111,12 +124,24 @@ def breakdown_table(report: Document, groups: list[str]) -> Table:
     rows = [
         [f"{GROUP_TITLES[group]}: {value}", *(tally(each[group][value]) for each in arms.values())]
         for group in groups
+        if group != "group" or len(arms[BASELINE].get(group, ())) > 1
         for value in arms[BASELINE].get(group, ())
     ]
-    return Table("Recall by kind of case", ["cases", *arms], rows)
+    return Table(f"{score_name(report).capitalize()} by kind of case", ["cases", *arms], rows)
+
+
+def _data_notes(report: Document) -> Iterator[str]:
+    binding = report["binding"]
+    if report["settings"]["data"].get("task") is not None:
+        yield f"The score counts the task's cases that the verdict {binding['evaluation.verdict']} finds right."
+    if binding.get("evaluation.text") == WITHIN_CONFIRM:
+        yield "The corpus leaves dev no prose of its own, so this perplexity is on the text that confirm scores too."
+    if binding.get("replay_finetune.language_text") == WITHIN_CONFIRM:
+        yield "Confirm takes all of the evaluation text, so the epochs were chosen on the prose that it scores."
 
 
 def notes(report: Document) -> Iterator[str]:
+    yield from _data_notes(report)
     if QUANTIZED in report["arms"]:
         state, arm = report["states"][QUANTIZED], report["arms"][QUANTIZED]
         format = StateFormat(**state["format"])
@@ -175,7 +200,7 @@ def _decoding_notes(checks: list[Document]) -> Iterator[str]:
 
 
 def show_results(report: Document) -> None:
-    suites = breakdown_table(report, ["distance", "unseen form", "own"])
+    suites = breakdown_table(report, ["distance", "unseen form", "own", "group", "target"])
     for table in (suites, suites_table(report), bytes_table(report), arms_table(report), comparisons_table(report)):
         show_table(*table)
     for note in notes(report):

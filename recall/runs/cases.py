@@ -1,8 +1,10 @@
-"""A task's cases as a base is asked them: each with its length of output, and with an answer if its row has none."""
+"""A task's cases as a base is asked them: checked, with a length of output, and with an answer if a row has none."""
 
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from itertools import chain
 
-from recall.display import progress
+from recall.display import progress, say
 from recall.errors import InputError
 from recall.evaluation.scoring import case_batches
 from recall.models.base import Base
@@ -11,9 +13,60 @@ from recall.models.tokenizer import Tokenizer
 from recall.models.variant import Variant
 from recall.runs.settings import RunSettings
 from recall.state.formats import S16
-from recall.tasks.encoding import spaced
+from recall.tasks.encoding import MAX_TOKENS, answer_ids, is_templated, prompt_ids, spaced
 from recall.tasks.interface import Case
+from recall.tasks.own_cases import content_key
+from recall.tasks.own_task import OwnTask
 from recall.tasks.verdicts import SHORTEST_OUTPUT, final_number, output_tokens
+
+_TURN_TOKENS = 16  # about what a template puts around a message
+
+
+def checked_prompt(case: Case, tokenizer: Tokenizer) -> list[int]:
+    if not 0 < len(ids := prompt_ids(case, tokenizer)) <= MAX_TOKENS:
+        raise InputError(f"{case.place}: the prompt has {len(ids):,} tokens; the limit is {MAX_TOKENS:,}")
+    return ids
+
+
+def unseen(training: Iterable[Case], scored: Iterable[Case]) -> Iterator[Case]:
+    """Yields the training cases, and refuses one whose prompt is also that of a case which is scored."""
+    places = {content_key(case): case.place or case.id for case in scored}
+    for case in training:
+        if twin := places.get(content_key(case)):
+            raise InputError(
+                f"{case.place or case.id} is trained on and is also the evaluation case {twin}, "
+                "which would flatter the result"
+            )
+        yield case
+
+
+def check_task(settings: RunSettings, tokenizer: Tokenizer) -> None:
+    """Refuses a task that cannot be used, whichever split the fault is in, and says how a user's task was read."""
+    data, task = settings.data, settings.task
+    if not isinstance(task, OwnTask):
+        if data.verdict != "prefix" and settings.evaluation.own_cases is None:
+            raise InputError("data.verdict judges the rows of data.task or evaluation.own_cases, and there are none")
+        if data.reading > 1 and data.cases.held_out_twice():
+            raise InputError("data.cases.dev and data.cases.confirm draw the same cases; give them different seeds")
+        return
+    splits = {split: task.cases(split) for split in ("train", "dev", "confirm")}
+    cases = list(chain(*splits.values()))
+    for case in cases:
+        # A token has at least one byte, so only long rows need encoding. Half is kept for a template's own text.
+        if len(f"{case.prompt}{case.answer}".encode()) + _TURN_TOKENS * len(case.messages) > MAX_TOKENS // 2:
+            length = len(prompt_ids(case, tokenizer)) + len(answer_ids(case, tokenizer))
+            if length > MAX_TOKENS:
+                raise InputError(f"{case.place}: the row has {length:,} tokens; the limit is {MAX_TOKENS:,}")
+    sizes = ", ".join(f"{len(each):,} {split}" for split, each in splits.items())
+    notes = [f"Task: {sizes} cases from {task.pattern}, judged by {data.verdict}.", *task.notes]
+    if unanswered := [case.place for case in cases if case.agreement]:
+        notes.append(
+            f"{len(unanswered):,} have no answer, such as {unanswered[0]}, "
+            "so their score is agreement with the exact model's continuation."
+        )
+    if any(case.messages and not is_templated(case, tokenizer) for case in cases):
+        notes.append("The tokenizer has no chat template, so a chat is asked as its messages, a blank line apart.")
+    say(" ".join(notes))
 
 
 def with_lengths(cases: list[Case], settings: RunSettings, tokenizer: Tokenizer) -> list[Case]:
@@ -35,18 +88,20 @@ def with_lengths(cases: list[Case], settings: RunSettings, tokenizer: Tokenizer)
     return [replace(case, max_new_tokens=length(case)) for case in cases]
 
 
-def answered(cases: list[Case], settings: RunSettings, base: Base) -> list[Case]:
+def answered(cases: list[Case], settings: RunSettings, base: Base | None) -> list[Case]:
     """Returns the cases, with the exact model's greedy continuation as the answer of each that has none."""
-    unanswered = with_lengths([case for case in cases if case.agreement], settings, base.tokenizer)
-    if not unanswered:
+    if not (unanswered := [case for case in cases if case.agreement]):
         return cases
+    if base is None:
+        raise InputError(f"{unanswered[0].place}: the row has no answer, and this job has no exact model to give one")
+    unanswered = with_lengths(unanswered, settings, base.tokenizer)
     filled: dict[str, Case] = {}
     with progress("continue the prompts", len(unanswered), shown=settings.trainer.enable_progress_bar) as update:
         for batch in case_batches(unanswered, base, settings.evaluation.batch_size):
-            most = max(case.max_new_tokens for case, _ in batch)
-            outputs = generate_ids(base, Variant(S16), [prompt for _, prompt in batch], most, Sampling())
+            limits = [case.max_new_tokens for case, _ in batch]
+            outputs = generate_ids(base, Variant(S16), [prompt for _, prompt in batch], limits, Sampling())
             for (case, prompt), ids in zip(batch, outputs, strict=True):
-                answer = base.tokenizer.continuation(prompt, ids[: case.max_new_tokens])
+                answer = base.tokenizer.continuation(prompt, ids)
                 tokens = (*ids, *base.eos[:1])[: case.max_new_tokens]  # with EOS if the model ended
                 filled[case.id] = replace(case, answer=answer, continuation=tokens)
             update(len(filled), "prompts")

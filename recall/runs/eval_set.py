@@ -1,19 +1,19 @@
 """The evaluation set: the cases and the windows of prose that every arm of a run is scored on."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from torch import Tensor
 
-from recall.data.corpus import Corpus
+from recall.data.dev_text import OUTSIDE_CONFIRM, OUTSIDE_TRAINING, WITHIN_CONFIRM, Spare
 from recall.data.tokens import Tokens
-from recall.data.windows import evaluation_windows, tokenize
+from recall.data.windows import evaluation_windows
 from recall.errors import InputError
 from recall.models.base import Base
 from recall.models.tokenizer import Tokenizer
 from recall.provenance.binding import Binding, flatten
 from recall.provenance.hashing import tensors_sha256
-from recall.runs.cases import answered, with_lengths
+from recall.runs.cases import answered, unseen, with_lengths
 from recall.runs.settings import RunSettings
 from recall.tasks.interface import Case, cases_sha256
 from recall.tasks.own_cases import own_cases
@@ -25,6 +25,15 @@ def evaluation_cases(settings: RunSettings) -> list[Case]:
     return settings.task.cases(settings.evaluation.split, settings.evaluation.samples)
 
 
+def own_suite(settings: RunSettings) -> list[Case]:
+    if settings.evaluation.own_cases is None:
+        return []
+    cases = own_cases(Path(settings.evaluation.own_cases).expanduser(), settings.data.reader)
+    if settings.data.task is not None:
+        list(unseen(settings.task.cases("train"), cases))
+    return cases
+
+
 def _suites(settings: RunSettings, prose: Tokens, tokenizer: Tokenizer) -> list[Case]:
     options, cases = settings.evaluation, []
     drawn = (options.split, getattr(settings.data.cases, options.split), options.suite_samples)
@@ -32,9 +41,21 @@ def _suites(settings: RunSettings, prose: Tokens, tokenizer: Tokenizer) -> list[
         cases += distance_cases(*drawn, options.distances, prose, tokenizer)
     if options.unseen_forms:
         cases += unseen_form_cases(*drawn)
-    if options.own_cases is not None:
-        cases += own_cases(Path(options.own_cases).expanduser())
-    return cases
+    if settings.data.task is not None:  # these are the benchmark's cases, whatever judges the user's
+        cases = [replace(case, verdict="prefix") for case in cases]
+    return cases + own_suite(settings)
+
+
+def _windows(settings: RunSettings, held_out: Tokens, spare: Spare | None) -> tuple[list[Tensor], str | None]:
+    """Returns the windows of prose, and for `dev` where they come from."""
+    size = settings.evaluation.window, settings.evaluation.windows
+    if settings.evaluation.split == "confirm" or settings.data.reading == 1:
+        return evaluation_windows(held_out, *size), None
+    # Training text comes first, because it stays apart from `confirm` whatever `evaluation.windows` is there.
+    sources = {OUTSIDE_TRAINING: spare, OUTSIDE_CONFIRM: Spare.beside_evaluation(held_out, *size)}
+    found = [(source.windows(*size), text) for text, source in sources.items() if source is not None]
+    windows, text = max(found, key=lambda each: len(each[0]))
+    return (windows, text) if windows else (evaluation_windows(held_out, *size), WITHIN_CONFIRM)
 
 
 @dataclass(frozen=True)
@@ -45,15 +66,22 @@ class EvalSet:
     binding: Binding
     long: Tensor | None = None  # one text, on which drift is followed far past a window
 
-    @classmethod
-    def prepare(cls, settings: RunSettings, corpus: Corpus, base: Base) -> "EvalSet":
-        return cls.on(settings, tokenize(corpus.evaluation, base.tokenizer), corpus.split, base.tokenizer, base)
+    @property
+    def text(self) -> str | None:
+        """Where the windows of `dev` come from, in words."""
+        return self.binding.get("evaluation.text")
 
     @classmethod
     def on(
-        cls, settings: RunSettings, tokens: Tokens, origin: str, tokenizer: Tokenizer, base: Base | None = None
+        cls,
+        settings: RunSettings,
+        tokens: Tokens,
+        origin: str,
+        tokenizer: Tokenizer,
+        base: Base | None = None,
+        spare: Spare | None = None,
     ) -> "EvalSet":
-        """Without a `base`, every case must have an answer of its own."""
+        """`tokens` is the evaluation text, and `spare` the training text. A `base` gives the missing answers."""
         options = settings.evaluation
         least = min(options.window, settings.training.order.segment)
         if len(tokens) <= least:
@@ -61,15 +89,16 @@ class EvalSet:
                 f"the corpus is too short: its evaluation part ({origin}) has {len(tokens)} tokens, "
                 f"and more than {least} are needed"
             )
-        cases, windows = evaluation_cases(settings), evaluation_windows(tokens, options.window, options.windows)
+        cases, (windows, text) = evaluation_cases(settings), _windows(settings, tokens, spare)
         extra = _suites(settings, tokens, tokenizer)
         cases, extra = (with_lengths(x, settings, tokenizer) for x in (cases, extra))
-        if base is not None:
-            cases, extra = (answered(x, settings, base) for x in (cases, extra))
+        cases = answered(cases, settings, base)
         long = tokens[: min(options.long, len(tokens))] if options.long else None
         hashes = {
             "long_prose": None if long is None else tensors_sha256({"long": long}),
-            "max_new_tokens": options.max_new_tokens or SHORTEST_OUTPUT,
+            "max_new_tokens": options.max_new_tokens or (SHORTEST_OUTPUT if settings.data.task is None else None),
+            "text": text,
+            "verdict": settings.data.verdict if any(case.verdict for case in cases + extra) else None,
             "cases": cases_sha256(cases),
             "suites": cases_sha256(extra) if extra else None,
             "prose": tensors_sha256({str(index): window for index, window in enumerate(windows)}),

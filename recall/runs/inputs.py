@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from recall.data.corpus import Corpus, read_corpus
+from recall.data.dev_text import Spare
 from recall.data.tokens import Tokens
 from recall.data.windows import spread, tokenize, training_windows
 from recall.display import say
@@ -16,7 +17,7 @@ from recall.models.shape import Shape
 from recall.models.source import Source
 from recall.provenance.binding import Binding, describe, differences, flatten
 from recall.provenance.hashing import tensors_sha256
-from recall.runs.cases import answered
+from recall.runs.cases import answered, check_task
 from recall.runs.context import Context
 from recall.runs.eval_set import EvalSet
 from recall.runs.memory import MemoryEstimate
@@ -53,7 +54,9 @@ def require_preset(model: ModelSettings, geometry: Shape, weights: str | None, t
 
 
 def open_corpus(settings: RunSettings, train_only: bool = False) -> Corpus:
-    corpus = read_corpus(settings.data.prose, settings.model.dataset, train_only)
+    corpus = read_corpus(settings.data.prose, settings.model.dataset, train_only, settings.data.reading)
+    if corpus.files:
+        say(f"Prose files: {corpus.files}.")
     if corpus.repeats:
         say(f"{corpus.repeats} training line(s) also stand in the evaluation text, and are left out of training.")
     return corpus
@@ -68,13 +71,18 @@ class RunInputs:
     eval_set: EvalSet
     prose: Tokens  # all of the training text
     held_out: Tokens
+    spare: Spare | None  # the training text that is not trained on
     binding: Binding  # without the exam's, which a continuation is free to change
 
     @classmethod
-    def prepare(cls, context: Context[RunSettings], training: bool = False, copies: int = 1) -> "RunInputs":
+    def prepare(
+        cls, context: Context[RunSettings], training: bool = False, copies: int = 1, all_prose: bool = False
+    ) -> "RunInputs":
+        """`all_prose` says that the job trains on all of the training text, and not on its windows alone."""
         settings, data = context.settings, context.settings.data
         corpus = open_corpus(settings)
         base = open_base(context, training, copies)
+        check_task(settings, base.tokenizer)
         format = settings.state.format(base.model.geometry.state_size)
         tokens = tokenize(corpus.train, base.tokenizer)
         windows = training_windows(tokens, data.window, data.windows)
@@ -85,9 +93,10 @@ class RunInputs:
                 f"{data.window}) are needed"
             )
         held_out = tokenize(corpus.evaluation, base.tokenizer)
-        eval_set = EvalSet.on(settings, held_out, corpus.split, base.tokenizer, base)
+        spare = None if all_prose else Spare.beside_training(tokens, data.window, data.windows)
+        eval_set = EvalSet.on(settings, held_out, corpus.split, base.tokenizer, base, spare)
         fewer = f" (the corpus is too small for {data.windows})" if len(windows) < data.windows else ""
-        scored = f"{len(eval_set.windows)} for evaluation, from {corpus.split}"
+        scored = f"{len(eval_set.windows)} for evaluation, from {eval_set.text or corpus.split}"
         say(f"Prose: {len(windows)} training windows{fewer}; {scored}.")
         binding = {
             "base": base.sha256,
@@ -96,8 +105,8 @@ class RunInputs:
             "state.bits": settings.state.bits,
             "data.prose": {"text": corpus.sha256, "count": len(windows), "length": data.window},
         }
-        bound = flatten(binding) | windows_binding(windows) | context.numerics(base.numerics)
-        return cls(settings, base, format, windows, eval_set, tokens, held_out, bound)
+        bound = flatten(binding) | data.binding | windows_binding(windows) | context.numerics(base.numerics)
+        return cls(settings, base, format, windows, eval_set, tokens, held_out, spare, bound)
 
     def cases(self, split: str, most: int | None = None) -> list[Case]:
         """Returns at most `most` of a split's cases, evenly spaced, and each with an answer."""
@@ -107,8 +116,9 @@ class RunInputs:
         """Returns what the run would be scored on with `evaluation.split=split`."""
         if split == self.settings.evaluation.split:
             return self.eval_set
-        settings = self.settings.changed({"evaluation": {"split": split}})
-        return EvalSet.on(settings, self.held_out, "the evaluation text", self.base.tokenizer, self.base)
+        options = self.settings.evaluation.model_copy(update={"split": split})
+        settings = self.settings.model_copy(update={"evaluation": options})  # keeps the task that has been read
+        return EvalSet.on(settings, self.held_out, "the evaluation text", self.base.tokenizer, self.base, self.spare)
 
 
 def windows_binding(windows: Tensor) -> Binding:

@@ -2,23 +2,24 @@
 
 from pathlib import Path
 
-from recall.data.prompts import read_prompts
 from recall.errors import InputError
+from recall.runs.cases import checked_prompt
 from recall.runs.inputs import RunInputs
-from recall.tasks.encoding import MAX_TOKENS
+from recall.tasks.own_cases import content_key
 
 MAX_PROMPTS = 4096
 
 
 def own_prompts(path: Path, inputs: RunInputs) -> list[list[int]]:
-    prompts = read_prompts(path)
+    prompts = list(inputs.settings.data.reader.prompts(path))
+    if not prompts:
+        raise InputError(f"{path} holds no prompts")
     if len(prompts) > MAX_PROMPTS:
         raise InputError(f"{path} has {len(prompts):,} prompts, past the limit of {MAX_PROMPTS:,} for calibration")
-    scored = {case.prompt.rstrip() for case in inputs.eval_set.cases + inputs.eval_set.extra}
-    encoded = list(map(inputs.base.tokenizer.prompt_ids, prompts))
-    for number, (prompt, ids) in enumerate(zip(prompts, encoded, strict=True), start=1):
-        if prompt.rstrip() in scored:
-            raise InputError(f"{path}: prompt {number} is also an evaluation case, which would flatter the result")
-        if not 0 < len(ids) <= MAX_TOKENS:
-            raise InputError(f"{path}: prompt {number} has {len(ids):,} tokens; the limit is {MAX_TOKENS:,}")
-    return encoded
+    scored = set(map(content_key, inputs.eval_set.cases + inputs.eval_set.extra))
+    for number, case in enumerate(prompts, start=1):
+        if content_key(case) in scored:
+            raise InputError(
+                f"{case.place}: prompt {number} is also an evaluation case, which would flatter the result"
+            )
+    return [checked_prompt(case, inputs.base.tokenizer) for case in prompts]

@@ -1,5 +1,6 @@
 """The keys that all jobs share, typed and checked. Every default lives in `conf/`."""
 
+from functools import cached_property
 from typing import Annotated, Any, Literal
 
 import torch
@@ -18,10 +19,14 @@ from recall.data.corpus import Dataset
 from recall.evaluation.comparison import Statistics
 from recall.models.mamba2.geometry import Geometry
 from recall.models.wrapped.shape import HybridShape
+from recall.provenance.binding import Binding
 from recall.schema import Schema
 from recall.state.presets import StatePreset
 from recall.tasks.benchmark import Benchmark
 from recall.tasks.interface import Task
+from recall.tasks.own_cases import FileReader
+from recall.tasks.own_task import OwnTask
+from recall.tasks.verdicts import VerdictName
 from recall.training.scaling import ScalerSettings
 
 
@@ -53,9 +58,33 @@ class ModelSettings(Schema):
 
 class DataSettings(Schema):
     prose: str | None
+    task: str | None
+    verdict: VerdictName
+    chat: bool
+    reading: Literal[1, 2]
     window: PositiveInt
     windows: PositiveInt
     cases: Benchmark
+
+    @property
+    def reader(self) -> FileReader:
+        return FileReader(self.verdict, self.chat, self.reading)
+
+    @cached_property
+    def opened(self) -> Task:
+        """The task, which is kept so that its files are read once."""
+        return self.cases if self.task is None else OwnTask(self.task, self.reader)
+
+    @property
+    def binding(self) -> Binding:
+        """Runs of earlier releases name no reading, and have the first."""
+        return {"data.reading": self.reading} if self.reading > 1 else {}
+
+    @model_validator(mode="after")
+    def _a_task_has_no_first_reading(self) -> "DataSettings":
+        if self.reading == 1 and (self.task is not None or self.chat or self.verdict != "prefix"):
+            raise ValueError("task, verdict and chat are newer than this run's way of reading; set data.reading=2")
+        return self
 
 
 class CalibrationSettings(Schema):
@@ -171,7 +200,7 @@ class RunSettings(Schema):
 
     @property
     def task(self) -> Task:
-        return self.data.cases
+        return self.data.opened
 
     def kept_bytes(self, d_model: int) -> int:
         """Returns the memory that training keeps from one update to the next, beside weights and moments."""

@@ -135,6 +135,12 @@ class Benchmark(Schema):
             raise ValueError("train has no controls")
         return self
 
+    def held_out_twice(self) -> bool:
+        """Returns whether `dev` and `confirm` share a case, so that tuning would see the final figure's cases."""
+        if max(self.dev.keys[0], self.confirm.keys[0]) >= min(self.dev.keys[1], self.confirm.keys[1]):
+            return False
+        return not {case.prompt for case in self.cases("dev")}.isdisjoint(x.prompt for x in self.cases("confirm"))
+
     def cases(self, split: str, samples: int | None = None) -> list[Case]:
         return make_cases(split, getattr(self, split), samples)
 

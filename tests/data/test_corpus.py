@@ -8,8 +8,7 @@ import torch
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
 from recall import RecallError
-from recall.data import corpus as corpus_module
-from recall.data import text_files, windows
+from recall.data import documents, text_files, windows
 from recall.data.corpus import Dataset, read_corpus
 from recall.data.text import Text, sliced, split_lines, stripped
 from recall.models.tokenizer import JsonTokenizer
@@ -156,7 +155,7 @@ def test_text_without_latin_words_is_still_cut(monkeypatch):
 @pytest.mark.parametrize("line_end", ["\n\n", " "])
 def test_ten_times_the_corpus_needs_no_more_memory(tmp_path, monkeypatch, line_end):
     monkeypatch.setattr(windows, "_PIECE", 500)
-    monkeypatch.setattr(corpus_module, "_LONGEST_LINE", 2000)
+    monkeypatch.setattr(documents, "_LONGEST_LINE", 2000)
     tokenizer, peaks = JsonTokenizer(train_tokenizer([prose(0)], 1300).to_str()), []
     for paragraphs in (150, 1500):
         path = write(tmp_path / str(paragraphs), {"a.txt": prose(0, paragraphs).replace("\n\n", line_end)})

@@ -43,10 +43,10 @@ def test_any_text_survives(tmp_path, seed):
     ("name", "text", "message"),
     [
         ("p.txt", "\n", "holds no prompts"),
-        ("p.json", "[]", "as .jsonl"),
+        ("p.json", "[]", "holds no prompts"),
         ("p.jsonl", '{"prompt": "a"}\n{"text": "b"}', "line 2: no 'prompt' field"),
         ("p.jsonl", '{"prompt": "a"}\n{"prompt": "', "line 2, is not one JSON object"),
-        ("p.jsonl", '{"prompt": null}', "line 1: 'prompt' must be text"),
+        ("p.jsonl", '{"prompt": ["a"]}', "line 1: 'prompt' must be text"),
         ("p.csv", "text\na", "no header with the column"),
         ("p.csv", "id,prompt\n1,\n", "line 2: the prompt is empty"),
         ("p.csv", "id,prompt\n1,a,b\n", "line 2: more cells than columns"),

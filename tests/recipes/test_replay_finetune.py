@@ -7,11 +7,11 @@ import torch.nn.functional as F
 
 import recall
 from recall.data.corpus import read_corpus
+from recall.data.dev_text import Spare
 from recall.data.windows import tokenize
 from recall.models import base as bases
 from recall.recipes.replay_finetune.retention import Plateau, Retention, best_epochs, counters
 from recall.runs import inputs
-from recall.runs.validation import validation_windows
 from tests.helpers import TINY_REPLAY, journal, record, relative_error, report, weights
 
 NAME = "replay_finetune"
@@ -63,9 +63,10 @@ def test_own_pairs_are_learnt_and_each_kept_model_loads(tune, fluent, corpus, tm
     progress = json.loads((run / NAME / "progress.json").read_text())
     assert (progress["updates"], progress["of"], progress["eta_seconds"]) == (27, 27, 0)
     model = recall.load(fluent, "fp32")
-    windows = validation_windows(tokenize(read_corpus(str(corpus)).evaluation, model._base.tokenizer), 200, 16, 16)
-    nll = sum(float(F.cross_entropy(model.logits(x[None, :-1])[0], x[1:], reduction="sum")) for x, _ in windows)
-    spelt = sum(len(model.decode(x[1:])) for x, _ in windows)
+    held_out = tokenize(read_corpus(str(corpus)).evaluation, model._base.tokenizer)
+    windows = Spare.beside_evaluation(held_out, 64, 3).windows(16, 13)  # none of which the report scores
+    nll = sum(float(F.cross_entropy(model.logits(x[None, :-1])[0], x[1:], reduction="sum")) for x in windows)
+    spelt = sum(len(model.decode(x[1:])) for x in windows)
     assert epochs(run)[0]["bits_per_character"] == pytest.approx(nll / math.log(2) / spelt, rel=1e-5)
 
 

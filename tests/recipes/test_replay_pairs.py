@@ -7,9 +7,10 @@ from recall import RecallError
 from recall.data.examples import Examples
 from recall.data.orders import Epochs
 from recall.data.tokens import Tokens
-from recall.recipes.replay_finetune.pairs import ReplaySettings, ReplayStream, read_pairs, split_pairs
+from recall.recipes.replay_finetune.pairs import ReplaySettings, ReplayStream, split_pairs
 from recall.tasks.encoding import encode_pairs
 from recall.tasks.interface import Case
+from recall.tasks.own_cases import FileReader
 
 
 @pytest.mark.parametrize(
@@ -25,14 +26,17 @@ from recall.tasks.interface import Case
 )
 def test_pairs_as_people_save_them(tmp_path, name, text):
     (tmp_path / name).write_bytes(text.encode())
-    assert [(pair.prompt, pair.answer) for pair in read_pairs(tmp_path / name)] == [("C, c\n\nQ?", "7"), ("R?", "b")]
+    assert [(pair.prompt, pair.answer) for pair in FileReader().pairs(tmp_path / name)] == [
+        ("C, c\n\nQ?", "7"),
+        ("R?", "b"),
+    ]
 
 
 @pytest.mark.parametrize(
     ("name", "text", "message"),
     [
         ("a.jsonl", '{"prompt": "a", "answer": "b"}\n{"prompt": "a"}', "a.jsonl, line 2: no 'answer' field"),
-        ("a.csv", "prompt,reply\na,b", "a.csv has no header with the column.s. prompt, answer"),
+        ("a.csv", "prompt,reply\na,b", "a.csv, line 2: no 'answer' field"),
         ("a.csv", "prompt,answer\na, ", "a.csv, line 2: the answer is empty"),
         ("a.csv", "prompt,answer\na,b", "fewer than 10 pairs"),
     ],
@@ -40,13 +44,13 @@ def test_pairs_as_people_save_them(tmp_path, name, text):
 def test_refusals(tmp_path, name, text, message):
     (tmp_path / name).write_text(text)
     with pytest.raises(RecallError, match=message):
-        split_pairs(tmp_path / name, None)
+        split_pairs(tmp_path / name, None, FileReader())
 
 
 def test_no_validation_prompt_is_trained_on(tmp_path):
     prompts = [f"q{number}" for number in range(20)] + ["q9"]
     (path := tmp_path / "a.jsonl").write_text("\n".join(json.dumps({"prompt": x, "answer": "a"}) for x in prompts))
-    train, held = split_pairs(path, None)
+    train, held = split_pairs(path, None, FileReader())
     assert [pair.prompt for pair in held] == ["q9", "q19"]
     assert [pair.prompt for pair in train] == [x for x in prompts if x not in ("q9", "q19")]
 

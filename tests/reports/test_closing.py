@@ -13,7 +13,7 @@ def made(**arms):
         "arms": {},
         "comparisons": {},
         "gates": {},
-        "settings": {"evaluation": {"statistics": STATISTICS.plain()}},
+        "settings": {"evaluation": {"statistics": STATISTICS.plain()}, "data": {"task": None}},
     }
     for name, (right, perplexity) in arms.items():
         for reference in [] if name == "control" else list(report["arms"])[1:]:

@@ -6,7 +6,7 @@ import yaml
 
 from recall import RecallError
 from recall.tasks.benchmark import FORMS, FreshCases, Split, is_correct, make_cases
-from recall.tasks.own_cases import own_cases
+from recall.tasks.own_cases import FileReader, own_cases
 from recall.tasks.suites import UNSEEN_FORMS, distance_cases, unseen_form_cases
 from tests.helpers import ROOT, prose
 
@@ -74,14 +74,14 @@ def test_any_answer_can_be_judged(output, answer, right):
 )
 def test_own_cases_as_people_save_them(tmp_path, name, text):
     (tmp_path / name).write_bytes(text.encode())
-    found = [(x.id, x.prompt, x.answer, x.groups["own"]) for x in own_cases(tmp_path / name)]
+    found = [(x.id, x.prompt, x.answer, x.groups["own"]) for x in own_cases(tmp_path / name, FileReader())]
     assert found == [("own-1", "a\nb", "2.50", "all"), ("own-2", "c", "007", "g")]
 
 
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("prompt\na", r"no header with the column\(s\) prompt, answer"),
+        ("prompt\na", "line 2: no 'answer' field"),
         ("prompt,answer\n", "holds no cases"),
         ("prompt,answer\na, ", "line 2: the answer is empty"),
         ("id,prompt,answer\n1,a,b\n1,c,d", "line 3: the id 1 is used twice"),
@@ -90,4 +90,4 @@ def test_own_cases_as_people_save_them(tmp_path, name, text):
 def test_bad_own_cases(tmp_path, text, message):
     (tmp_path / "c.csv").write_text(text)
     with pytest.raises(RecallError, match=message):
-        own_cases(tmp_path / "c.csv")
+        own_cases(tmp_path / "c.csv", FileReader())

@@ -28,7 +28,12 @@ def _audit_rows(path: Path, rows: list[Document], cases: list[Case], verdict: Ve
 
 
 def audit_scores(root: Path, report: Document, settings: Settings) -> None:
-    cases, binding, cpu = evaluation_cases(settings), report["binding"], torch.device("cpu")
+    binding, cpu = report["binding"], torch.device("cpu")
+    if settings.data.task is None:
+        cases = evaluation_cases(settings)
+    else:  # an audit does not have the user's file, so the hash in the binding stands for it
+        cases = list(map(Case.of, Evidence.read(root / "evaluation" / BASELINE).cases))
+        require_same(f"{root / REPORT}: data.verdict", [settings.data.verdict], sorted({str(x.verdict) for x in cases}))
     require_part(f"{root / REPORT}: binding", binding, {"evaluation.cases": cases_sha256(cases)})
     arms, verdict = {}, settings.task.is_correct
     for arm in [*report["arms"], REPEAT]:

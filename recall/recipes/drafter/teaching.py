@@ -10,9 +10,8 @@ from pathlib import Path
 import torch
 
 from recall.data.examples import Example, Examples, Rows
-from recall.data.prompts import each_prompt
 from recall.data.stream import derive_seed
-from recall.data.windows import evenly_spaced, spread, training_windows
+from recall.data.windows import spread, training_windows
 from recall.errors import InputError
 from recall.models.base import Base
 from recall.models.generation import Sampling, decode
@@ -30,11 +29,12 @@ from recall.recipes.drafter.targets import (
     write_part,
     write_targets,
 )
+from recall.runs.cases import checked_prompt
 from recall.runs.folder import RunFolder
 from recall.runs.inputs import RunInputs
 from recall.runs.stage import copy_listed
 from recall.state.formats import S16
-from recall.tasks.encoding import MAX_TOKENS
+from recall.tasks.encoding import prompt_ids
 from recall.training.stop import stop_if
 
 FOLDER = "targets"
@@ -44,31 +44,28 @@ _HELD_OUT, _AT_ONCE = 10, 32
 Trial = tuple[str, list[int]]  # a held-out prompt, behind its kind
 
 
-def _own_prompts(path: Path, base: Base, most: int) -> tuple[Iterator[list[int]], list[Trial]]:
-    held = list(islice(each_prompt(path), _HELD_OUT - 1, _HELD_OUT * most, _HELD_OUT))
+def _own_prompts(path: Path, inputs: RunInputs, most: int) -> tuple[Iterator[list[int]], list[Trial]]:
+    read, tokenizer = inputs.settings.data.reader.prompts, inputs.base.tokenizer
+    held = list(islice(read(path), _HELD_OUT - 1, _HELD_OUT * most, _HELD_OUT))
     if not held:
         raise InputError(f"{path} has fewer than {_HELD_OUT} prompts, so none is left to measure on")
-
-    def encode(prompt: str) -> list[int]:
-        if not 0 < len(ids := base.tokenizer.prompt_ids(prompt)) <= MAX_TOKENS:
-            raise InputError(f"{path}: {prompt!r:.40} has {len(ids):,} tokens; the limit is {MAX_TOKENS:,}")
-        return ids
-
-    unseen = set(held)
-    return (encode(prompt) for prompt in each_prompt(path) if prompt not in unseen), [("own", encode(x)) for x in held]
+    kept_out = {case.prompt for case in held}
+    train = (checked_prompt(case, tokenizer) for case in read(path) if case.prompt not in kept_out)
+    return train, [("own", checked_prompt(case, tokenizer)) for case in held]
 
 
 def _default_prompts(settings: DrafterRunSettings, inputs: RunInputs) -> tuple[Iterator[list[int]], list[Trial]]:
-    """Prose windows and recall cases. The two splits measure on different ones of each."""
-    s, encode = settings.drafter, inputs.base.tokenizer.prompt_ids
+    """Prose windows and the task's cases. The two splits measure on different ones of each."""
+    s, tokenizer = settings.drafter, inputs.base.tokenizer
     fresh, half = settings.task.fresh(s.teacher.seed), -(-s.trial.prompts // 2)
     train = training_windows(inputs.prose, s.prose_tokens, s.prose).tolist()
     cases = map(fresh, range(s.cases)) if fresh else spread(settings.task.cases("train"), s.cases)
-    train += [encode(case.prompt) for case in cases]
+    train += [prompt_ids(case, tokenizer) for case in cases]
     windows = training_windows(inputs.held_out, s.prose_tokens, 2 * half * bool(s.prose)).tolist()
-    asked = [case.prompt for case in inputs.eval_set.cases if not case.removed]
+    asked = [case for case in inputs.eval_set.cases if not case.removed]
     held = [("prose", ids) for ids in windows[settings.evaluation.split == "confirm" :: 2]]
-    held += [("recall", encode(asked[index])) for index in evenly_spaced(len(asked), half * bool(s.cases))]
+    kind = "recall" if settings.data.task is None else "task"
+    held += [(kind, prompt_ids(case, tokenizer)) for case in spread(asked, half * bool(s.cases))]
     return iter(train), held
 
 
@@ -85,7 +82,7 @@ class Teaching:
         if s.prompts is None:
             train, trials = _default_prompts(settings, inputs)
         else:
-            train, trials = _own_prompts(Path(s.prompts).expanduser(), inputs.base, s.trial.prompts)
+            train, trials = _own_prompts(Path(s.prompts).expanduser(), inputs, s.trial.prompts)
         prompts = Examples((ids, []) for ids in train)
         if not (len(prompts) and trials):
             raise InputError(f"there are {len(prompts)} prompts to train on and {len(trials)} to measure on")

@@ -46,6 +46,7 @@ from recall.recipes.pretrain.validation import averaged, validator
 from recall.recipes.pretrain.vocabulary import train_tokenizer
 from recall.reports.tables import figures_table
 from recall.runs.arms import report_arms
+from recall.runs.cases import check_task
 from recall.runs.claims import Claims, bound_claims
 from recall.runs.context import Context
 from recall.runs.eval_set import EvalSet
@@ -236,6 +237,7 @@ def run(context: Context[PretrainRunSettings]) -> None:
     if context.gave("model.dtype"):
         raise InputError("the masters are FP32; choose the type of the forward pass with pretrain.precision")
     prepared, eval_set = prepare(context), None
+    check_task(settings, prepared.tokenizer)
     if settings.pretrain.is_mamba2 and (held := prepared.prose.validation) is not None:
         eval_set = EvalSet.on(settings, held, "the validation data", prepared.tokenizer)
     scored = eval_set.binding if eval_set else flatten({"evaluation": settings.evaluation.plain()})

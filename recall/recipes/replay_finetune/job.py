@@ -1,19 +1,22 @@
 """`+experiment=replay_finetune`: teach a task to all of a base's weights, without forgetting its language."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from recall.callbacks.measuring import Measuring
 from recall.callbacks.progress_file import ProgressFile
+from recall.data.dev_text import OUTSIDE_CONFIRM, WITHIN_CONFIRM, Spare
 from recall.data.examples import Example, Examples
 from recall.data.orders import Epochs
+from recall.data.tokens import Tokens
 from recall.data.windows import evenly_spaced, spread
 from recall.display import say, show_table
 from recall.errors import InputError
 from recall.evaluation.comparison import QUANTIZED
 from recall.evaluation.likelihood import characters
-from recall.models.base import describe, load_base, open_vocabulary
+from recall.models.base import Base, describe, load_base, open_vocabulary
 from recall.models.export import MANIFEST, open_export, read_export, write_export
 from recall.models.source import Source
 from recall.models.tokenizer import Tokenizer
@@ -29,8 +32,10 @@ from recall.recipes.replay_finetune.settings import FinetuneRunSettings
 from recall.reports.tables import Table, figures_table
 from recall.runs.arms import report_arms
 from recall.runs.calibration import CALIBRATION, Calibration
+from recall.runs.cases import answered, unseen, with_lengths
 from recall.runs.claims import bound_claims
 from recall.runs.context import Context
+from recall.runs.eval_set import evaluation_cases, own_suite
 from recall.runs.folder import RunFolder, open_run_folder
 from recall.runs.inputs import RunInputs, open_corpus, require_preset
 from recall.runs.job import RESUMABLE, SCORING, TRAINING, Rebuild, Recipe
@@ -38,11 +43,48 @@ from recall.runs.memory import GIB, MemoryEstimate
 from recall.runs.stage import EXPORT, KEPT, FinishedStage, Stage, run_stage
 from recall.runs.validation import WEIGHT_COPIES, Prose, overflow_rule, score, validation_windows
 from recall.tasks.encoding import encode_pairs
+from recall.tasks.interface import Case
 from recall.training.schedule import Schedule
 from recall.training.spec import StageSpec
 from recall.training.whole_model import Compute, trainable_copy
 
 NAME, DEPLOYED = "replay_finetune", "deployed"
+_BENCHMARK_CASES = 384
+
+
+def _case_count(settings: FinetuneRunSettings) -> int | None:
+    return settings.replay_finetune.cases or (_BENCHMARK_CASES if settings.data.task is None else None)
+
+
+def _pairs(
+    settings: FinetuneRunSettings, tokenizer: Tokenizer, base: Base | None
+) -> tuple[Iterable[Case], Iterable[Case]]:
+    """Returns the pairs to train on, and those to validate on."""
+    s, task = settings.replay_finetune, settings.task
+
+    def complete(cases: list[Case]) -> list[Case]:
+        if base is not None:
+            return answered(cases, settings, base)
+        return [replace(x, continuation=(0,) * x.max_new_tokens) for x in with_lengths(cases, settings, tokenizer)]
+
+    if s.pairs is None:
+        chosen = spread(task.cases("train"), _case_count(settings))
+        return complete(chosen), complete(task.cases("dev", settings.evaluation.samples))
+    path, validation = Path(s.pairs).expanduser(), None if s.validation is None else Path(s.validation).expanduser()
+    require_pin(f"{NAME}.pairs_sha256", s.pairs_sha256, file_sha256(path))
+    train, held = split_pairs(path, validation, settings.data.reader)
+    if settings.data.reading == 1:
+        return train, held
+    return unseen(train, evaluation_cases(settings) + own_suite(settings)), held
+
+
+def _unscored_windows(settings: FinetuneRunSettings, held_out: Tokens) -> list[Example]:
+    """Returns windows to choose an epoch on, from the evaluation text that `confirm` does not score."""
+    s, options = settings.replay_finetune, settings.evaluation
+    if settings.data.reading == 1:
+        return []
+    spare = Spare.beside_evaluation(held_out, options.window, options.windows)
+    return [Example(x, 1) for x in spare.windows(s.language.window, math.ceil(s.language_tokens / s.language.window))]
 
 
 @dataclass(frozen=True)
@@ -56,21 +98,17 @@ class FinetuneData:
     language: list[Example]  # validation windows
     characters: int
     order: Epochs
+    unscored: bool  # whether `language` lies outside the text that the report scores
 
     @classmethod
     def prepare(
-        cls, settings: FinetuneRunSettings, tokenizer: Tokenizer, eos: tuple[int, ...], prose: Prose
+        cls, settings: FinetuneRunSettings, tokenizer: Tokenizer, eos: tuple[int, ...], prose: Prose, base: Base | None
     ) -> "FinetuneData":
+        """A plan has no `base` to continue the rows without an answer, and counts those at their full length."""
         s, ranks = settings.replay_finetune, settings.trainer.devices * settings.trainer.num_nodes
-        if s.pairs is None:
-            chosen = spread(settings.task.cases("train"), s.cases)
-            parts = iter(chosen), settings.task.cases("dev", settings.evaluation.samples)
-        else:
-            path = Path(s.pairs).expanduser()
-            require_pin(f"{NAME}.pairs_sha256", s.pairs_sha256, file_sha256(path))
-            parts = split_pairs(path, None if s.validation is None else Path(s.validation).expanduser())
-        ending = list(eos[:1]) if s.pairs else []  # the benchmark's answers have a fixed length
-        train, held = (encode_pairs(part, tokenizer, ending, s.max_tokens) for part in parts)
+        own = s.pairs is not None or settings.data.task is not None
+        ending = eos[:1] if own else ()  # the benchmark's answers have a fixed length
+        train, held = (encode_pairs(x, tokenizer, ending, s.max_tokens) for x in _pairs(settings, tokenizer, base))
         if min(len(train), s.batch, s.language.windows if s.language.weight else ranks) < ranks:
             raise InputError(
                 f"each of {ranks} rank(s) needs a pair and a language window in every update; there are {len(train)} "
@@ -78,9 +116,10 @@ class FinetuneData:
             )
         if len(prose.train) <= s.language.window or prose.validation is None:
             raise InputError(f"the corpus is too short: {len(prose.train)} training tokens do not fill one window")
-        language = validation_windows(prose.validation, s.language_tokens, s.language.window, s.language.window)
+        spare = _unscored_windows(settings, prose.validation)
+        language = spare or validation_windows(prose.validation, s.language_tokens, *[s.language.window] * 2)
         order = Epochs(seed=settings.seed, count=len(train), size=s.batch, pool=s.pool)
-        return cls(settings, train, held, prose, language, characters(language, tokenizer), order)
+        return cls(settings, train, held, prose, language, characters(language, tokenizer), order, bool(spare))
 
     @property
     def schedule(self) -> Schedule:
@@ -91,6 +130,9 @@ class FinetuneData:
     @property
     def binding(self) -> Binding:
         bound = self.settings.replay_finetune.model_dump(mode="json", exclude={"pairs", "validation", "pairs_sha256"})
+        bound["cases"] = _case_count(self.settings)
+        if self.settings.data.reading > 1:
+            bound["language_text"] = OUTSIDE_CONFIRM if self.unscored else WITHIN_CONFIRM
         hashes = {"task": {"train": self.train.sha256, "validation": self.held.sha256}, "seed": self.settings.seed}
         return flatten({NAME: bound, **hashes}) | self.prose.binding("data.tokens")
 
@@ -131,7 +173,7 @@ def dry_run(settings: FinetuneRunSettings, estimate: MemoryEstimate) -> None:
     weights = joint_sha256(map(file_sha256, layout.read()[1]))
     require_preset(settings.model, layout.geometry, weights, file_sha256(words.file))
     task = FinetuneData.prepare(
-        _in_fp32(settings), words.tokenizer, words.eos, Prose.of(open_corpus(settings), words.tokenizer)
+        _in_fp32(settings), words.tokenizer, words.eos, Prose.of(open_corpus(settings), words.tokenizer), None
     )
     memory = (estimate.needed_bytes(training=True) + (WEIGHT_COPIES - 1) * 4 * estimate.geometry.parameters) / GIB
     pairs = settings.replay_finetune.pairs
@@ -153,9 +195,9 @@ class FinetuneRun:
     @classmethod
     def prepare(cls, context: Context[FinetuneRunSettings]) -> "FinetuneRun":
         context = context.with_settings(_in_fp32(context.settings))
-        inputs = RunInputs.prepare(context, training=True, copies=WEIGHT_COPIES)
+        inputs = RunInputs.prepare(context, training=True, copies=WEIGHT_COPIES, all_prose=True)
         task = FinetuneData.prepare(
-            context.settings, inputs.base.tokenizer, inputs.base.eos, Prose(inputs.prose, inputs.held_out)
+            context.settings, inputs.base.tokenizer, inputs.base.eos, Prose(inputs.prose, inputs.held_out), inputs.base
         )
         return cls(context, inputs, Calibration.prepare(context, inputs), task)
 

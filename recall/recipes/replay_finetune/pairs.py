@@ -11,39 +11,31 @@ from pydantic import Field, NonNegativeInt
 
 from recall.data.examples import Example, Examples
 from recall.data.orders import Epochs
-from recall.data.records import read_records
 from recall.data.stream import derive_seed
 from recall.data.tokens import Tokens
 from recall.errors import InputError
 from recall.provenance.hashing import data_sha256
 from recall.schema import Schema
 from recall.tasks.interface import Case
+from recall.tasks.own_cases import FileReader
 
 MAX_VALIDATION = 100_000
 _HELD_OUT, _MOST_HELD_OUT = 10, 2000
 _SHORTEST_CROP = 8
 
 
-def read_pairs(path: Path) -> Iterator[Case]:
-    for line, row in read_records(path, ["prompt", "answer"], optional=["context"]):
-        place, prompt, answer = f"{path}, line {line}", row["prompt"].strip(" "), row["answer"].strip()
-        if not (prompt.strip() and answer):
-            raise InputError(f"{place}: the {'answer' if prompt.strip() else 'prompt'} is empty")
-        yield Case(place, "\n\n".join(filter(None, (row.get("context", "").strip(), prompt))), answer, place=place)
-
-
-def split_pairs(train: Path, validation: Path | None) -> tuple[Iterator[Case], list[Case]]:
+def split_pairs(train: Path, validation: Path | None, reader: FileReader) -> tuple[Iterator[Case], list[Case]]:
     """Without a file of its own, validation is every tenth pair. No prompt of it is trained on."""
     if validation is None:
-        held = list(islice(read_pairs(train), _HELD_OUT - 1, _HELD_OUT * _MOST_HELD_OUT, _HELD_OUT))
+        held = list(islice(reader.pairs(train), _HELD_OUT - 1, _HELD_OUT * _MOST_HELD_OUT, _HELD_OUT))
         if not held:
             raise InputError(f"{train} has fewer than {_HELD_OUT} pairs, so none is left for validation")
     else:
-        held = list(islice(read_pairs(validation), MAX_VALIDATION + 1))
+        held = list(islice(reader.pairs(validation), MAX_VALIDATION + 1))
         if not 0 < len(held) <= MAX_VALIDATION:
             raise InputError(f"{validation} must hold from 1 to {MAX_VALIDATION:,} pairs")
     marks = {data_sha256(pair.prompt) for pair in held}
-    return (pair for pair in read_pairs(train) if data_sha256(pair.prompt) not in marks), held
+    return (pair for pair in reader.pairs(train) if data_sha256(pair.prompt) not in marks), held
 
 
 class ReplaySettings(Schema):

@@ -18,7 +18,7 @@ class FinetuneSettings(Schema):
     pairs: str | None
     validation: str | None
     pairs_sha256: str | None
-    cases: PositiveInt
+    cases: PositiveInt | None
     max_tokens: PositiveInt
     epochs: PositiveInt
     batch: PositiveInt

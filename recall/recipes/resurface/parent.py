@@ -18,7 +18,8 @@ from recall.runs.stage import PARENT, FinishedStage, copy_listed
 
 _FIXED = ("base", "tokenizer", "state")  # the adapter and the tables mean nothing without these
 _ON_REQUEST = ("data", "seed", "training", "trainer")
-_RECORDED = ("code", "numerics")  # the probe shows whether these matter
+_WHOLE = ("data.prose", "data.task")  # advice names these, and not the hashes beneath them
+_RECORDED = ("code", "numerics", "data.reading")  # the probe and the hashes of the data show whether these matter
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,9 @@ class Parent:
     def adopt(self, context: Context[AdapterRunSettings]) -> Context[AdapterRunSettings]:
         """Rate factors on the command line apply to the new stage, however deep it is."""
         context = replace(context, export=open_export(self.root / CALIBRATION))
+        if not context.gave("data.reading", "data.task", "data.verdict", "data.chat"):
+            reading = self.stage.record["binding"].get("data.reading", 1)
+            context = context.with_settings(context.settings.changed({"data": {"reading": reading}}))
         stage = context.settings.stages.resurface_more
         if stage.later_factors or not context.gave("stages.resurface_more.factors"):
             return context
@@ -56,7 +60,9 @@ class Parent:
     def changes(self, binding: Binding, allowed: list[str]) -> dict[str, list[Any]]:
         """Returns the differences to record. Any that the user has not accepted is refused by name."""
         for name in allowed:
-            if not under(name, _ON_REQUEST + _RECORDED) or not any(under(key, [name]) for key in binding):
+            if not under(name, _ON_REQUEST + _RECORDED) or not any(
+                under(key, [name]) for key in binding | self.stage.record["binding"]
+            ):
                 raise InputError(
                     f"parent.allow_changed cannot accept {name!r}; it takes keys of the binding under "
                     f"{', '.join(_ON_REQUEST)}"
@@ -66,7 +72,7 @@ class Parent:
         if fixed := {key: pair for key, pair in changes.items() if under(key, _FIXED)}:
             raise InputError(f"{self.root} can only be continued with its own base and state: {describe(fixed)}")
         if refused := {key: pair for key, pair in changes.items() if not under(key, [*allowed, *_RECORDED])}:
-            names = dict.fromkeys("data.prose" if under(key, ["data.prose"]) else key for key in refused)
+            names = dict.fromkeys(next((x for x in _WHOLE if under(key, [x])), key) for key in refused)
             raise InputError(
                 f"this run differs from its parent {self.root}: {describe(refused)}. Repeat the parent's "
                 f"settings, or accept the difference with 'parent.allow_changed=[{','.join([*allowed, *names])}]'"

@@ -62,11 +62,13 @@ class AdapterRun:
     @classmethod
     def prepare(cls, context: Context[AdapterRunSettings]) -> "AdapterRun":
         inputs, settings = RunInputs.prepare(context, training=True), context.settings
-        tuned = settings.model.tuned
+        tuned, order = settings.model.tuned, settings.training.order
         preset = tuned.rate_multiplier if tuned and tuned.weights_sha256 == inputs.base.weights_sha256 else 1.0
         chosen = {
             "rate_multiplier": settings.training.rate_multiplier or preset,
             "recompute": MemoryEstimate(settings, inputs.base.model.geometry, context.ranks.device).recompute,
+            # A file has only so many cases, so its training goes in passes.
+            "order": order if settings.task.fresh(settings.seed) else order.model_copy(update={"fresh": False}),
         }
         cases = inputs.cases("train")
         examples = encode_cases(cases, inputs.base)

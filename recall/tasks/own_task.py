@@ -1,0 +1,186 @@
+"""The user's own task: the rows of `data.task`, split by their content."""
+
+import json
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
+
+from recall.data.records import RECORD_SUFFIXES
+from recall.data.splits import by_split, is_about_data, listed
+from recall.data.text_files import find_files, or_compressed
+from recall.data.windows import spread
+from recall.errors import InputError
+from recall.provenance.binding import Binding
+from recall.provenance.hashing import data_sha256
+from recall.tasks.encoding import MAX_TOKENS
+from recall.tasks.interface import Case, cases_sha256
+from recall.tasks.own_cases import FileReader, content_key
+from recall.tasks.verdicts import VERDICTS, output_tokens
+
+MAX_ROWS = 2_000_000
+LEAST_TRAIN, LEAST_HELD = 10, 5  # different prompts
+MOST_TRAIN, MOST_UNANSWERED, MOST_HELD = 65_536, 4096, 2000
+_SHARES = {"confirm": 0.2, "dev": 0.1}
+_BYTES_A_TOKEN = 3
+
+Pool = dict[str, list[Case]]  # rows by the key of their content
+
+
+class _Read(NamedTuple):
+    splits: dict[str, list[Case]]
+    notes: list[str]
+
+
+def training_id(index: int) -> str:
+    return f"task-train-{index}"
+
+
+def _carved(pool: Pool, split: str) -> Pool:
+    """Takes a split out of the pool: `confirm` from the lowest keys, and `dev` from the highest.
+
+    A key alone decides, so new rows move no others, unless the split would be too small or too large.
+    """
+    keys = sorted(pool, reverse=split == "dev")
+    fractions = (int(key[:8], 16) / 16**8 for key in keys)
+    due = sum((1 - x if split == "dev" else x) < _SHARES[split] for x in fractions)
+    spare = len(keys) - LEAST_TRAIN - LEAST_HELD * (split == "confirm")
+    return {key: pool.pop(key) for key in keys[: max(min(due, MOST_HELD, spare), LEAST_HELD)]}
+
+
+def _merged(rows: list[Case]) -> list[Case]:
+    """Makes one case of the rows that have the very same prompt. The answers of all of them count as right."""
+    same = defaultdict(list)
+    for row in rows:
+        same[row.prompt, json.dumps(row.messages, sort_keys=True)].append(row)
+    cases = []
+    for _, twins in sorted(same.items()):
+        first, *rest = sorted(twins, key=lambda x: (x.agreement, x.answer, x.others, x.id, str(x.groups)))
+        answers = [answer for x in (first, *rest) if not x.agreement for answer in (x.answer, *x.others)]
+        cases.append(replace(first, others=list(dict.fromkeys(answers))[1:]))
+    return cases
+
+
+def _in_order(pool: Pool) -> list[Case]:
+    return [case for key in sorted(pool) for case in _merged(pool[key])]
+
+
+def _named(split: str, cases: list[Case]) -> list[Case]:
+    """An id has its split in it, and a hash where the row's own id is missing or is not its alone."""
+    counts, mixed = Counter(case.id for case in cases), len({case.agreement for case in cases}) > 1
+
+    def named(case: Case) -> Case:
+        mark = "" if case.id and counts[case.id] == 1 else data_sha256([case.prompt, case.messages])[:12]
+        groups: dict[str, int | str] = {"group": case.groups["own"]}
+        if mixed:
+            groups["target"] = "the exact model's" if case.agreement else "the row's"
+        return replace(case, id="-".join(filter(None, ("task", split, case.id, mark))), groups=groups)
+
+    return list(map(named, cases))
+
+
+def _for_training(cases: list[Case]) -> list[Case]:
+    """The order is that of the hashes, so the first cases are a fair sample."""
+    kept, unanswered = [], 0
+    for case in cases:
+        unanswered += case.agreement
+        if not case.agreement or unanswered <= MOST_UNANSWERED:
+            kept.append(case)
+    return [replace(case, id=training_id(index)) for index, case in enumerate(kept[:MOST_TRAIN])]
+
+
+@dataclass(frozen=True)
+class OwnTask:
+    """A `Task` that reads its files when it is first asked for cases. An audit never asks."""
+
+    pattern: str
+    reader: FileReader
+
+    def _pool(self, paths: Iterable[Path]) -> Pool:
+        pool, count = defaultdict(list), 0
+        for path in paths:
+            for case in self.reader.cases(path):
+                if (count := count + 1) > MAX_ROWS:
+                    raise InputError(f"{case.place}: a task may have {MAX_ROWS:,} rows; give a part of it")
+                pool[content_key(case)].append(case)
+        return dict(pool)
+
+    def _pools(self, notes: list[str]) -> dict[str, Pool]:
+        """Returns the splits that the files name, with no prompt in two of them."""
+        found = find_files(self.pattern, or_compressed(RECORD_SUFFIXES))
+        files = by_split([path for path in found if not is_about_data(path)] or found)
+        if not files.train:
+            raise InputError(f"{self.pattern} has no file to train on, only {listed(files.validation + files.test)}")
+        named = {"confirm": files.test, "dev": files.validation, "train": files.train}
+        pools: dict[str, Pool] = {}
+        for split, paths in ((split, paths) for split, paths in named.items() if paths):
+            whole = self._pool(paths)
+            pool = {key: rows for key, rows in whole.items() if not any(key in x for x in pools.values())}
+            if len(pool) < len(whole):
+                notes.append(
+                    f"{len(whole) - len(pool):,} prompt(s) of {split} are also held out, and are left out of it."
+                )
+            if split != "train" and not pool:
+                raise InputError(f"{listed(paths)} in {self.pattern} has no row that is not in another split too")
+            pools[split] = pool
+        if len(found) > 1:
+            used = "; ".join(f"{split} is from {listed(paths)}" for split, paths in reversed(named.items()) if paths)
+            notes.insert(
+                0, f"Its files: {used}" + f"; {listed(files.left)} is in no split, and unused" * bool(files.left) + "."
+            )
+        return pools
+
+    @cached_property
+    def _read(self) -> _Read:
+        notes: list[str] = []
+        pools = self._pools(notes)
+        missing = [split for split in _SHARES if split not in pools]
+        if len(pools["train"]) < (least := LEAST_TRAIN + LEAST_HELD * len(missing)):
+            raise InputError(
+                f"{self.pattern} has too few rows: {len(pools['train'])} different prompt(s) to "
+                f"{'split' if missing else 'train on'}, where at least {least} are needed"
+            )
+        pools |= {split: _carved(pools["train"], split) for split in missing}
+        splits = {split: _in_order(pools[split]) for split in ("train", "dev", "confirm")}
+        rows, cases = sum(len(x) for pool in pools.values() for x in pool.values()), sum(map(len, splits.values()))
+        if rows > cases:
+            notes.append(f"{rows - cases:,} row(s) repeat a prompt, and only add their answers to its case.")
+        train = _for_training(splits.pop("train"))
+        if unused := cases - len(train) - sum(map(len, splits.values())):
+            notes.append(
+                f"Training takes {MOST_TRAIN:,} cases at most, {MOST_UNANSWERED:,} of them without an answer, "
+                f"so {unused:,} are unused."
+            )
+        return _Read({"train": train} | {split: _named(split, each) for split, each in splits.items()}, notes)
+
+    @property
+    def notes(self) -> list[str]:
+        """Sentences on what was used and what was left."""
+        return self._read.notes
+
+    def cases(self, split: str, samples: int | None = None) -> list[Case]:
+        return spread(self._read.splits[split], samples)
+
+    def fresh(self, seed: int) -> None:
+        return None
+
+    def is_correct(self, output: str, answer: str) -> bool:
+        return VERDICTS[self.reader.verdict](output, answer)
+
+    @cached_property
+    def longest(self) -> int:
+        def tokens(case: Case) -> int:
+            prompt, answer = (len(text.encode()) // _BYTES_A_TOKEN for text in (case.prompt, case.answer))
+            return prompt + output_tokens(case, answer)
+
+        return min(max(tokens(case) for cases in self._read.splits.values() for case in cases), MAX_TOKENS)
+
+    @cached_property
+    def binding(self) -> Binding:
+        train = [replace(case, verdict=None) for case in self._read.splits["train"]]  # which is bound with the scores
+        return {"data.task.train": cases_sha256(train), "data.task.count": len(train)}
+
+    def training_ids(self, binding: Binding, fresh: bool) -> tuple[int, Callable[[int], str]]:
+        return binding["data.task.count"], training_id
