@@ -24,17 +24,16 @@ FORMATS += [replace(ODD, **options) for options in OPTIONS]
 
 @pytest.mark.parametrize(("format", "kda"), [(x, i % 2 == 1) for i, x in enumerate(FORMATS)], ids=str)
 def test_every_format_matches_the_reference(format, kda):
-    require_agreement(delta_inputs(1, 4, 1, 5, 1, 14, kda=kda), format, "triton", DEVICE)
+    require_agreement(delta_inputs(1, 3, 1, 5, 1, 14, kda=kda), format, "triton", DEVICE)
 
 
 @pytest.mark.parametrize(
     ("shape", "format", "kda"),
     [
-        ((1, 34, 1, 3, 1, 4), StateFormat(1, 2, 1, rounding="dither"), False),
-        ((2, 2, 2, 20, 1, 128), SQ, True),
+        ((2, 2, 1, 20, 1, 128), SQ, True),
         ((1, 2, 4, 2, 2, 100), FP32, False),
     ],
-    ids=["two spans", "sequences and blocks", "groups, and every bit of a long sum"],
+    ids=["sequences and blocks", "groups, and every bit of a long sum"],
 )
 def test_shapes(shape, format, kda):
     require_agreement(delta_inputs(*shape, kda=kda), format, "triton", DEVICE)

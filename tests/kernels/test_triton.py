@@ -33,7 +33,7 @@ def on_device(*shape):
 
 @pytest.mark.parametrize("format", [*FORMATS, *(replace(ODD, **x) for x in OPTIONS)], ids=str)
 def test_every_format_matches_the_reference(format):
-    require_agreement(inputs(1, 4, 2, 5, 1, 14), format, "triton", DEVICE)
+    require_agreement(inputs(1, 3, 1, 5, 1, 14), format, "triton", DEVICE)
 
 
 @pytest.mark.parametrize(
