@@ -141,6 +141,9 @@ def test_the_generate_job_stops_chats_and_keeps_a_prompts_quotes(base_folder, re
     assert len({quoted, bare, chat}) == 3
     assert recall_cli(*job, 'prompt="ban"').ok().out == f"{quoted}\n"
     assert recall_cli(*job, "prompt=ban", "generate.chat=true").ok().out == f"{chat}\n"
+    messages = [{"role": "user", "content": "ban"}]
+    (tmp_path / "chats.jsonl").write_text(json.dumps({"messages": messages}))
+    assert json.loads(recall_cli(*job, "prompts=chats.jsonl").ok().out) == {"messages": messages, "output": chat}
     stop = next(letter for letter in bare[3:] if letter.isascii() and letter.isalnum())
     assert recall_cli(*job, "prompt=ban", f'generate.stop=["{stop}"]').ok().out == f"{bare.partition(stop)[0]}\n"
 
@@ -165,9 +168,14 @@ def test_the_generate_job_stores_its_rows_though_nobody_reads_them(base_folder, 
     assert (len(read_rows(tmp_path / "out/generations.jsonl")), report(tmp_path / "out")["complete"]) == (2, True)
 
 
-def test_an_export_with_a_budget_of_bits_is_shared_and_takes_the_originals_prefix(tiny, base_folder, recall_cli):
-    tiny("+experiment=calibrate", "state.bits=3", "out=run").ok()
+def test_an_export_for_a_private_task_and_a_budget_of_bits_is_shared_whole(tiny, base_folder, recall_cli, tmp_path):
+    rows = [{"prompt": f"secret {n} is", "answer": "ban", "group": f"secret {n % 2}"} for n in range(50)]
+    (task := tmp_path / "secret.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    tiny("+experiment=calibrate", "state.bits=3", f"data.task={task}", "out=run").ok()
+    task.unlink()
     recall_cli("+experiment=share", "run=run", "out=shared").ok()
+    assert [file.name for file in (tmp_path / "shared").iterdir() if b"secret" in file.read_bytes()] == []
+    assert "the author's own task" in (tmp_path / "shared/README.md").read_text()
     made, shared = recall.load("run/calibration"), recall.load("shared", base=base_folder)
     made.prefill("ban dor").save("prefix.cache")
     assert shared.generate([" ki"], cache=shared.load_cache("prefix.cache")) == made.generate(["ban dor ki"])
