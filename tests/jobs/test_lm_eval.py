@@ -7,6 +7,7 @@ from importlib.metadata import PackageNotFoundError
 from signal import SIGINT, raise_signal
 
 import pytest
+import tokenizers
 import torch
 
 import recall
@@ -129,6 +130,17 @@ def test_the_exact_arm_scores_as_hflm_does_and_the_exports_do_not(scored, tasks,
     for arm in ("quantized", "resurface", "resurface_more"):
         with pytest.raises(AssertionError, match="not close"):
             assert_agree(stored(scored[0], arm), expected)
+
+
+def test_a_context_gets_the_tokenizers_bos_as_under_hflm(tasks, score, base_folder, tmp_path):
+    folder, paths = shutil.copytree(base_folder, tmp_path / "base"), tasks("choose")
+    words = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    words.post_processor = tokenizers.processors.TemplateProcessing("s $A", special_tokens=[("s", 7)])
+    words.save(str(folder / "tokenizer.json"))
+    assert score(paths, f"model.source={folder}", "state=int8", "out=out").status == 0
+    found = stored(tmp_path / "out", "exact")
+    assert_agree(found, from_hflm(stock(folder), folder, paths))
+    assert not torch.allclose(found[0], from_hflm(stock(folder), base_folder, paths)[0], rtol=1e-5, atol=0)
 
 
 def test_an_export_scores_as_it_decodes_one_token_at_a_time(scored, finished):

@@ -95,9 +95,9 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
     @property
     def eot_token_id(self) -> int:
         """The token that stands before a text that has no context."""
-        if not self.base.eos:
+        if not (marks := self.base.tokenizer.conventions.bos or self.base.eos):
             raise InputError("this task scores text without a context, which needs a base with an end-of-text token")
-        return self.base.eos[0]
+        return marks[0]
 
     @property
     def tokenizer_name(self) -> str:
@@ -108,10 +108,11 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
         return self.chat.apply_chat_template(chat_history, tokenize=False, **ending)
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None) -> list[int]:
-        """Nothing is added to the text. Special tokens in it count as such only under a chat template."""
+        """A context gets the tokenizer's BOS. Special tokens in it count as such only under a chat template."""
         if self.chat is not None:
             return self.chat.encode(string, add_special_tokens=False)
-        return self.base.tokenizer.encode(string)
+        tokenizer = self.base.tokenizer
+        return tokenizer.encode(string) if add_special_tokens is False else tokenizer.prompt_ids(string)
 
     def _fitted(self, contexts: list[list[int]], following: list[int]) -> list[list[int]]:
         """Cuts each context from the left, until it fits in `max_length` with the tokens that follow it."""
@@ -137,7 +138,7 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
 
     def loglikelihood(self, requests: list[Any]) -> list[Likelihood]:
         pairs: list[tuple[list[int], list[int]]] = [
-            self._encode_pair(context, text) if context else ([], self.tok_encode(text))
+            self._encode_pair(context, text) if context else ([], self.tok_encode(text, False))
             for context, text in (request.args for request in requests)
         ]
         return self._loglikelihood_tokens(pairs)
@@ -197,7 +198,7 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
                     get_rolling_token_windows(ids, self.eot_token_id, self.options.max_length or len(ids) + 1, 1),
                 )
             )
-            for ids in (self.tok_encode(request.args[0]) for request in requests)
+            for ids in (self.tok_encode(request.args[0], False) for request in requests)
         ]
         found = iter(
             self._loglikelihood_tokens([window for windows in documents for window in windows], prompted=False)
