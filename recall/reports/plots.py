@@ -197,8 +197,9 @@ def frontier_figure(points: Document, choice: str, score: str = "recall") -> Fig
         axes.set(title=title, xlabel="bits an element")
         axes.set_xscale("log", base=2)
         axes.xaxis.set_major_formatter(_PLAIN)
-    panels[1].set_yscale("symlog", linthresh=1)
-    panels[1].yaxis.set_major_formatter(_PLAIN)
+    if panels[1].get_ylim()[1] > 10:  # a ruined format would flatten all the others
+        panels[1].set_yscale("symlog", linthresh=1)
+        panels[1].yaxis.set_major_formatter(_PLAIN)
     _logarithmic(panels[2])
     return _legend(figure, panels[0])
 
