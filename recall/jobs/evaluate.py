@@ -1,10 +1,14 @@
 """`+experiment=evaluate`: score the arms of `run=`. Without one, it is `calibrate`."""
 
+from contextlib import suppress
+
+from recall.data.corpus import read_corpus
 from recall.data.dev_text import Spare
 from recall.data.windows import tokenize
 from recall.errors import InputError
 from recall.jobs import calibrate
 from recall.models.export import MANIFEST, read_export
+from recall.provenance.binding import Binding
 from recall.provenance.hashing import file_sha256
 from recall.runs.arms import report_arms
 from recall.runs.cases import check_task
@@ -17,25 +21,33 @@ from recall.runs.job import RESUMABLE, SCORING, Job
 from recall.runs.settings import RunSettings
 
 
-def _with_its_data(context: Context[RunSettings], earlier: Earlier) -> Context[RunSettings]:
-    """Returns the context with the run's task and its way of reading files, unless the user sets them."""
-    stored = {} if earlier.report is None else earlier.report["settings"]["data"]
-    kept = {key: stored[key] for key in ("task", "verdict", "chat") if key in stored}
-    if (
-        not context.gave("data.prose", "data.task", "data.verdict", "data.chat")
-        and "data.prose.text" in earlier.manifest["binding"]
+def _with_its_task(context: Context[RunSettings], earlier: Earlier) -> Context[RunSettings]:
+    """Returns the context with the run's task, unless the user names another or none. A changed file is refused."""
+    if earlier.report is None or (stored := earlier.report["settings"]["data"]).get("task") is None:
+        return context
+    if context.gave("data.task") and context.settings.data.task is None:
+        return context
+    kept = {key: stored[key] for key in ("task", "verdict", "chat") if not context.gave(f"data.{key}")}
+    settings, trained_on = context.settings.changed({"data": kept}), earlier.report["binding"].get("data.task.train")
+    if not context.gave("data.task", "data.chat") and trained_on not in (
+        None,
+        settings.task.binding["data.task.train"],
     ):
-        kept["reading"] = earlier.manifest["binding"].get("data.reading", 1)
-    if context.settings.data.task is None and (context.gave("data.task") or not kept.get("task")):
-        kept = {key: x for key, x in kept.items() if key == "reading"}
-    settings = context.settings.changed({"data": {k: x for k, x in kept.items() if not context.gave(f"data.{k}")}})
-    if earlier.report is not None and settings.data.task is not None and not context.gave("data.task", "data.chat"):
-        trained_on = earlier.report["binding"].get("data.task.train")
-        if trained_on not in (None, settings.task.binding["data.task.train"]):
-            raise InputError(
-                f"{settings.data.task} is not the task that {settings.run} was made with; name it with data.task="
-            )
+        raise InputError(f"{stored['task']} is not the task that {settings.run} was made with; name it with data.task=")
     return context.with_settings(settings)
+
+
+def _with_its_reading(context: Context[RunSettings], made_with: Binding) -> Context[RunSettings]:
+    """An earlier release's run keeps its rules for files, but only if today's would give it another corpus."""
+    data = context.settings.data
+    if "data.reading" in made_with or "data.prose.text" not in made_with or data.prose is None:
+        return context
+    with suppress(InputError):
+        if context.gave("data.prose", "data.reading") or read_corpus(data.prose).sha256 == made_with["data.prose.text"]:
+            return context
+    if data.task is not None or data.chat or data.verdict != "prefix":
+        raise InputError(f"this release splits {data.prose} otherwise than the run did; name it with data.prose=")
+    return context.with_settings(context.settings.changed({"data": {"reading": 1}}))
 
 
 def run(context: Context[RunSettings]) -> None:
@@ -44,7 +56,7 @@ def run(context: Context[RunSettings]) -> None:
         return
     earlier = Earlier.open(context.settings.run)
     context, made_with = earlier.adopt(context), earlier.manifest["binding"]
-    context = _with_its_data(context, earlier)
+    context = _with_its_reading(_with_its_task(context, earlier), made_with)
     corpus = open_corpus(context.settings)
     trained_on = made_with.get("data.prose.text", corpus.sha256)
     if corpus.sha256 != trained_on and not context.gave("data.prose"):

@@ -134,8 +134,8 @@ def _data_notes(report: Document) -> Iterator[str]:
     binding = report["binding"]
     if report["settings"]["data"].get("task") is not None:
         yield f"The score counts the task's cases that the verdict {binding['evaluation.verdict']} finds right."
-    if binding.get("evaluation.text") == WITHIN_CONFIRM:
-        yield "The corpus leaves dev no prose of its own, so this perplexity is on the text that confirm scores too."
+    if WITHIN_CONFIRM in (binding.get("evaluation.text"), binding.get("frontier.dev.evaluation.text")):
+        yield "The corpus leaves dev no prose of its own, so its perplexity is on the text that confirm scores too."
     if binding.get("replay_finetune.language_text") == WITHIN_CONFIRM:
         yield "Confirm takes all of the evaluation text, so the epochs were chosen on the prose that it scores."
 

@@ -88,12 +88,16 @@ def test_evaluate_takes_the_runs_task_and_notices_a_changed_one(own, recall_cli)
     recall_cli("+experiment=evaluate", *sizes, "run=run").refused("other.jsonl is not the task")
 
 
-def test_the_other_recipes_take_the_task(own, tiny):
+def test_the_other_jobs_take_the_task(own, tiny, recall_cli):
     task = [f"data.task={own[0].parent}/task.jsonl", "evaluation.max_new_tokens=6"]
     count = report(own[0])["binding"]["data.task.count"]
     said = tiny(*TINY_REPLAY, *task, "replay_finetune.epochs=1", "replay_finetune.batch=16", "out=tuned").ok().out
     assert re.search(rf"training pairs +{count}\b", said)
     assert report(Path("tuned"))["binding"]["replay_finetune.language_text"].startswith("evaluation text outside")
+    few = ["frontier.bits=[4]", "frontier.baselines=[]", "calibration.cases=3", "calibration.long=40"]
+    tiny("+experiment=frontier", *few, *task, "out=frontier").ok()
+    assert cases("frontier") == cases(own[0])
+    recall_cli("+experiment=audit", "run=frontier").ok()
     tiny(*TINY_DRAFTER, *task, "out=drafted").ok()
     assert "task" in json.dumps(report(Path("drafted"))["summary"])
 
@@ -136,6 +140,20 @@ def test_dev_has_prose_of_its_own_or_says_that_it_has_none(tiny, finished, sizes
     assert binding["evaluation.text"] == text
     assert binding["evaluation.prose"] != report(finished)["binding"]["evaluation.prose"]
     assert ("no prose of its own" in said) == (text == "confirm's own text")
+
+
+def test_a_run_of_the_first_reading_is_scored_and_continued_on_its_own_split(tiny, recall_cli):
+    Path("books").mkdir()
+    for number, name in enumerate(("a", "dev-notes", "great-train-robbery")):
+        Path(f"books/{name}.txt").write_text(prose(number))
+    short = ["data.prose=books", "stages.resurface.updates=1", "stages.resurface_more.updates=1"]
+    tiny(*short, "+experiment=resurface", "data.reading=1", "out=old").ok()
+    reseal(Path("old/report.json"), "report", lambda found: found["settings"]["data"].pop("reading"))
+    sizes = [x for x in TINY if x.startswith(("evaluation", "threads", "report_html", "data.cases"))]
+    recall_cli("+experiment=evaluate", *sizes, "run=old", "out=scored").ok()
+    assert report(Path("scored"))["arms"] == report(Path("old"))["arms"]
+    tiny(*short, "parent=old", "out=more").ok()
+    tiny(*short, "parent=old", "data.reading=2").refused("data.prose.text")
 
 
 def test_the_page_takes_a_file_to_a_wrapped_model(recall_cli, corpus, monkeypatch, capsys):

@@ -93,7 +93,7 @@ def _read_data(settings: PretrainRunSettings) -> tuple[Prose, JsonTokenizer, Bin
         prose = Prose(train, held, files | more)
     say(f"Corpus: {len(prose.train):,} training tokens, SHA-256 {sha256}.")
     hashes = {"tokenizer": hashlib.sha256(tokenizer.serialized()).hexdigest(), "data.manifest": manifest}
-    return prose, tokenizer, hashes | {"data.corpus": sha256} | prose.binding("data.tokens")
+    return prose, tokenizer, hashes | {"data.corpus": sha256} | settings.data.binding | prose.binding("data.tokens")
 
 
 def with_auxiliary(model: LanguageModel, options: PretrainSettings, seed: int) -> LanguageModel:

@@ -111,7 +111,7 @@ class TimedRun:
         bound = options.model_dump(mode="json", exclude=_UNBOUND) | {"start": start}
         inherited = settings.pretrain.bound()
         binding = flatten({NAME: bound, "pretrain": inherited, "seed": settings.seed}) | prose.binding(f"{NAME}.tokens")
-        return cls(context, first, warm, prose, held, binding | context.numerics())
+        return cls(context, first, warm, prose, held, binding | settings.data.binding | context.numerics())
 
     def stage(self, parent: FinishedStage | None, deadline: float) -> Stage:
         settings, options, ranks = self.context.settings, self.context.settings.timed_continue, self.context.ranks
@@ -173,6 +173,9 @@ def _adopt(context: Context[TimedRunSettings]) -> tuple[Context[TimedRunSettings
         require_pin("timed_continue.parent_sha256", options.parent_sha256, parent.files[parent.checkpoint])
         own = {"validation": settings["pretrain"]["validation"]}
         settings["pretrain"] = overlaid(settings["pretrain"], report["settings"]["pretrain"]) | own
+        stored = report["settings"]["data"]
+        if stored["prose"] == settings["data"]["prose"] and not context.gave("data.reading"):
+            settings["data"]["reading"] = stored["reading"]  # so that the parent's corpus is split as it was
     elif options.parent_sha256 is not None or options.parent_bytes is not None:
         raise InputError("timed_continue.parent_sha256 and parent_bytes need parent=DIR")
     elif based:
@@ -233,7 +236,7 @@ def _claims(settings: TimedRunSettings, stage: FinishedStage, parent: FinishedSt
 RECIPE = Recipe(
     run=run,
     takes=(*RESUMABLE, "parent.run"),
-    reads=(*TRAINING, NAME, "pretrain", "model", "state", "data.prose", "max_skips"),
+    reads=(*TRAINING, NAME, "pretrain", "model", "state", "data.prose", "data.reading", "max_skips"),
     ignores=_ignores,
     rebuild=rebuild,
     claims=_claims,
