@@ -119,7 +119,9 @@ def test_a_long_text_read_in_pieces_is_one_scan_and_its_damage_is_twice_the_kl()
 @pytest.mark.parametrize("rule", ["mamba2", "delta"])
 def test_a_whitened_basis_evens_the_state_and_orders_what_is_read(rule):
     generator = torch.Generator().manual_seed(0)
-    rows = torch.randn(2, 1, 400, 8, generator=generator) @ (torch.rand(2, 1, 8, 8, generator=generator) + torch.eye(8))
+    rows = torch.randn(2, 1, 400, 8, generator=generator) @ (
+        torch.rand(2, 1, 8, 8, generator=generator) + 3 * torch.eye(8)
+    )
     written, needed = rows.mT @ rows
     basis = checked_tables(WHITENED[rule](written, needed, 100)[None], (1, 1, 8), "a test", rule)[0]
     state, query = in_basis(rows[0], basis, True), in_basis(rows[1], basis, False)

@@ -8,6 +8,7 @@ import pytest
 from omegaconf import OmegaConf
 
 from recall import cli
+from recall.cli.budget import budgeted_state
 from recall.jobs.dispatch import Request
 from recall.jobs.registry import JOBS
 from recall.runs.context import Launch
@@ -21,8 +22,11 @@ GROUPS = sorted(f"{path.parent.name}={path.stem}" for path in (ROOT / "conf").gl
 @pytest.mark.parametrize("choice", GROUPS)
 def test_every_config_builds(choice):
     overrides = [f"+{choice}"] if choice.startswith("experiment") else ["+experiment=resurface", choice]
+    if choice.startswith("sized="):  # Hydra picks it from these two
+        overrides[1:] = map("=".join, zip(("size", "calibration"), choice.split("=")[1].split("_"), strict=True))
     with hydra.initialize_config_module("recall.conf", version_base="1.3"):
         config = OmegaConf.to_container(hydra.compose("config", [*overrides, "model.source=anywhere"]))
+    config["state"] = budgeted_state(config, [])
     assert Request(config, Launch([], [])).settings().job == overrides[0].split("=")[1]
 
 
