@@ -13,7 +13,9 @@ from tests.models.wrapped.tiny import build
 CALIBRATE = "+experiment=calibrate"
 
 
-def test_on_the_bundled_base_the_balanced_calibration_keeps_what_magnitude_loses(recall_cli, tmp_path):
+def test_on_the_bundled_base_the_balanced_calibration_and_a_smaller_budget_keep_what_magnitude_loses(
+    recall_cli, tmp_path
+):
     small = ["size=quick", "threads=1", "evaluation.split=dev", "evaluation.samples=4", "data.cases.dev.records=[64]"]
     small += ["report_html=false", "evaluation.max_new_tokens=4", "evaluation.windows=1", "calibration.windows=4"]
     recall_cli(CALIBRATE, *small, "out=magnitude").ok()
@@ -24,6 +26,11 @@ def test_on_the_bundled_base_the_balanced_calibration_keeps_what_magnitude_loses
     assert after["perplexity"] < 1.015 * exact["perplexity"]
     assert after["recall"]["correct"] >= exact["recall"]["correct"] - 1 > before["recall"]["correct"]
     assert after["state_error"]["recall"][1] < before["state_error"]["recall"][1] / 2
+    recall_cli(CALIBRATE, *small, "out=best", "state.bits=2.5").ok()
+    best = report(tmp_path / "best")["arms"]["quantized"]
+    assert best["bits"] <= 2.5
+    assert best["perplexity"] < 1.01 * exact["perplexity"]
+    assert best["recall"]["correct"] >= exact["recall"]["correct"] - 1
 
 
 @pytest.mark.parametrize("choice", ["readout", "basis"])

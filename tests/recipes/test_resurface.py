@@ -58,7 +58,7 @@ def test_tensorboard_has_every_scalar_at_every_step(finished):
     events = EventAccumulator(str(finished / "tensorboard")).Reload()
     losses = {f"loss/{name}" for name in ("total", "answer_ce", "prose_ce", "kl", "closure")}
     others = {"rate/read", "rate/router", "optimizer/loss_scale", "optimizer/grad_norm", "gate/prose", "gate/recall"}
-    final = {f"{name}/{arm}" for name in ("recall", "perplexity", "bytes") for arm in report(finished)["arms"]}
+    final = {f"{name}/{arm}" for name in ("recall", "perplexity", "bytes", "bits") for arm in report(finished)["arms"]}
     assert set(events.Tags()["scalars"]) == losses | others | final | {"throughput/tokens_per_second"}
     assert [event.step for event in events.Scalars("loss/kl")] == list(range(1, 15))
     assert events.Scalars("rate/router")[6].value == pytest.approx(30 * 3e-4 * 0.1)
@@ -94,12 +94,11 @@ def test_evaluate_finds_the_runs_own_base_and_prose(finished, recall_cli, tmp_pa
     few = [
         "+experiment=evaluate",
         f"run={finished}",
-        "evaluation.split=dev",
         "evaluation.samples=1",
         "evaluation.window=64",
         "evaluation.windows=3",
     ]
-    recall_cli(*few, "out=out", "threads=1", "data.cases.dev.records=[2]").ok()
+    recall_cli(*few, "out=out", "threads=1", "data.cases.confirm.records=[2]").ok()
     found = report(tmp_path / "out")["arms"]["resurface"]
     assert (found["perplexity"], found["recall"]["count"]) == (report(finished)["arms"]["resurface"]["perplexity"], 3)
     recall_cli(*few, "state=sq3p25_wide").refused("state= cannot change it")
