@@ -49,16 +49,20 @@ def scaled_permutation(written: Tensor, read: Tensor, max_condition: float) -> T
     return _scaled(ranked(written * read).long(), logs)
 
 
-def whitened_permutation(written: Tensor, read: Tensor, max_condition: float) -> Tensor:
-    """The scaled permutation under which the state has one variance in all coordinates."""
+def plain_permutation(written: Tensor, read: Tensor, max_condition: float) -> Tensor:
+    """Orders coordinates by their worth, with extra weight on their size, since those of a tier share one step.
+
+    The delta rule never lengthens a row in the model's own coordinates, and a refitted scale never does in the stored
+    ones. Whitening would part the two, and on a text that repeats itself the state then grows without bound.
+    """
     written, read = (moment.double().diagonal(dim1=-2, dim2=-1) for moment in (written, _hedged(read)))
-    return _scaled(ranked(written * read).long(), -_floored(written, max_condition).log() / 2)
+    return _scaled(ranked(written * written * read).long(), torch.zeros_like(written))
 
 
 Bases = dict[Rule, Callable[[Tensor, Tensor, float], Tensor]]
 
 BASES: Bases = {"mamba2": balanced_basis, "delta": scaled_permutation, "kda": scaled_permutation}
-WHITENED: Bases = {"mamba2": whitened_basis, "delta": whitened_permutation, "kda": whitened_permutation}
+BEST_BASES: Bases = {"mamba2": whitened_basis, "delta": plain_permutation, "kda": plain_permutation}
 
 
 def _root(moment: Tensor, max_condition: float) -> Tensor:

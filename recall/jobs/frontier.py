@@ -62,9 +62,9 @@ def run(context: Context[Settings]) -> None:
         run_folder.ranks.on_rank0(lambda: write_export(folder, base, variants[choice], made))
         run_folder.keep(folder / MANIFEST, open_export(folder))
         run_folder.exports[QUANTIZED] = EXPORT
-        if settings.report_html:
-            run_folder.ranks.on_rank0(lambda: _draw(run_folder.root / PLOT, points, choice))
         score = score_name({"settings": settings.plain()})
+        if settings.report_html:
+            run_folder.ranks.on_rank0(lambda: _draw(run_folder.root / PLOT, points, choice, score))
         tables = [points_table(points, choice, settings.evaluation.statistics.confidence, score)]
         report_arms(
             run_folder, base, inputs.eval_set, {QUANTIZED: folder}, tables, lambda: summary(run_folder.root, settings)
@@ -91,11 +91,11 @@ def _calibrated(
     return {name: read_export(folder, base) for name, folder in folders.items()}
 
 
-def _draw(path: Path, points: Document, choice: str) -> None:
+def _draw(path: Path, points: Document, choice: str, score: str) -> None:
     from recall.reports import plots  # imports matplotlib
 
     with plots.styled():
-        write_bytes(path, plots.rendered(plots.frontier_figure(points, choice), "png"))
+        write_bytes(path, plots.rendered(plots.frontier_figure(points, choice, score), "png"))
 
 
 def _points(folder: Path, names: list[str], settings: Settings) -> Document:

@@ -72,7 +72,7 @@ def verdict(report: Document) -> str | None:
 def overflow_notes(report: Document) -> list[str]:
     return [
         f"The state of {name} overflowed on {arm['overflows']} of its texts, so it is not fit to serve. Such a case "
-        "counts as wrong, and such a window as a guess among all tokens. state.bits and state.refit=true are stable."
+        "counts as wrong, and such a window as a guess among all tokens. A budget, state.bits, is stable."
         for name, arm in report.get("arms", {}).items()
         if "overflows" in arm
     ]

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from recall.calibration.bases import WHITENED
+from recall.calibration.bases import BEST_BASES
 from recall.calibration.budget import Budget
 from recall.calibration.passages import Kind, Passage, Piece, pieces
 from recall.calibration.sensitivity import Sample
@@ -46,9 +46,9 @@ class Measured:
                             update(done := done + piece.trace.y.shape[1], "tokens")
                         yield piece
 
-        whitened = WHITENED[model.geometry.rule]
+        basis = BEST_BASES[model.geometry.rule]
         moments = group_moments(read("calibrate: basis", for_basis))
-        tables = torch.stack([whitened(x[0], x[1], settings.calibration.max_condition) for x in moments])
+        tables = torch.stack([basis(x[0], x[1], settings.calibration.max_condition) for x in moments])
         del moments
         tables = tables.to(model.head.device)
         variant, spectra = Variant(inputs.format, tables), head_spectra(read("calibrate: heads", held_back), tables)

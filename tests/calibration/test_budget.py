@@ -7,16 +7,17 @@ import pytest
 import torch
 
 from recall.calibration import trials
-from recall.calibration.bases import WHITENED
+from recall.calibration.bases import BEST_BASES
 from recall.calibration.budget import Budget
 from recall.calibration.designs import TIERS, ladder
 from recall.calibration.passages import PIECE, Passage, pieces
 from recall.calibration.spectra import Spectrum, damage, group_moments, head_spectra
 from recall.calibration.trials import Options, tried_options
 from recall.errors import InputError, NumericalError
+from recall.kernels.scan import delta_scan
 from recall.models.mamba2.trace import Mamba2Trace
 from recall.models.variant import EXACT, Variant
-from recall.state.formats import StateFormat
+from recall.state.formats import FP32, StateFormat
 from recall.state.heads import head_row_bytes, live_count
 from recall.state.tables import checked_tables, in_basis
 from tests.helpers import GEOMETRY, random_ids, random_model, relative_error
@@ -116,14 +117,13 @@ def test_a_long_text_read_in_pieces_is_one_scan_and_its_damage_is_twice_the_kl()
     assert float(damage(noise, piece.dy).sum()) == pytest.approx(2 * float(kl), rel=0.25)
 
 
-@pytest.mark.parametrize("rule", ["mamba2", "delta"])
-def test_a_whitened_basis_evens_the_state_and_orders_what_is_read(rule):
-    generator = torch.Generator().manual_seed(0)
+def test_a_whitened_basis_evens_the_state_and_orders_what_is_read():
+    rule, generator = "mamba2", torch.Generator().manual_seed(0)
     rows = torch.randn(2, 1, 400, 8, generator=generator) @ (
         torch.rand(2, 1, 8, 8, generator=generator) + 3 * torch.eye(8)
     )
     written, needed = rows.mT @ rows
-    basis = checked_tables(WHITENED[rule](written, needed, 100)[None], (1, 1, 8), "a test", rule)[0]
+    basis = checked_tables(BEST_BASES[rule](written, needed, 100)[None], (1, 1, 8), "a test", rule)[0]
     state, query = in_basis(rows[0], basis, True), in_basis(rows[1], basis, False)
     variances = state.square().mean(1)
     assert variances.max() < 1.02 * variances.min()
@@ -131,10 +131,31 @@ def test_a_whitened_basis_evens_the_state_and_orders_what_is_read(rule):
     assert relative_error((state * query).sum(-1), rows.prod(0).sum(-1).double()) < 0.02
 
 
+def test_under_the_delta_rule_a_repeating_text_inflates_a_whitened_state_and_not_this_one():
+    generator = torch.Generator().manual_seed(0)
+    sizes = torch.logspace(0, -1.5, 16)
+    keys = torch.nn.functional.normalize(torch.randn(1, 7, 1, 16, generator=generator) * sizes, dim=-1)
+    keys, values = (x.repeat(1, 600, 1, 1) for x in (keys, torch.randn(1, 7, 1, 64, generator=generator)))
+    ones, moment = torch.ones(values.shape[:3]), torch.diag(sizes.square())[None]
+    basis = BEST_BASES["delta"](moment, moment, 100)
+    assert torch.equal(in_basis(keys[0].transpose(0, 1), basis, True)[0].float(), keys[0, :, 0])
+
+    def norm(format, scales):
+        write, erase = keys * scales, keys / scales
+        try:
+            return (delta_scan(values, ones, ones, write, erase, erase, format)[1].decode() / scales).norm()
+        except NumericalError:
+            return torch.inf
+
+    narrow, exact = StateFormat(heads=[[(16, 4)]], size=16), norm(FP32, 1)
+    assert norm(narrow, basis[0, 1].float()) < 2 * exact
+    assert norm(narrow, 1 / sizes) > 20 * exact
+
+
 def test_trials_cost_a_fixed_number_of_scans_measure_true_damage_and_shun_an_overflow(monkeypatch):
     model = random_model().requires_grad_(False)
     found = read(model, Passage("prose", random_ids(1, 60)[0], 0, 1))
-    tables = torch.stack([WHITENED["mamba2"](*x, 100) for x in group_moments(found)])
+    tables = torch.stack([BEST_BASES["mamba2"](*x, 100) for x in group_moments(found)])
     variant, tried, rerun = Variant(BY_HEAD, tables), [], Mamba2Trace.rerun
     spectra, piece = head_spectra(found, tables), found[0]
 
