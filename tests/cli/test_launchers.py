@@ -35,8 +35,10 @@ def test_a_launcher_ends_as_the_basic_one_does(launcher, tiny_arguments, finishe
 
 
 def test_optuna_optimises_a_figure_of_the_report_past_a_failed_trial(tiny_arguments, tmp_path):
-    grid = ["hydra/sweeper/sampler=grid", "evaluation.windows=0,1,2", "optimize=arms.quantized.perplexity"]
-    status, log = Process(["-m", *tiny_arguments(*OPTUNA, *grid)]).wait(300)
+    # This seed tries each value once. The grid sampler's order has no seed, and it raises if its last trial fails.
+    sampler = ["hydra/sweeper/sampler=random", "hydra.sweeper.sampler.seed=1", "hydra.sweeper.n_trials=3"]
+    swept = ["evaluation.windows=0,1,2", "optimize=arms.quantized.perplexity"]
+    status, log = Process(["-m", *tiny_arguments(*OPTUNA, *sampler, *swept)]).wait(300)
     assert status == 1, log
     assert "warning: this sweep tunes on the confirm split" in log
     scored = [row for row in rows(tmp_path / "out") if row["arm"] == "quantized"]
