@@ -1,9 +1,11 @@
 """Compiling Numba kernels, and calling them on torch tensors with torch's thread count."""
 
 import os
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, wraps
+from pathlib import Path
 from types import FunctionType
 from typing import Any, ParamSpec, TypeAlias, TypeVar
 
@@ -15,7 +17,7 @@ import torch
 from torch import Tensor
 
 from recall.errors import InputError
-from recall.provenance.hashing import code_sha256, data_sha256
+from recall.provenance.hashing import data_sha256
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -39,13 +41,31 @@ def aligned_zeros(size: int) -> Array:
     return room[first : first + size]
 
 
+@cache
+def _source(module: str) -> tuple[str, list[str]]:
+    """Returns the text of one of Recall's modules, and the names that it imports, of which some are modules."""
+    path = Path(__file__).parents[2].joinpath(*module.split(".")).with_suffix(".py")
+    text = path.read_text(encoding="utf-8") if path.is_file() else ""
+    imports = re.findall(r"^from (recall[\w.]*) import (.*)", text, re.MULTILINE)
+    return text, [each for at, names in imports for each in (at, *(f"{at}.{name}" for name in names.split(", ")))]
+
+
+def _sha256_with_imports(module: str) -> str:
+    texts, waiting = dict[str, str](), [module]
+    while waiting:
+        if (name := waiting.pop()) not in texts:
+            texts[name], imported = _source(name)
+            waiting += imported
+    return data_sha256(texts)
+
+
 def threaded(kernel: Kernel) -> Kernel:
     """Only explicit `prange` loops are threaded; they never reduce, so the thread count changes no bit.
 
     Numba reuses a cached compilation while the kernel's own file is unchanged, whatever has happened to
     the code that it inlines. It names the cache after the kernel, so the name carries that code's hash.
     """
-    kernel.__qualname__ += "_" + data_sha256([code_sha256()["kernels"], code_sha256()["state"]])[:12]
+    kernel.__qualname__ += "_" + _sha256_with_imports(kernel.__module__)[:12]
     return numba.njit(error_model="numpy", cache=True, parallel=dict.fromkeys(_AUTOMATIC_THREADING, False))(kernel)
 
 
