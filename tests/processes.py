@@ -129,7 +129,7 @@ class Process:
             return self.process.exitcode, self.log.read_text()
 
 
-def run_ranks(arguments, faults=(None, None), launcher="torchrun"):
+def start_ranks(arguments, faults=(None, None), launcher="torchrun"):
     """Two ranks on loopback, with the variables that the launcher would set."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
@@ -141,5 +141,8 @@ def run_ranks(arguments, faults=(None, None), launcher="torchrun"):
         slurm = {"NTASKS": "2", "NTASKS_PER_NODE": "1", "NNODES": "2", "PROCID": rank, "NODEID": rank, "LOCALID": "0"}
         return {f"SLURM_{name}": value for name, value in slurm.items()}
 
-    ranks = [Process(arguments, fault, shared | variables(str(rank))) for rank, fault in enumerate(faults)]
-    return [rank.wait() for rank in ranks]
+    return [Process(arguments, fault, shared | variables(str(rank))) for rank, fault in enumerate(faults)]
+
+
+def run_ranks(*arguments, **options):
+    return [rank.wait() for rank in start_ranks(*arguments, **options)]
