@@ -10,7 +10,7 @@ from torch import Tensor
 
 from recall.errors import InputError
 from recall.provenance.documents import read_document, write_document
-from recall.training.checkpoint import checkpoint_path
+from recall.training.checkpoint import checkpoint_path, states_path
 from recall.training.module import Hook, TrainingModule
 
 
@@ -60,7 +60,7 @@ class PluginStates(Hook):
 
     @property
     def path(self) -> Path:
-        return checkpoint_path(self.folder, self.module.progress.updates).with_suffix(".callbacks.json")
+        return states_path(checkpoint_path(self.folder, self.module.progress.updates))
 
     def on_fit_start(self, *_: Any) -> None:
         if self.path.exists():

@@ -1,19 +1,23 @@
-"""Checkpoints by count, by rank 0's timer, on request and at the last update."""
+"""Checkpoints by count, by rank 0's timer, on request and at the last update. Old ones go once a new one is on disk."""
 
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from recall.training.checkpoint import Checkpoint, checkpoint_path
+from recall.training.checkpoint import Checkpoint, checkpoint_path, prune
 from recall.training.module import Hook, TrainingModule
 
 
 class Saving(Hook):
-    def __init__(self, folder: Path, every: int, seconds: float, clock: Callable[[], float] = time.monotonic) -> None:
-        self.folder, self.every, self.seconds, self.clock = folder, every, seconds, clock
+    def __init__(
+        self, folder: Path, every: int, seconds: float, keep: int | None, clock: Callable[[], float] = time.monotonic
+    ) -> None:
+        self.folder, self.every, self.seconds, self.keep, self.clock = folder, every, seconds, keep, clock
 
     def start(self, module: TrainingModule[Any]) -> None:
+        """The newest checkpoint is whole here: it has just been synced, or read for a resume."""
+        module.ranks.on_rank0(lambda: prune(self.folder, self.keep))
         self.saved_at, self.saved_update = self.clock(), module.progress.updates
 
     def settled(self, module: TrainingModule[Any]) -> None:

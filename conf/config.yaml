@@ -71,6 +71,7 @@ logger: {} # +logger.NAME._target_=CLASS adds a Lightning logger
 checkpoint:
   every: 768
   seconds: 600
+  keep: auto # the newest 2 of a whole model, and all of an adapter, LoRA or drafter; or all, or a number from 2
 
 frontier:
   bits: [1, 1.5, 2, 2.5, 3.25, 4, 6] # the budgets that are tried

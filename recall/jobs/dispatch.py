@@ -13,7 +13,7 @@ from recall.display import say
 from recall.errors import InputError, Interrupted, RecallError
 from recall.jobs.registry import JOBS
 from recall.jobs.settings import Settings
-from recall.jobs.upgrade import judged_resume, stored_report, with_stored_defaults
+from recall.jobs.upgrade import judged_resume, stored_report, with_stored_defaults, with_stored_keep
 from recall.provenance.binding import differences, flatten, under
 from recall.reports.figures import SECTIONS
 from recall.runs.context import Context, Launch, open_context
@@ -104,6 +104,7 @@ def run_job(request: Request, plugins: Plugins) -> None:
     asked, job = settings, JOBS[settings.job]
     if (report := stored_report(settings)) is not None:
         settings = with_stored_defaults(settings, request.launch.given, report)
+        settings = with_stored_keep(settings, request.launch.given, report)
     with open_context(settings, request.launch, report, plugins) as context:
         context.ranks.on_rank0(lambda: check_out(settings))
         if context.ranks.is_rank0 and (unread := _unread(context)):

@@ -62,6 +62,13 @@ def with_stored_defaults(settings: Settings, given: list[str], report: Document)
     return Settings.parse(kept(settings.plain(), stored, ""), f"{settings.out}, stored settings")
 
 
+def with_stored_keep(settings: Settings, given: list[str], report: Document) -> Settings:
+    """A resume prunes as the run did, unless the user says otherwise. Runs of earlier releases kept all."""
+    if any(under("checkpoint.keep", [key]) for key in given):
+        return settings
+    return settings.changed({"checkpoint": {"keep": report["settings"]["checkpoint"].get("keep", "all")}})
+
+
 def _read_if_whole(path: Path) -> Checkpoint | None:
     with suppress(ProofError):  # the resume itself reports it, and sets it aside
         return Checkpoint.read(path)

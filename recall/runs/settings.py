@@ -12,6 +12,7 @@ from pydantic import (
     PositiveFloat,
     PositiveInt,
     Tag,
+    field_validator,
     model_validator,
 )
 
@@ -159,6 +160,18 @@ class TrainerSettings(Schema):
 class CheckpointSettings(Schema):
     every: PositiveInt
     seconds: PositiveFloat
+    keep: int | Literal["auto", "all"]
+
+    @field_validator("keep", mode="before")
+    @classmethod
+    def _a_spare_is_kept(cls, keep: Any) -> Any:
+        if keep not in ("auto", "all") and not (isinstance(keep, int) and keep >= 2):
+            raise ValueError("give auto, all, or a number from 2: a damaged checkpoint needs the one before it")
+        return keep
+
+    def kept(self, whole_model: bool) -> int | None:
+        """Returns how many of its newest checkpoints a stage keeps, or None for all."""
+        return self.keep if isinstance(self.keep, int) else 2 if self.keep == "auto" and whole_model else None
 
 
 class Segments(Schema):

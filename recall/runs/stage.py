@@ -23,11 +23,13 @@ from recall.callbacks.scaler_transition import ScalerTransition
 from recall.callbacks.stopping import Stopping
 from recall.display import say
 from recall.errors import ProofError
+from recall.models.weight_files import WEIGHTS
 from recall.provenance.binding import describe, differences
 from recall.provenance.documents import Document, read_bytes, read_manifest, read_rows, write_manifest
 from recall.provenance.durable import write_bytes, writing
 from recall.provenance.events import TENSORBOARD
 from recall.runs.folder import RunFolder
+from recall.runs.kept_checkpoints import kept_checkpoints
 from recall.runs.settings import RunSettings
 from recall.training.checkpoint import Checkpoint, checkpoint_path, saved_checkpoints
 from recall.training.fit import fit
@@ -113,6 +115,10 @@ class Stage:
     parent: FinishedStage | None = None
     watchers: Callable[[Path], list[Hook]] = lambda folder: []  # given the stage's folder; a smoke run has none
 
+    def keep(self, settings: RunSettings) -> int | None:
+        """Returns how many checkpoints it keeps, which by default depends on whether it trains a whole model."""
+        return settings.checkpoint.kept(whole_model=self.masters_file == WEIGHTS)
+
     def module(self, resumed: Checkpoint | None = None) -> TrainingModule[Any]:
         module = self.build()
         if resumed is not None:
@@ -185,6 +191,7 @@ def _train(run_folder: RunFolder[RunSettings], stage: Stage, folder: Path, lates
     files = [folder / JOURNAL, checkpoint_path(folder, module.progress.updates)]
 
     def write() -> None:
+        record["checkpoints"] = kept_checkpoints(folder, stage.keep(run_folder.settings))
         models = [folder / EXPORT, *(path for path in (folder / KEPT).glob("*") if not path.is_symlink())]
         write_manifest(folder / RECORD, "stage", record, [*files, *(x for each in models for x in each.glob("[!.]*"))])
 
@@ -202,7 +209,7 @@ def stage_hooks(
 ) -> list[Hook]:
     """Recorders come before guards, so that a faulty attempt is in the journal."""
     options, folder = run_folder.settings.trainer, root / stage.spec.name
-    saving, recorders = _saving(run_folder, folder), list[Hook]()
+    saving, recorders = _saving(run_folder, stage, folder), list[Hook]()
     if run_folder.ranks.is_rank0:
         recorders = [Journal(folder), Scalars(root / TENSORBOARD, folder, options.log_every_n_steps)]
         recorders += [ProgressBar()] if options.enable_progress_bar else []
@@ -212,8 +219,9 @@ def stage_hooks(
     return [Stopping(run_folder.stop, saving), *recorders, *guarded, *stage.watchers(folder)]
 
 
-def _saving(run_folder: RunFolder[RunSettings], folder: Path) -> Saving:
-    return Saving(folder, run_folder.settings.checkpoint.every, run_folder.settings.checkpoint.seconds)
+def _saving(run_folder: RunFolder[RunSettings], stage: Stage, folder: Path) -> Saving:
+    options = run_folder.settings.checkpoint
+    return Saving(folder, options.every, options.seconds, stage.keep(run_folder.settings))
 
 
 def _guarded(stage: Stage, module: TrainingModule[Any], folder: Path, saving: Saving) -> list[Hook]:
@@ -230,7 +238,7 @@ def _guarded(stage: Stage, module: TrainingModule[Any], folder: Path, saving: Sa
 def _smoke_run(run_folder: RunFolder[RunSettings], stage: Stage) -> dict[str, Any]:
     """Makes one update under every guard, in a folder that is thrown away."""
     folder, module = run_folder.root / ".smoke", stage.module()
-    module.limit, saving = 1, _saving(run_folder, folder)
+    module.limit, saving = 1, _saving(run_folder, stage, folder)
     try:
         hooks = [Stopping(run_folder.stop, saving), *_guarded(stage, module, folder, saving)]
         fit(module, hooks, run_folder.settings.trainer.num_nodes)

@@ -4,6 +4,7 @@ Frozen weights are never saved, nothing is pickled, and equal states give equal 
 """
 
 import json
+import re
 from copy import deepcopy
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -16,7 +17,7 @@ from torch import Tensor
 from recall.errors import ProofError
 from recall.models.tensors import check_names_and_shapes
 from recall.provenance.documents import Document, seal, unseal
-from recall.provenance.durable import write_bytes
+from recall.provenance.durable import write_bytes, writing
 from recall.provenance.hashing import tensors_sha256
 from recall.provenance.upgrades import with_upgrades
 from recall.training.module import TrainingModule
@@ -24,6 +25,7 @@ from recall.training.notes import Notes
 from recall.training.progress import Progress
 
 _MASTER, _MOMENT, _AVERAGE = "master/", "optimizer/", "average/"
+_NAME = re.compile(r"update-([0-9]+)\.safetensors")
 
 
 @dataclass(frozen=True)
@@ -131,6 +133,29 @@ def checkpoint_path(folder: Path, updates: int) -> Path:
     return folder / "checkpoints" / f"update-{updates:07}.safetensors"
 
 
+def update_of(checkpoint: Path) -> int:
+    return int(checkpoint.stem.removeprefix("update-"))
+
+
 def saved_checkpoints(folder: Path) -> list[Path]:
     """Returns a stage's checkpoints, oldest first."""
-    return sorted((folder / "checkpoints").glob("update-*.safetensors"))
+    return sorted((x for x in (folder / "checkpoints").glob("update-*") if _NAME.fullmatch(x.name)), key=update_of)
+
+
+def states_path(checkpoint: Path) -> Path:
+    """Returns where the states of the user's callbacks lie."""
+    return checkpoint.with_suffix(".callbacks.json")
+
+
+def prune(folder: Path, keep: int | None) -> None:
+    """Removes all but the newest `keep` checkpoints, and what a killed save has left.
+
+    The oldest goes first, and each before its callbacks' states, so a kill leaves only checkpoints that can be resumed.
+    """
+    saved, place = saved_checkpoints(folder), folder / "checkpoints"
+    with writing(place):
+        for path in place.glob(".update-*.partial"):
+            path.unlink(missing_ok=True)
+        for path in saved[:-keep] if keep else ():
+            path.unlink(missing_ok=True)
+            states_path(path).unlink(missing_ok=True)

@@ -42,7 +42,8 @@ def trained(tmp_path_factory, tiny):
     def run(*options, model=TINY_PRETRAIN):
         if (key := (*model, *options)) not in runs:
             runs[key] = tmp_path_factory.mktemp("pretrain") / "run"
-            tiny(*model, *(f"pretrain.{x}" for x in options), f"out={runs[key]}", "checkpoint.every=1").ok()
+            saving = ["checkpoint.every=1", "checkpoint.keep=all"]
+            tiny(*model, *(f"pretrain.{x}" for x in options), f"out={runs[key]}", *saving).ok()
         return runs[key]
 
     return run

@@ -42,7 +42,7 @@ def overflowing(monkeypatch):
 
 def test_the_length_is_fixed_once_from_the_median_and_the_cosine_completes(timed, clock, recall_cli, tmp_path):
     clock.lap = lambda update: [3, 2, 2, 0.5, 0.5][update] if update < 5 else 0.25
-    timed().ok()
+    timed("checkpoint.keep=all").ok()
     # 8 seconds have gone and 2 are reserved: 10 / 0.5 / 1.25 more updates. That it then sped up changes nothing.
     fall = [0.02 + 0.48 * (1 + math.cos(math.pi * (u - 3) / (21 - 3))) / 2 for u in range(6, 22)]
     assert [row["lr_factor"] for row in journal(tmp_path / "out", NAME)] == pytest.approx(

@@ -21,8 +21,9 @@ from recall.reports.closing import upgrade_notes
 from recall.runs.context import Context
 from recall.runs.folder import REPORT, finished_report
 from recall.runs.job import Job, Recipe
+from recall.runs.kept_checkpoints import account_for_checkpoints
 from recall.runs.stage import PARENT, FinishedStage
-from recall.training.checkpoint import Checkpoint, saved_checkpoints
+from recall.training.checkpoint import Checkpoint, saved_checkpoints, update_of
 
 Summaries = Mapping[str, Callable[[Path, Settings], Document]]  # of the jobs that have one and train nothing
 
@@ -47,6 +48,8 @@ def run(recipes: Mapping[str, Recipe[Settings]], summaries: Summaries, context: 
     for name, (parent, stage) in zip(report["stages"], lineage, strict=True):
         audit_stage(report, recipes[report["job"]].claims(settings, stage, parent), name, stage, parent)
         say(f"ok: {name}: lineage, receipts, schedule, data order, scaler trace, checkpoints, export")
+        for note in account_for_checkpoints(stage.folder, stage.record) if name != PARENT else ():
+            say(f"note: {name}: {note}")
     if "arms" in report:
         audit_scores(root, report, settings)
         say(f"ok: scores, intervals and gates of {', '.join(report['arms'])}, and the baseline's repeat")
@@ -83,6 +86,8 @@ def _replay(
             end = Checkpoint.read(finished.checkpoint)
             done = replay(stage, finished.folder, None if start is None else Checkpoint.read(start), end, nodes)
             say(f"ok: {done} replayed bit for bit")
+            if start is not None:
+                say(f"note: {stage.spec.name}: updates 0 to {update_of(start)} were not replayed")
 
 
 def job(recipes: Mapping[str, Recipe[Settings]], summaries: Summaries) -> Job[Settings]:
