@@ -110,6 +110,7 @@ audit:
   replay: false
 
 benchmark:
+  parts: [shapes, llama_cpp, ragged, updates, busy] # busy: the updates again, beside a busy process for each thread
   tokens: 512
   shapes: [base, mamba2_130m, nvidia_8b, qwen3_5] # model=, and one random layer of each of the others; also kimi_linear
   batches: [1, 64, 128] # of decoding
@@ -118,7 +119,13 @@ benchmark:
   gpu_geometry: # on a GPU, updates are also timed on random weights of this shape: the 8B's
     {layers: 56, d_model: 4096, heads: 128, head_dim: 64, state_size: 128, groups: 8, vocabulary: 256000, residual_in_fp32: false}
   repeats: 21
-  seconds: 15 # a race ends after this long, once it has had three rounds
+  seconds: 5 # a race ends after this long, once it has had three rounds
+  llama_cpp:
+    folder: null # of its programs; null: they are on PATH
+    geometry: {layers: 24, d_model: 768, heads: 24, head_dim: 64, state_size: 128, groups: 1, vocabulary: 50288, tied: true}
+    dtypes: [float32, bfloat16] # of the weights
+    batches: [1, 8, 64] # of decoding
+    pieces: [128, 512] # it prefills at the faster of these micro-batches
 
 hydra:
   output_subdir: null

@@ -44,6 +44,7 @@ frontier:
   bits: [2, 4]
   baselines: [int8]
 benchmark:
+  parts: [shapes, ragged, updates]
   shapes: [base]
   prefill: 8192
   updates: 16

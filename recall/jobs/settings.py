@@ -1,6 +1,6 @@
 """The whole configuration: the shared keys, those of each recipe, and those of the jobs that train nothing."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, field_validator
 
@@ -21,7 +21,7 @@ TEXT_KEYS = (
     *(f"timed_continue.{name}" for name in ("train", "validation", "until", "parent_sha256")),
     *(f"replay_finetune.{name}" for name in ("pairs", "validation", "pairs_sha256")),
     *(f"drafter.{name}" for name in ("model", "prompts", "targets", "start", "plan", "receipts")),
-    "lm_eval.include_path",
+    *("lm_eval.include_path", "benchmark.llama_cpp.folder"),
 )
 
 
@@ -74,7 +74,19 @@ class AuditSettings(Schema):
     replay: bool
 
 
+class LlamaCppSettings(Schema):
+    folder: str | None
+    geometry: Geometry
+    dtypes: list[Literal["float32", "bfloat16"]] = Field(min_length=1)
+    batches: list[Annotated[int, Field(ge=1, le=256)]]  # llama.cpp holds no more sequences
+    pieces: list[PositiveInt] = Field(min_length=1)
+
+
 class BenchmarkSettings(Schema):
+    parts: list[Literal["shapes", "llama_cpp", "ragged", "updates", "busy"]] = Field(
+        ["shapes", "updates"], min_length=1
+    )
+    llama_cpp: LlamaCppSettings | None = None
     tokens: PositiveInt
     shapes: list[Literal["base", "mamba2_130m", "nvidia_8b", "qwen3_5", "kimi_linear"]]
     batches: list[PositiveInt]

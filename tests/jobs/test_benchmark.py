@@ -6,7 +6,7 @@ import torch
 
 from recall import scan
 from recall.errors import ProofError
-from recall.jobs.benchmark import delta, layers, peers, race, scans
+from recall.jobs.benchmark import delta, layers, peers, race, scans, update
 from recall.kernels.mamba2 import chunked, cpu
 from recall.models.variant import Variant
 from recall.models.wrapped.model import Hybrid
@@ -15,7 +15,7 @@ from tests.helpers import GEOMETRY, random_ids, random_model, report
 from tests.models.wrapped.tiny import build
 
 SMALL = ["+experiment=benchmark", "benchmark.shapes=[base]", "benchmark.tokens=8", "benchmark.repeats=1"]
-SMALL += ["benchmark.prefill=20", "benchmark.updates=2", "benchmark.batches=[2]"]
+SMALL += ["benchmark.prefill=20", "benchmark.updates=2", "benchmark.batches=[2]", "benchmark.parts=[shapes,updates]"]
 CPU = torch.device("cpu")
 
 
@@ -33,6 +33,22 @@ def test_every_rival_is_timed_and_its_ratios_follow(tiny, tmp_path):
     assert found["hardware"]["processor"] in out
     assert "mamba-ssm is left out" in out
     assert "decode 2: Recall" in (tmp_path / "out/report.html").read_text()
+
+
+def test_the_everyday_cases_have_their_ratios(tiny, tmp_path):
+    out = tiny(*SMALL, "benchmark.parts=[ragged,busy]", "out=out").ok().out
+    found = report(tmp_path / "out")
+    assert [list(row["ratios"]) for row in found["timings"]] == [[], ["two calls"], [], ["logits"]]
+    alone, crowded = found["updates"]
+    assert crowded["of_alone"] == crowded["median_ms"] / alone["median_ms"]
+    assert "busy" in out
+
+
+def test_the_busy_processes_end_with_an_error():
+    with pytest.raises(KeyError), update.busy_processes(2) as started:
+        assert [process.poll() for process in started] == [None, None]
+        raise KeyError
+    assert all(process.returncode is not None for process in started)
 
 
 def test_a_hybrid_and_the_delta_shapes_race_their_scans(tiny, tokenizer, tmp_path):

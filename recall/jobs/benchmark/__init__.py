@@ -1,8 +1,9 @@
 """`+experiment=benchmark`: check that the rivals agree, then time them in turn, in one run."""
 
 import platform
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
+import shutil
+from collections.abc import Generator, Iterable
+from contextlib import closing, suppress
 from itertools import chain
 from pathlib import Path
 
@@ -10,9 +11,11 @@ import psutil
 import torch
 
 from recall.display import say
-from recall.jobs.benchmark import delta, layers, peers, scans
+from recall.errors import InputError
+from recall.jobs.benchmark import delta, layers, llama_cpp, peers, ragged, scans
 from recall.jobs.benchmark.race import Race, run_race, timings_table
 from recall.jobs.benchmark.update import measure_updates, update_table
+from recall.jobs.benchmark.whole_model import PEER, WholeModel, speed_table, write_model
 from recall.jobs.settings import Settings
 from recall.models.base import compute_dtype
 from recall.models.mamba2.model import Mamba2
@@ -42,7 +45,7 @@ def hardware(device: torch.device) -> Document:
     }
 
 
-def _races(run_folder: RunFolder[Settings], inputs: RunInputs) -> Iterator[Race]:
+def _races(run_folder: RunFolder[Settings], inputs: RunInputs) -> Generator[Race]:
     """Made one after the other, so that only one shape's weights are held.
 
     Whole layers and models race only if they are Recall's own Mamba-2. Of a hybrid, Recall runs just the scan.
@@ -71,22 +74,65 @@ def _races(run_folder: RunFolder[Settings], inputs: RunInputs) -> Iterator[Race]
         yield layers.prefill_race(base, inputs.format, options.prefill)
 
 
-def run(context: Context[Settings]) -> None:
-    settings, device = context.settings, context.ranks.device
-    for shape in settings.benchmark.shapes:
+def _whole_model_races(run_folder: RunFolder[Settings], found: dict[str, str | None]) -> Generator[Race]:
+    """Enters llama.cpp's version in `found`, or says why it is left out."""
+    settings, options = run_folder.settings, run_folder.settings.benchmark.llama_cpp
+    assert options is not None
+    on_the_cpu, found[PEER] = run_folder.ranks.device.type == "cpu", None
+    if reason := llama_cpp.missing(options.folder) if on_the_cpu else "it is a peer on the CPU only":
+        say(f"{PEER} is left out: {reason}.")
+        return
+    peer, folder = llama_cpp.LlamaCpp(options.folder, torch.get_num_threads()), run_folder.root / ".whole_model"
+    try:
+        write_model(folder, options.geometry, list(options.dtypes))
+        for dtype in options.dtypes:
+            both = WholeModel(folder, dtype, settings.state.format(options.geometry.state_size), peer)
+            found[PEER] = found[PEER] or peer.version(both.file)
+            run_folder.checks[f"agreement, {PEER} in {dtype}"] = receipt(run_folder.binding, error=both.agreement())
+            yield from both.races(settings.benchmark.tokens, options)
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _check(settings: Settings) -> None:
+    """Refuses what would fail only after minutes of timing."""
+    options = settings.benchmark
+    for shape in options.shapes:
         if shape != "base":
             settings.state.format(_SHAPES[shape].state_size)
+    if "llama_cpp" in options.parts:
+        if options.llama_cpp is None:
+            raise InputError("benchmark.llama_cpp is null; take llama_cpp out of benchmark.parts instead")
+        if llama_cpp.missing(options.llama_cpp.folder) is None:
+            settings.state.format(options.llama_cpp.geometry.state_size)
+
+
+def run(context: Context[Settings]) -> None:
+    settings, device, parts = context.settings, context.ranks.device, context.settings.benchmark.parts
+    _check(settings)
     prepared = AdapterRun.prepare(context)
     binding = flatten({"benchmark": settings.benchmark.plain()}) | prepared.inputs.binding
     with open_run_folder(context, binding) as run_folder:
-        found = peers.versions(device)
+        found, timings = peers.versions(device), list[Document]()
         for name in (name for name, version in found.items() if version is None):
             say(f"{name} is left out: it is not installed" + (", or there is no GPU." if name == "mamba-ssm" else "."))
-        timings = [row for race in _races(run_folder, prepared.inputs) for row in run_race(run_folder, race)]
+        sections = {  # a generator does nothing until it is asked for a race
+            "shapes": _races(run_folder, prepared.inputs),
+            "llama_cpp": _whole_model_races(run_folder, found),
+            "ragged": ragged.races(prepared.inputs.base, prepared.inputs.format, settings.benchmark.tokens),
+        }
+        for races in (races for name, races in sections.items() if name in parts):
+            with closing(races):
+                timings += [row for race in races for row in run_race(run_folder, race)]
         measured, machine = measure_updates(run_folder, prepared), hardware(device)
         title = f"{machine['gpu'] or machine['processor']} ({machine['vectors']}), {machine['threads']} threads"
-        tables = [timings_table(f"{title}; state {settings.state.name}", timings), update_table(measured)]
-        run_folder.finish(tables, hardware=machine, peers=found, timings=timings, updates=measured)
+        tables = [
+            timings_table(f"{title}; state {settings.state.name}", timings),
+            speed_table(found.get(PEER) or "", timings),
+            update_table(measured),
+        ]
+        filled = [table for table in tables if table.rows]
+        run_folder.finish(filled, hardware=machine, peers=found, timings=timings, updates=measured)
 
 
 JOB = Job(run=run, takes=("out",), reads=("model", "state", "data", "training", "benchmark", "seed", "checkpoint"))

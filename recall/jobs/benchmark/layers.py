@@ -14,6 +14,7 @@ from torch import Tensor
 from recall.jobs.benchmark import peers
 from recall.jobs.benchmark.race import Race, Work, fastest, require_agreement
 from recall.models.generation import prefill
+from recall.models.interface import RecurrentModel
 from recall.models.mamba2.geometry import Geometry
 from recall.models.mamba2.initialization import fresh_model
 from recall.models.mamba2.model import Mamba2, Mixer
@@ -44,7 +45,7 @@ def random_model(geometry: Geometry, device: torch.device, dtype: torch.dtype) -
     return model
 
 
-def _variant(model: Mamba2, format: StateFormat) -> Variant:
+def plain_variant(model: RecurrentModel, format: StateFormat) -> Variant:
     return Variant(
         format, identity_tables(model.geometry.table_shape).to(model.head.device) if format.ordered else None
     )
@@ -76,7 +77,7 @@ def _cache_of(output: Any) -> Any:
 
 
 def layer_races(shape: str, model: Mamba2, format: StateFormat, T: int, batches: list[int]) -> Iterator[Race]:
-    twin, variant = _twin(model), _variant(model, format)
+    twin, variant = _twin(model), plain_variant(model, format)
     mixer = next(module for module in model.modules() if isinstance(module, Mixer))
     v = model.backbone.get_submodule("layers.0.norm")(model.backbone.embeddings(_ids(model, 1, T))).to(model.head.dtype)
     past, y = model.new_cache(variant, 1).layers[0], v.new_ones(1, T, model.geometry.inner)
@@ -148,7 +149,7 @@ def training_race(model: Mamba2, T: int) -> Race:
 
 
 def prefill_race(model: Mamba2, format: StateFormat, length: int) -> Race:
-    variant, ids = _variant(model, format), _ids(model, 1, length)
+    variant, ids = plain_variant(model, format), _ids(model, 1, length)
 
     def work(tokens: int) -> None:
         deque(prefill(model, variant, ids[:, :tokens], model.new_cache(variant, 1)), maxlen=0)

@@ -5,6 +5,7 @@ import time
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -30,6 +31,8 @@ class Race:
     title: str
     rivals: dict[str, Work]
     against: dict[str, list[str]] = field(default_factory=dict)  # the rivals that each is given as a ratio to
+    self_timed: dict[str, Callable[[], float]] = field(default_factory=dict)  # other programs, which give their seconds
+    tokens: int | None = None  # that each rival handles in a turn
 
 
 def require_agreement(what: str, found: Tensor, expected: Tensor, tolerance: float = TOLERANCE) -> float:
@@ -81,13 +84,14 @@ def run_race(run_folder: RunFolder[Settings], race: Race) -> list[Document]:
         with PeakMemory() as memory:
             work()
         peaks[name], repeats[name] = memory.peak, max(int(_SHORTEST_TURN / seconds(work, device)), 1)
-    times: dict[str, list[float]] = {name: [] for name in race.rivals}
+    turns = {name: partial(seconds, work, device, repeats[name]) for name, work in race.rivals.items()}
+    times: dict[str, list[float]] = {name: [] for name in (*race.self_timed, *turns)}
     deadline = time.monotonic() + options.seconds
     with run_folder.progress(race.title, options.repeats) as update:
         for done in range(1, options.repeats + 1):
             run_folder.stop_if_asked()
-            for name, work in race.rivals.items():
-                times[name].append(1000 * seconds(work, device, repeats[name]))
+            for name, turn in (*race.self_timed.items(), *turns.items()):
+                times[name].append(1000 * turn())
             if done >= _LEAST_ROUNDS and time.monotonic() > deadline:
                 break
             update(done, "")
@@ -99,7 +103,9 @@ def run_race(run_folder: RunFolder[Settings], race: Race) -> list[Document]:
             "rounds": len(each),
             "median_ms": medians[name],
             "range_ms": [min(each), max(each)],
-            "peak_bytes": peaks[name],
+            "ms": each,
+            "tokens_a_second": race.tokens and 1000 * race.tokens / medians[name],
+            "peak_bytes": peaks.get(name),
             "ratios": {
                 other: medians[name] / medians[other] for other in race.against.get(name, ()) if other in medians
             },
@@ -114,7 +120,7 @@ def timings_table(title: str, timings: list[Document]) -> Table:
             f"{row['race']}: {row['work']}",
             f"{row['median_ms']:.2f}",
             "{:.2f} to {:.2f}".format(*row["range_ms"]),
-            f"{row['peak_bytes'] / 2**20:.1f}",
+            "-" if row["peak_bytes"] is None else f"{row['peak_bytes'] / 2**20:.1f}",
             ", ".join(f"{ratio:.2f} of {other}" for other, ratio in row["ratios"].items()),
         ]
         for row in timings

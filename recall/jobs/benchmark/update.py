@@ -1,8 +1,13 @@
 """Real updates of the adapter under every guard and recorder, and the share of them that is not the update."""
 
+import os
 import shutil
 import statistics
+import subprocess
+import sys
 import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from itertools import pairwise
 from typing import Any
@@ -25,6 +30,9 @@ from recall.training.fit import fit
 from recall.training.module import Hook, Row, TrainingModule
 
 _WARM_UP = 3
+_BUSY_UPDATES = 10
+# It spins until its parent is gone, so that it also ends if that is killed.
+_SPIN = "import os, sys\nprint(flush=True)\nwhile os.getppid() == int(sys.argv[1]): sum(range(100_000))"
 
 
 class _Stopwatch(Hook):
@@ -37,11 +45,33 @@ class _Stopwatch(Hook):
         self.laps.append((time.perf_counter(), row["seconds"]))
 
 
+@contextmanager
+def busy_processes(count: int) -> Iterator[list[subprocess.Popen[bytes]]]:
+    """Each of them takes all of a core that it can get, from the start of the block to its end."""
+    with ExitStack() as stack:
+        started = []
+        for _ in range(count):
+            command = [sys.executable, "-I", "-S", "-c", _SPIN, str(os.getpid())]
+            process = stack.enter_context(subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL))
+            stack.callback(process.kill)
+            assert process.stdout is not None
+            process.stdout.readline()
+            started.append(process)
+        yield started
+
+
 def measure_updates(run_folder: RunFolder[Settings], prepared: AdapterRun) -> list[Document]:
-    """On the base, and on a GPU also on random weights of `benchmark.gpu_geometry`."""
-    settings, device = run_folder.settings, run_folder.ranks.device
-    found = [{"model": "base", **_measure(run_folder, prepared)}]
-    if device.type == "cuda" and (geometry := settings.benchmark.gpu_geometry) is not None:
+    """On the base, alone and beside busy processes, and on a GPU also on random weights of `benchmark.gpu_geometry`."""
+    settings, device, parts = run_folder.settings, run_folder.ranks.device, run_folder.settings.benchmark.parts
+    if not {"updates", "busy"} & set(parts):
+        return []
+    alone = _measure(run_folder, prepared, settings.benchmark.updates)
+    found = [{"model": "base", **alone}]
+    if "busy" in parts:
+        with busy_processes(count := torch.get_num_threads()):
+            crowded = _measure(run_folder, prepared, min(settings.benchmark.updates, _BUSY_UPDATES))
+        found.append({"model": "base", **crowded, "busy": count, "of_alone": crowded["median_ms"] / alone["median_ms"]})
+    if "updates" in parts and device.type == "cuda" and (geometry := settings.benchmark.gpu_geometry) is not None:
         estimate, inputs = MemoryEstimate(settings, geometry, device), prepared.inputs
         if estimate.needed_bytes(training=True) > available_bytes(device):
             say(f"benchmark.gpu_geometry is left out: it needs about {estimate.needed_bytes(True) / GIB:.0f} GiB.")
@@ -49,16 +79,12 @@ def measure_updates(run_folder: RunFolder[Settings], prepared: AdapterRun) -> li
         base = replace(inputs.base, model=random_model(geometry, device, compute_dtype(settings.model.dtype, device)))
         training = prepared.settings.model_copy(update={"recompute": estimate.recompute, "rate_multiplier": 1.0})
         inputs = replace(inputs, base=base, format=settings.state.format(geometry.state_size))
-        found.append(
-            {
-                "model": "gpu_geometry",
-                **_measure(run_folder, replace(prepared, inputs=inputs, settings=training, teacher=Teacher(base, 0))),
-            }
-        )
+        large = replace(prepared, inputs=inputs, settings=training, teacher=Teacher(base, 0))
+        found.append({"model": "gpu_geometry", **_measure(run_folder, large, settings.benchmark.updates)})
     return found
 
 
-def _measure(run_folder: RunFolder[Settings], prepared: AdapterRun) -> Document:
+def _measure(run_folder: RunFolder[Settings], prepared: AdapterRun, updates: int) -> Document:
     settings, device, base = run_folder.settings, run_folder.ranks.device, prepared.inputs.base
     root, watch = run_folder.root / ".updates", _Stopwatch()
     try:
@@ -66,7 +92,7 @@ def _measure(run_folder: RunFolder[Settings], prepared: AdapterRun) -> Document:
         write_export(root / "calibration", base, variant, prepared.binding)
         training = prepared.stage(root / "calibration", None, {})
         module = training.module()
-        module.limit = _WARM_UP + settings.benchmark.updates + 1
+        module.limit = _WARM_UP + updates + 1
         if device.type == "cuda":
             torch.cuda.reset_peak_memory_stats(device)
         fit(module, [watch, *stage_hooks(run_folder, training, module, root)])
@@ -86,7 +112,7 @@ def _measure(run_folder: RunFolder[Settings], prepared: AdapterRun) -> Document:
 def update_table(measured: list[Document]) -> Table:
     rows = [
         [
-            row["model"],
+            row["model"] + (f", beside {row['busy']} busy: {row['of_alone']:.1f} times" if "busy" in row else ""),
             f"{row['median_ms']:.1f}",
             "{:.1f} to {:.1f}".format(*row["range_ms"]),
             f"{row['overhead']:.1%}",
