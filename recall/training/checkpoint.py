@@ -21,6 +21,7 @@ from recall.provenance.durable import write_bytes, writing
 from recall.provenance.hashing import tensors_sha256
 from recall.provenance.upgrades import with_upgrades
 from recall.training.module import TrainingModule
+from recall.training.moments import require_sound_optimizer
 from recall.training.notes import Notes
 from recall.training.progress import Progress
 
@@ -66,7 +67,9 @@ class Checkpoint:
         record = unseal("checkpoint", text, path)
         if record.pop("tensors_sha256") != tensors_sha256(tensors):
             raise ProofError(f"{path} is damaged: its tensors do not match their hash")
-        return cls(tensors, {"notes": {}} | record)  # version 1 has none
+        checkpoint = cls(tensors, {"notes": {}} | record)  # version 1 has none
+        require_sound_optimizer(checkpoint._under(_MOMENT), record, path)
+        return checkpoint
 
     def write(self, path: Path) -> None:
         document = seal("checkpoint", {**self.record, "tensors_sha256": tensors_sha256(self.tensors)})
