@@ -103,7 +103,7 @@ def run_job(request: Request, plugins: Plugins) -> None:
         return
     asked, job = settings, JOBS[settings.job]
     if (report := stored_report(settings)) is not None:
-        settings = with_stored_defaults(settings, request.launch.given, report)
+        settings = with_stored_defaults(settings, request.launch.given, report, job.derives_settings)
         settings = with_stored_keep(settings, request.launch.given, report)
     with open_context(settings, request.launch, report, plugins) as context:
         context.ranks.on_rank0(lambda: check_out(settings))

@@ -20,7 +20,6 @@ from recall.runs.context import Context
 from recall.runs.folder import REPORT
 from recall.runs.job import Job, Rebuild, Recipe
 from recall.runs.stage import EXPORT, PARENT, RECORD, FinishedStage, Stage
-from recall.schema import overlaid
 from recall.training.checkpoint import Checkpoint, saved_checkpoints
 
 # These say how this launch is made, not what the run computes, so they are never taken from the stored run.
@@ -28,8 +27,6 @@ _OF_THE_LAUNCH = (
     *("job", "out", "resume", "dry_run", "optimize", "check_memory", "trainer", "checkpoint"),
     *("timed_continue.seconds", "timed_continue.until"),
 )
-# What a run did whose release lacked a key that is now on by default.
-_BEFORE_THEY_EXISTED = {"evaluation": {"long": None}}
 
 
 def stored_report(settings: Settings) -> Document | None:
@@ -42,9 +39,10 @@ def stored_report(settings: Settings) -> Document | None:
     return report
 
 
-def with_stored_defaults(settings: Settings, given: list[str], report: Document) -> Settings:
+def with_stored_defaults(settings: Settings, given: list[str], report: Document, always: bool = False) -> Settings:
     """If `conf/` has changed since the run last ran, each key that the user leaves unset keeps its stored value."""
-    if as_upgraded(report["binding"]).get("code.conf") == code_sha256()["conf"] and not upgrades(report["binding"]):
+    same = as_upgraded(report["binding"]).get("code.conf") == code_sha256()["conf"] and not upgrades(report["binding"])
+    if same and not always:
         return settings
 
     def kept(today: dict[str, Any], stored: dict[str, Any], prefix: str) -> dict[str, Any]:
@@ -58,8 +56,7 @@ def with_stored_defaults(settings: Settings, given: list[str], report: Document)
                 merged[name] = stored[name]
         return merged
 
-    stored = overlaid(_BEFORE_THEY_EXISTED, report["settings"])
-    return Settings.parse(kept(settings.plain(), stored, ""), f"{settings.out}, stored settings")
+    return Settings.parse(kept(settings.plain(), report["settings"], ""), f"{settings.out}, stored settings")
 
 
 def with_stored_keep(settings: Settings, given: list[str], report: Document) -> Settings:
@@ -171,7 +168,9 @@ def _judge(context: Context[Settings], job: Job[Settings], root: Path) -> Upgrad
 def judged_resume(context: Context[Settings], job: Job[Settings]) -> Context[Settings]:
     """Returns the context to resume with, whose bindings record the upgrade if there is one."""
     root, report = Path(str(context.settings.out)).expanduser(), context.resumed
-    if report is None or not context.code_changes() or context.ranks.on_rank0(lambda: _whole(root)):
+    if report is None or not context.code_changes():
+        return context
+    if context.ranks.on_rank0(lambda: _whole(root) and not job.goes_on(context)):
         return context
     say(f"The code has changed since {root} last ran ({', '.join(context.code_changes())}).")
     upgrade = context.ranks.gather(_judge(context, job, root))[0]

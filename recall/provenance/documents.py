@@ -12,6 +12,7 @@ from typing import Any
 from recall.errors import InputError, ProofError
 from recall.provenance.durable import write_bytes
 from recall.provenance.hashing import data_sha256, file_sha256
+from recall.provenance.old_rules import fill_in_old_rules
 
 Document = dict[str, Any]
 
@@ -49,8 +50,8 @@ def unseal(kind: str, text: str | bytes, source: Path) -> Document:
     if document.pop("seal", None) != data_sha256(document):
         raise ProofError(f"{source} has changed since it was written: it no longer matches its seal")
     del document["format"], document["format_version"]
-    if kind == "report" and "data" in document.get("settings", ()):
-        document["settings"]["data"].setdefault("reading", 1)  # a run from before that key keeps the first rules
+    if kind == "report":
+        fill_in_old_rules(document.get("settings", {}))
     return document
 
 

@@ -70,6 +70,7 @@ class RunFolder(Generic[S_co]):
         self.loggers: list[Logger] = []  # the user's
         self.report: Document | None = None  # once the run has finished
         self._files: set[Path] = set()
+        self._peak_gpu_bytes: int | None = None
 
     def keep(self, path: Path, listed: Document | None = None) -> None:
         """Lists a file's hash in the report. For a manifest, pass its content as `listed` to list its files too."""
@@ -108,6 +109,7 @@ class RunFolder(Generic[S_co]):
                 "python": platform.python_version(),
                 "machine": f"{platform.system()} {platform.machine()} {torch.backends.cpu.get_cpu_capability()}",
                 **{library: version(library) for library in ("lightning", "tokenizers", "numpy")},
+                "peak_gpu_bytes": self._peak_gpu_bytes,
             },
         }
         if error is None and self.settings.report_html:
@@ -122,6 +124,9 @@ class RunFolder(Generic[S_co]):
 
     def finish(self, summaries: Sequence[Table] = (), **results: Any) -> Document:
         """`summaries` are the job's own tables, for the terminal and the page."""
+        if self.ranks.device.type == "cuda":
+            self._peak_gpu_bytes = self.ranks.largest(torch.cuda.max_memory_allocated(self.ranks.device))
+            say(f"Peak GPU memory: {self._peak_gpu_bytes / 2**30:.2f} GiB.")
         if self.context.code_changes():  # a complete run is only shown: other code's report is not ours to rewrite
             report = read_document(self.root / REPORT, "report")
         else:
@@ -133,7 +138,7 @@ class RunFolder(Generic[S_co]):
         say(f"Report: {self.root / REPORT}" + (", and report.html beside it" if self.settings.report_html else ""))
         return report
 
-    def _begin(self) -> bool:
+    def _begin(self, reopen: bool) -> bool:
         """Returns whether the run is complete already."""
         if (self.root / REPORT).exists():
             before = read_document(self.root / REPORT, "report")
@@ -143,7 +148,7 @@ class RunFolder(Generic[S_co]):
             if upgrades(before["binding"]) != upgrades(self.binding):  # all arms are scored by the same code
                 with writing(self.root), suppress(FileNotFoundError):
                     shutil.rmtree(self.root / EVALUATION)
-            elif before["complete"]:
+            elif before["complete"] and not reopen:
                 return True
         self._write("it is still running, or was killed")
         return False
@@ -170,14 +175,17 @@ def _claim(settings: RunSettings, held: ExitStack) -> Path:
 
 
 @contextmanager
-def open_run_folder(context: Context[S], binding: Binding) -> Iterator[RunFolder[S]]:
-    """Claims the folder. Until `finish` is called, its report says `complete: false`, and why."""
+def open_run_folder(context: Context[S], binding: Binding, reopen: bool = False) -> Iterator[RunFolder[S]]:
+    """Claims the folder. Until `finish` is called, its report says `complete: false`, and why.
+
+    A run that is complete already stays so, unless the job has more to do and would `reopen` it.
+    """
     ranks = context.ranks
     with ExitStack() as held:
         stop = held.enter_context(StopRequest().installed())
         root = ranks.on_rank0(lambda: _claim(context.settings, held))
         run_folder = RunFolder(context, root, {"job": context.settings.job, **binding}, stop)
-        complete = ranks.on_rank0(run_folder._begin)
+        complete = ranks.on_rank0(lambda: run_folder._begin(reopen))
         say(f"{'Resuming' if context.settings.resume else 'Run folder'}: {root}")
         try:
             run_folder.loggers = [] if complete else [make(root) for make in context.plugins.loggers]

@@ -32,6 +32,8 @@ class Job(Generic[S_contra]):
     reads: tuple[str, ...]  # the other keys that it reads; setting any else draws a warning
     ignores: Callable[[Context[S_contra]], Sequence[str]] = lambda context: ()  # those of `reads` that this run leaves
     arms: tuple[str, ...] = ()  # those that its report can have, if they are known before it runs
+    derives_settings: bool = False  # from its inputs, as a run begins; a resume then takes them from the report
+    goes_on: Callable[[Context[S_contra]], bool] = lambda context: False  # whether a complete run has more to do now
     dry_run: Callable[[S_contra, MemoryEstimate], None] = lambda settings, estimate: estimate.show()
 
 
