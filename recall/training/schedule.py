@@ -1,7 +1,7 @@
 """The one learning-rate schedule."""
 
 import math
-from typing import Literal
+from typing import Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
@@ -20,10 +20,16 @@ class Schedule(Schema):
     shape: Literal["cosine", "linear"]
     warmup: NonNegativeInt = 0
     decay: float | None = Field(default=1.0, gt=0, le=1)
+    open_end: Literal[True] | None = None  # the fall reaches `end` one update after the last, and not at the last
+
+    def above_zero(self, wanted: bool) -> Self:
+        """Returns the schedule in which no update runs at rate 0, or this one as it is if that is not `wanted`."""
+        return self.model_copy(update={"open_end": True}) if wanted and self.end == 0 else self
 
     def factor(self, update: int) -> float:
-        """What every group's own rate is multiplied by. The last update has `end`."""
-        span = max(self.updates - self.warmup, 0) if self.decay is None else self.decay * (self.updates - 1)
-        done = max(update - (self.updates - 1 - span), 0) / span if span else 0.0
+        """Returns what every group's own rate is multiplied by."""
+        last = self.updates if self.open_end else self.updates - 1
+        span = max(self.updates - self.warmup, 0) if self.decay is None else self.decay * last
+        done = max(update - (last - span), 0) / span if span else 0.0
         left = (1 + math.cos(math.pi * done)) / 2 if self.shape == "cosine" else 1 - done
         return (self.end + (self.peak - self.end) * left) * min((update + 1) / max(self.warmup, 1), 1)

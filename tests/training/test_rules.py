@@ -11,7 +11,7 @@ from tests.helpers import relative_error
 
 def test_the_published_schedules():
     for updates, peak, end, span in ((1536, 1.0, 0.1, 0.9), (3072, 0.1, 0.01, 0.09)):
-        schedule = Schedule(updates=updates, peak=peak, end=end, shape="cosine")
+        schedule = Schedule(updates=updates, peak=peak, end=end, shape="cosine").above_zero(True)
         expected = [end + span * (1 + math.cos(math.pi * r / (updates - 1))) / 2 for r in range(updates)]
         assert [schedule.factor(r) for r in range(updates)] == pytest.approx(expected, rel=1e-14)
 
@@ -20,6 +20,22 @@ def test_warm_up_hold_and_linear_decay():
     schedule = Schedule(updates=9, peak=1, end=0, shape="linear", warmup=2, decay=0.5)
     assert [schedule.factor(r) for r in range(9)] == [0.5, 1, 1, 1, 1, 0.75, 0.5, 0.25, 0]
     assert Schedule(updates=1, peak=0.3, end=0, shape="cosine").factor(0) == 0.3
+
+
+@pytest.mark.parametrize(
+    ("options", "factors"),
+    [
+        ({"shape": "cosine", "decay": None}, [1, 0.75, 0.25]),
+        ({"shape": "cosine"}, [1, 0.75, 0.25]),
+        ({"shape": "cosine", "decay": None}, [1]),
+        ({"shape": "cosine", "decay": None, "warmup": 2}, [0.5, 1, 1, 0.75, 0.25]),
+        ({"shape": "linear", "warmup": 2, "decay": 0.5}, [0.5, 1, 1, 1, 1, 0.75, 0.5, 0.25]),
+    ],
+)
+def test_no_update_runs_at_rate_0(options, factors):
+    stored = Schedule(updates=len(factors), peak=1, end=0, **options)
+    assert [stored.above_zero(True).factor(r) for r in range(len(factors))] == pytest.approx(factors)
+    assert stored.above_zero(False).factor(len(factors) - 1) == 0
 
 
 def test_the_published_scaler_trace():
