@@ -14,6 +14,7 @@ data: # llm.c shards, in place of data.prose
 mixture:
   prose_rows: 1
   prose_tokens: 512
+  in_order: false # read the prose from its start, in place of rows at random places
   episode_tokens: 1000
   first_records: 8
   last_records: 64
@@ -24,7 +25,7 @@ weights: {prose_ce: 0.3, answer_ce: 1.0}
 loss:
   z: 0.0
   unigram_bias: null # fixed or trained
-  shaping: {enabled: false, start: 0.15, high: [0.98, 0.3], low: [0.10, 0.5]}
+  shaping: {enabled: false, start: 0.15, high: [0.98, 0.3], low: [0.10, 0.5], normalized: true}
   next_but_one: {weight: 0.0, chunk: 256, until: 0.75}
 schedule: {updates: 800, warmup: 50, peak: 1.0, end: 0.0, shape: linear, decay: 0.4}
 optimizer: muon # or adamw for everything
@@ -36,7 +37,7 @@ muon:
   split_qkv: null # joint, or a factor
   diagnose: []
   hand_over: null
-adam: {rate: 4.0e-3, betas: [0.9, 0.95], conv_decay: 0.15, matrix_decay: 0.15, bias_rate: 1.0e-3}
+adam: {rate: 4.0e-3, betas: [0.9, 0.95], conv_decay: 0.15, matrix_decay: 0.15, embedding_decay: null, bias_rate: 1.0e-3}
 clip: 1.0
 accumulate: 1
 precision: fp32
@@ -45,6 +46,7 @@ logit_chunk: 512
 validation:
   every: 200
   tokens: 32768
+  from_start: false # score the first tokens, in place of evenly spaced spans
   window: 512
   stride: null
   ema: null # its decay

@@ -23,6 +23,10 @@ def _head(path: Path) -> bytes:
         raise InputError(f"cannot read {path}: {error.strerror}") from error
 
 
+def _is_shard(path: Path) -> bool:
+    return _head(path)[:8] == struct.pack("<2i", MAGIC, VERSION)
+
+
 def _shard(path: Path) -> Part:
     head, size = _head(path), path.stat().st_size
     if size < HEADER_BYTES:
@@ -58,10 +62,21 @@ def read_shards(pattern: str, vocabulary: int) -> Checked:
     return _checked(pattern, _shard, vocabulary)
 
 
+def require_apart(train: dict[Path, str], validation: dict[Path, str]) -> None:
+    """Refuses a validation file that has the hash of a training file, whatever its name."""
+    if twins := [path for path, sha256 in validation.items() if sha256 in train.values()]:
+        raise InputError(f"{twins[0]} is among the train shards too, which would flatter the validation loss")
+
+
+def are_shards(pattern: str) -> bool:
+    """Returns whether the first of the files has a shard's header."""
+    return _is_shard(find_files(pattern, (".bin",), limited=False)[0])
+
+
 def read_windows(pattern: str, length: int, vocabulary: int) -> Checked:
     def layout(path: Path) -> Part:
         size = path.stat().st_size
-        if _head(path)[:8] == struct.pack("<2i", MAGIC, VERSION):
+        if _is_shard(path):
             raise InputError(f"{path} is an llm.c shard; a file of windows has no header")
         if spare := size % (2 * length):
             raise InputError(

@@ -74,9 +74,12 @@ def _generation_eos(path: Path | None) -> tuple[int, ...]:
 
 
 def read_conventions(
-    text: Tokenizer, beside: Finder, config_eos: tuple[int, ...] | None, source: Source, replaced: bool
+    text: Tokenizer, beside: Finder, config_eos: tuple[int, ...] | None, source: Source | None, replaced: bool
 ) -> Conventions:
-    """`config_eos` is what the model's config names, and `replaced` says that the tokenizer is not the model's own."""
+    """`config_eos` is what the model's config names, and `replaced` says that the tokenizer is not the model's own.
+
+    A new model has no `source`, and takes the generation config that lies beside its tokenizer.
+    """
     config = _options(beside(TOKENIZER_CONFIG))
     named = _named_tokens(config, beside)
     ends = (text.token_id(end) for end in ([named["eos_token"]] if "eos_token" in named else _USUAL_ENDS))
@@ -84,7 +87,7 @@ def read_conventions(
     first = next(((end,) for end in ends if end is not None), own)
     return Conventions(
         bos=text.added_start(config.get("add_bos_token") is True),
-        eos=union(first, config_eos or (), _generation_eos(source.optional(GENERATION_CONFIG))),
+        eos=union(first, config_eos or (), _generation_eos((source.optional if source else beside)(GENERATION_CONFIG))),
         chat_template=_chat_template(config, beside),
         named=named,
         spaced=config.get("legacy") is True,

@@ -17,10 +17,12 @@ class Shaping(Schema):
     start: Share
     high: tuple[Share, NonNegativeFloat]  # a quantile of the losses, and the weight above it
     low: tuple[Share, NonNegativeFloat]  # and below this one
+    normalized: bool = True  # the loss is divided by the sum of the weights, and not by the count of the tokens
 
     def weights(self, losses: Tensor) -> Tensor:
         above, below = losses > losses.quantile(self.high[0]), losses < losses.quantile(self.low[0])
-        return torch.where(above, self.high[1], torch.where(below, self.low[1], 1.0))
+        weights = torch.where(above, self.high[1], torch.where(below, self.low[1], 1.0))
+        return weights / weights.mean() if self.normalized and weights.any() else weights
 
 
 @torch.no_grad()

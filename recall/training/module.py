@@ -175,9 +175,10 @@ class TrainingModule(LightningModule, Generic[Batch]):
         return iter(range(self.progress.updates, self.stop_at))
 
     def training_step(self, index: int) -> dict[str, Tensor]:
+        started = self._now()
         batch, terms = self.stream.batch(index, self.ranks.rank), dict[str, float]()
         while self.progress.updates == index:
-            terms = self._attempt(index, batch)
+            terms, started = self._attempt(index, batch, started), self._now()
             allowed = self.spec.scaler.max_overflows if self.spec.scaler else 0
             if self.progress.retries > allowed:
                 raise NumericalError(
@@ -195,8 +196,15 @@ class TrainingModule(LightningModule, Generic[Batch]):
             raise
         self.trainer.should_stop = self.progress.updates >= self.stop_at
 
-    def _attempt(self, index: int, batch: Batch) -> dict[str, float]:
-        started, before, factor = time.perf_counter(), self.scaler_state, self.schedule.factor(index)
+    def _now(self) -> float:
+        """Reads the clock once a GPU has done all that it was given."""
+        if self.ranks.device.type == "cuda":
+            torch.cuda.synchronize(self.ranks.device)
+        return time.perf_counter()
+
+    def _attempt(self, index: int, batch: Batch, started: float) -> dict[str, float]:
+        """The first attempt of an update `started` before its batch was loaded."""
+        before, factor = self.scaler_state, self.schedule.factor(index)
         terms, tokens, targets = self._differentiate(batch)
         norm = self._step(factor) if terms else None
         overflow = bool(terms) and norm is None
@@ -215,7 +223,7 @@ class TrainingModule(LightningModule, Generic[Batch]):
             "scaler_after": self.scaler_state._asdict(),
             "tokens": tokens,
             "targets": targets,
-            "seconds": time.perf_counter() - started,
+            "seconds": self._now() - started,
         }
         for hook in self.hooks:
             hook.on_attempt(self, row)

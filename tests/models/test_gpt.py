@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 from recall import RecallError
 from recall.models.gpt.model import Gpt, GptShape, read_gpt
-from tests.helpers import random_ids, relative_error
+from tests.helpers import random_ids, relative_error, reseal
 
 
 def gpt(**options):
@@ -19,22 +19,38 @@ def plain(model, ids):
     """One sequence, written from the description, with rotation as a complex product."""
     s, x, T = model.shape, model.head.weight[ids], len(ids)
 
+    def convolved(x, conv):
+        return x + F.conv1d(F.pad(x.T, (3, 0)), conv.weight.T[:, None], groups=24).T
+
     def normed(x, conv):
         x = x / (x.square().mean(-1, keepdim=True) + 1e-6).sqrt()
-        return x + F.conv1d(F.pad(x.T, (3, 0)), conv.weight.T[:, None], groups=24).T if s.convolution else x
+        return convolved(x, conv) if s.convolution and not on_stream else x
 
+    on_stream = s.convolution and s.residual_convolution
     turns = torch.polar(torch.ones(T, 6), torch.arange(T)[:, None] * 10000 ** (-torch.arange(6) / 6))
     for block in model.layers:
+        x = convolved(x, block.attention_conv1d) if on_stream else x
         q, k, v = (normed(x, block.attention_conv1d) @ block.qkv_proj.weight.T).view(T, 3, 2, 12).permute(1, 2, 0, 3)
         q, k = (torch.complex(*each.chunk(2, -1)) * turns for each in (q, k))
         scores = (q @ k.conj().mT).real / math.sqrt(12) + torch.full((T, T), -math.inf).triu(1)
         attended = (scores.softmax(-1) @ v).transpose(0, 1).flatten(1) @ block.out_proj.weight.T / 2
-        up = normed(x if s.parallel else x + attended, block.mlp_conv1d) @ block.up_proj.weight.T
-        x = x + attended + (F.silu(up[:, :64]) * up[:, 64:] if s.swiglu else F.gelu(up)) @ block.down_proj.weight.T
+        after = convolved(x + attended, block.mlp_conv1d) if on_stream and not s.parallel else x + attended
+        up = normed(x if s.parallel else after, block.mlp_conv1d) @ block.up_proj.weight.T
+        x = after + (F.silu(up[:, :64]) * up[:, 64:] if s.swiglu else F.gelu(up)) @ block.down_proj.weight.T
     return F.rms_norm(x, [24], eps=1e-6) @ model.head.weight.T
 
 
-@pytest.mark.parametrize("option", [{}, {"swiglu": True}, {"convolution": True}, {"parallel": True}, {"sdpa": "math"}])
+@pytest.mark.parametrize(
+    "option",
+    [
+        *({}, {"swiglu": True}, {"parallel": True}, {"sdpa": "math"}),
+        *(
+            {"convolution": True, "parallel": a, "residual_convolution": b}
+            for a in (False, True)
+            for b in (False, True)
+        ),
+    ],
+)
 def test_each_option_is_what_it_says(option):
     model, ids = gpt(**option), random_ids(1, 11)
     for name, weight in model.named_parameters():
@@ -63,4 +79,12 @@ def test_the_back_end_is_forced(monkeypatch):
 
 def test_an_export_reads_back(tmp_path, tokenizer):
     (model := gpt(swiglu=True)).save(tmp_path, tokenizer)
+    assert torch.equal(read_gpt(tmp_path)[0](ids := random_ids(1, 5)).hidden, model(ids).hidden)
+
+
+def test_a_stored_gpt_keeps_the_convolution_that_it_was_trained_with(tmp_path, tokenizer):
+    model = gpt(convolution=True, residual_convolution=False)
+    model.layers[0].attention_conv1d.weight.data += 1
+    model.save(tmp_path, tokenizer)
+    reseal(tmp_path / "gpt.json", "gpt", lambda manifest: manifest["shape"].pop("residual_convolution"))
     assert torch.equal(read_gpt(tmp_path)[0](ids := random_ids(1, 5)).hidden, model(ids).hidden)

@@ -2,10 +2,14 @@ import csv
 import hashlib
 import math
 import shutil
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+import tokenizers
 import torch
 import torch.nn.functional as F
+import transformers
 from safetensors.torch import load_file
 
 import recall
@@ -14,10 +18,18 @@ from recall.data.corpus import read_corpus
 from recall.data.examples import Example, Rows
 from recall.data.windows import tokenize
 from recall.evaluation.likelihood import score_rows
+from recall.jobs.settings import Settings
+from recall.models.gpt.model import read_gpt
 from recall.models.tokenizer import open_tokenizer
 from recall.models.variant import EXACT
+from recall.recipes.pretrain.episodes import Style
+from recall.recipes.pretrain.mixture import Curriculum, MixtureSettings, MixtureStream
 from recall.reports.sweep import SweepJob, summarize
+from recall.runs.context import Context, Launch
+from recall.runs.folder import RunFolder
+from recall.training import module as training
 from recall.training.checkpoint import Checkpoint, checkpoint_path
+from recall.training.ranks import Ranks
 from recall.training.whole_model import WholeModelModule
 from tests.helpers import (
     TINY_GPT,
@@ -193,6 +205,79 @@ def test_shards_pins_and_a_validation_file_that_is_never_opened(tiny, base_folde
     run("train_only=true", f"corpus_sha256={corpus}", f"manifest_sha256={about}").ok()
     assert "validation_loss" not in report(tmp_path / "out")["summary"]
     tiny(*TINY_GPT, "pretrain.data.train=train_0.bin", "pretrain.data.train_only=true").refused("model.tokenizer=")
+
+
+def test_a_speed_run_reads_its_shards_in_order_and_validates_on_their_first_tokens(tiny, base_folder, monkeypatch):
+    ids, held, seen, read = list(range(100)), random_ids(1, 400)[0], [], WholeModelModule.read
+    for name, tokens in (("train_0", ids[:30]), ("train_1", ids[30:]), ("val_0", held.tolist())):
+        write_shard(Path(f"{name}.bin"), tokens)
+    monkeypatch.setattr(WholeModelModule, "read", lambda self, rows: seen.append(rows.tokens) or read(self, rows))
+    small = ["gpt={layers:1,heads:2,width:16}", "mixture={prose_rows:2,prose_tokens:8}", "accumulate=2"]
+    small += ["schedule={updates:4,warmup:0,decay:1}", "validation={tokens:40,window:8}"]
+    options = (f"pretrain.{x}" for x in (*small, "data.train=train_*.bin", "data.validation=val_*.bin"))
+    few = ["evaluation.samples=1", "data.cases.dev.records=[3]"]
+    tiny("+experiment=pretrain", "pretrain=speedrun", *options, *few, f"model.tokenizer={base_folder}", "out=out").ok()
+    # The first two microbatches are the smoke run's. The corpus holds 12 rows, and then begins again.
+    assert torch.cat(seen[2:]).tolist() == [ids[8 * row : 8 * row + 9] for row in (*range(12), *range(4))]
+    rows = journal(run := Path("out"), "pretrain")
+    assert all(row["losses"] == dict.fromkeys(("total", "prose_ce"), row["losses"]["total"]) for row in rows)
+    groups = last_checkpoint(run, "pretrain").record["groups"]
+    assert [(x["name"], x["weight_decay"]) for x in groups] == [("embeddings", 0.1), ("matrices", 0.1)]
+    model, _ = read_gpt(run / "pretrain/export")
+    expected = F.cross_entropy(model.logits(model(held[:40].view(5, 8)).hidden).flatten(0, 1), held[1:41])
+    assert measured(run, "validation_loss")[4] == pytest.approx(float(expected), rel=1e-5)
+
+
+def test_rows_in_order_are_dealt_over_the_ranks():
+    style = Style(record=0, query=0, aside=0, reworded=0, absent=0)
+    growth = {"first_records": 1, "last_records": 1, "ramp": 1}
+    settings = MixtureSettings(prose_rows=1, prose_tokens=4, in_order=True, episode_tokens=0, style=style, **growth)
+    stream = MixtureStream(settings, Curriculum(seed=0, updates=2, **growth), 2, 3, torch.arange(99), None, [])
+    firsts = [int(x["prose_ce"].tokens[0, 0]) for index in (0, 1) for rank in (0, 1) for x in stream.batch(index, rank)]
+    assert firsts == list(range(0, 48, 4))
+
+
+def test_the_training_clock_counts_loading_and_stops_for_validation(tiny, monkeypatch, tmp_path):
+    now, batch, note = [0], MixtureStream.batch, WholeModelModule.note
+    monkeypatch.setattr(training, "time", SimpleNamespace(perf_counter=lambda: sum(now)))
+    monkeypatch.setattr(MixtureStream, "batch", lambda *args: now.append(1) or batch(*args))
+    monkeypatch.setattr(WholeModelModule, "note", lambda *args: now.append(100) or note(*args))
+    tiny(*TINY_GPT, "out=out").ok()
+    assert report(tmp_path / "out")["summary"]["training_seconds"] == 8
+
+
+def test_on_a_gpu_the_clock_waits_for_it_and_the_report_gives_its_peak_memory(trained, monkeypatch, tmp_path):
+    """The GPU is simulated."""
+    events, ranks = [], Ranks.alone(torch.device("cuda:0"))
+    monkeypatch.setattr(torch.cuda, "synchronize", events.append)
+    monkeypatch.setattr(torch.cuda, "max_memory_allocated", {ranks.device: 12345}.get)
+    monkeypatch.setattr(training, "time", SimpleNamespace(perf_counter=lambda: events.append("clock")))
+    WholeModelModule._now(SimpleNamespace(ranks=ranks))
+    assert events == [ranks.device, "clock"]
+    stored = report(trained(model=TINY_GPT))
+    assert stored["environment"]["peak_gpu_bytes"] is None
+    context = Context(Settings(**stored["settings"]), ranks, Launch([], []), None, None)
+    assert RunFolder(context, tmp_path, {}, None).finish()["environment"]["peak_gpu_bytes"] == 12345
+
+
+@pytest.mark.parametrize("model", [TINY_PRETRAIN, TINY_GPT], ids=["mamba", "gpt"])
+def test_a_foreign_tokenizer_keeps_its_conventions(model, tiny, tokenizer, monkeypatch, tmp_path):
+    backend = tokenizers.Tokenizer.from_str(tokenizer.backend.to_str())
+    backend.add_special_tokens(["<s>", "</s>"])
+    bos, eos = map(backend.token_to_id, ("<s>", "</s>"))
+    backend.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", bos)])
+    template = "{{ bos_token }}{% for m in messages %}{{ m.content }}{{ eos_token }}{% endfor %}"
+    named = {"bos_token": "<s>", "eos_token": "</s>", "chat_template": template}
+    transformers.PreTrainedTokenizerFast(tokenizer_object=backend, **named).save_pretrained("foreign")
+    seen, read = [], WholeModelModule.read
+    monkeypatch.setattr(WholeModelModule, "read", lambda self, rows: seen.append(rows.tokens) or read(self, rows))
+    tiny(*model, "pretrain.schedule.updates=1", "model.tokenizer=foreign", "out=out").ok()
+    row, episodes = seen[:2]
+    assert (bos in row, set(episodes[:, 0].tolist())) == (False, {bos})
+    bound = report(tmp_path / "out")["binding"]
+    assert (bound["tokens.bos"], bound["tokens.eos"]) == ([bos], [eos])
+    opened = transformers.AutoTokenizer.from_pretrained("out/pretrain/export")
+    assert opened.apply_chat_template([{"role": "user", "content": "ban"}], tokenize=False) == "<s>ban</s>"
 
 
 def test_a_gpt_is_no_base(trained, tiny):

@@ -18,7 +18,7 @@ from recall.models.interface import LanguageModel, Output
 from recall.models.tensors import assign, read_safetensors
 from recall.models.tokenizer import Tokenizer, open_tokenizer
 from recall.models.variant import EXACT, Variant
-from recall.models.weight_files import WEIGHTS, write_weights
+from recall.models.weight_files import WEIGHTS, write_tokenizer_config, write_weights
 from recall.provenance.documents import read_manifest, write_manifest
 from recall.schema import Schema
 from recall.state.packing import PromptEnd
@@ -39,6 +39,7 @@ class GptShape(Schema):
     width: PositiveInt
     swiglu: bool = False
     convolution: bool = False
+    residual_convolution: bool = True  # false puts it inside each normed branch, as the first release did
     parallel: bool = False
     sdpa: Literal["math", "flash", "efficient", "cudnn"] | None = None
 
@@ -83,25 +84,30 @@ class GptBlock(nn.Module):
         self.up_proj = nn.Linear(d, 2 * inner if shape.swiglu else inner, bias=False)
         self.down_proj = nn.Linear(inner, d, bias=False)
         self.attention_conv1d = CausalConvolution(d) if shape.convolution else nn.Identity()
-        self.mlp_conv1d = CausalConvolution(d) if shape.convolution else nn.Identity()
+        shared = shape.parallel and shape.residual_convolution  # both branches read one stream
+        self.mlp_conv1d = CausalConvolution(d) if shape.convolution and not shared else nn.Identity()
 
     def _attention(self, x: Tensor) -> Tensor:
-        s, mixed = self.shape, self.qkv_proj(self.attention_conv1d(norm(x)))
-        q, k, v = mixed.unflatten(-1, (3, s.heads, -1)).permute(2, 0, 3, 1, 4)
+        s = self.shape
+        q, k, v = self.qkv_proj(x).unflatten(-1, (3, s.heads, -1)).permute(2, 0, 3, 1, 4)
         with sdpa_kernel(_BACKENDS[s.sdpa]) if s.sdpa else nullcontext():
             y = F.scaled_dot_product_attention(_rotated(q), _rotated(k), v, is_causal=True)
         return self.out_proj(y.transpose(1, 2).flatten(2)) / math.sqrt(2 * s.layers)
 
     def _mlp(self, x: Tensor) -> Tensor:
-        up = self.up_proj(self.mlp_conv1d(norm(x)))
+        up = self.up_proj(x)
         if not self.shape.swiglu:
             return self.down_proj(F.gelu(up))
         gate, value = up.chunk(2, dim=-1)
         return self.down_proj(F.silu(gate) * value)
 
     def forward(self, x: Tensor) -> Tensor:
-        attended = x + self._attention(x)
-        return attended + self._mlp(x if self.shape.parallel else attended)
+        if not self.shape.residual_convolution:
+            attended = x + self._attention(self.attention_conv1d(norm(x)))
+            return attended + self._mlp(self.mlp_conv1d(norm(x if self.shape.parallel else attended)))
+        x = self.attention_conv1d(x)
+        attended = self.mlp_conv1d(x + self._attention(norm(x)))
+        return attended + self._mlp(norm(x if self.shape.parallel else attended))
 
 
 class Gpt(LanguageModel):
@@ -129,6 +135,7 @@ class Gpt(LanguageModel):
 
     def save(self, folder: Path, tokenizer: Tokenizer, eos: int | None = None) -> None:
         write_weights(folder, self, tokenizer)
+        write_tokenizer_config(folder, tokenizer, tokenizer.eos if eos is None else eos)
         body = {"shape": self.shape.plain(), "vocabulary": len(self.head.weight), "tokenizer": tokenizer.file_name}
         write_manifest(folder / GPT_MANIFEST, "gpt", body, [folder / WEIGHTS, folder / tokenizer.file_name])
 
@@ -136,6 +143,7 @@ class Gpt(LanguageModel):
 def read_gpt(folder: Path) -> tuple[Gpt, Tokenizer]:
     manifest, tensors = read_manifest(folder / GPT_MANIFEST, "gpt"), read_safetensors(folder / WEIGHTS)
     with torch.device("meta"):
-        model = Gpt(GptShape(**manifest["shape"]), manifest["vocabulary"], "head_bias" in tensors)
+        shape = GptShape.parse({"residual_convolution": False} | manifest["shape"], str(folder / GPT_MANIFEST))
+        model = Gpt(shape, manifest["vocabulary"], "head_bias" in tensors)
     assign(model, tensors, str(folder))
     return model, open_tokenizer(folder / manifest["tokenizer"])

@@ -13,7 +13,7 @@ from torch import nn
 
 from recall.callbacks.averaging import Averaging
 from recall.callbacks.measuring import Measuring
-from recall.data.shards import read_shards
+from recall.data.shards import read_shards, require_apart
 from recall.data.stream import Stream
 from recall.data.windows import pieces
 from recall.display import say
@@ -25,8 +25,7 @@ from recall.models.mamba2.initialization import fresh_model
 from recall.models.mamba2.model import Mamba2
 from recall.models.source import Source
 from recall.models.tensors import AUXILIARY
-from recall.models.tokenizer import JsonTokenizer, open_tokenizer
-from recall.models.vocabulary import find_tokenizer
+from recall.models.tokenizer import JsonTokenizer
 from recall.models.weight_files import WEIGHTS
 from recall.provenance.binding import Binding, flatten, group
 from recall.provenance.documents import Document
@@ -43,7 +42,7 @@ from recall.recipes.pretrain.optimizers import QKV
 from recall.recipes.pretrain.settings import PretrainRunSettings, PretrainSettings
 from recall.recipes.pretrain.syllabus import Syllabus, SyllabusStream
 from recall.recipes.pretrain.validation import averaged, validator
-from recall.recipes.pretrain.vocabulary import train_tokenizer
+from recall.recipes.pretrain.vocabulary import given_tokenizer, train_tokenizer
 from recall.reports.tables import figures_table
 from recall.runs.arms import report_arms
 from recall.runs.cases import check_task
@@ -63,19 +62,15 @@ NAME = "pretrain"
 _BYTES_A_PARAMETER = 24
 
 
-def _given_tokenizer(name: str) -> JsonTokenizer:
-    tokenizer = open_tokenizer(find_tokenizer(name).file)
-    if not isinstance(tokenizer, JsonTokenizer):
-        raise InputError(f"pretraining needs a tokenizer.json, and {name} is a SentencePiece model")
-    return tokenizer
-
-
-def _read_data(settings: PretrainRunSettings) -> tuple[Prose, JsonTokenizer, Binding]:
+def _read_data(context: Context[PretrainRunSettings]) -> tuple[Prose, JsonTokenizer, Binding]:
+    settings = context.settings
     source, manifest = settings.pretrain.data, None
     if source.manifest is not None:
         manifest = file_sha256(Path(source.manifest).expanduser())
         require_pin("pretrain.data.manifest_sha256", source.manifest_sha256, manifest)
-    tokenizer = None if settings.model.tokenizer is None else _given_tokenizer(settings.model.tokenizer)
+    tokenizer = None if settings.model.tokenizer is None else given_tokenizer(settings.model.tokenizer)
+    if tokenizer is not None and context.resumed is not None:
+        tokenizer = tokenizer.following(tokenizer.conventions.as_bound(context.resumed["binding"]))
     if source.train is None:
         corpus = open_corpus(settings, source.train_only)
         require_pin("pretrain.data.corpus_sha256", source.corpus_sha256, sha256 := corpus.train.sha256)
@@ -88,12 +83,12 @@ def _read_data(settings: PretrainRunSettings) -> tuple[Prose, JsonTokenizer, Bin
         train, files = read_shards(source.train, tokenizer.size)
         require_pin("pretrain.data.corpus_sha256", source.corpus_sha256, sha256 := train.sha256)
         held, more = (None, {}) if source.train_only else read_shards(str(source.validation), tokenizer.size)
-        if twins := [path for path, each in more.items() if each in files.values()]:
-            raise InputError(f"{twins[0]} is among the train shards too, which would flatter the validation loss")
+        require_apart(files, more)
         prose = Prose(train, held, files | more)
     say(f"Corpus: {len(prose.train):,} training tokens, SHA-256 {sha256}.")
-    hashes = {"tokenizer": hashlib.sha256(tokenizer.serialized()).hexdigest(), "data.manifest": manifest}
-    return prose, tokenizer, hashes | {"data.corpus": sha256} | settings.data.binding | prose.binding("data.tokens")
+    hashes: Binding = {"tokenizer": hashlib.sha256(tokenizer.serialized()).hexdigest(), "data.manifest": manifest}
+    hashes |= {"data.corpus": sha256} | tokenizer.conventions.binding
+    return prose, tokenizer, hashes | settings.data.binding | prose.binding("data.tokens")
 
 
 def with_auxiliary(model: LanguageModel, options: PretrainSettings, seed: int) -> LanguageModel:
@@ -172,7 +167,7 @@ def prepare(context: Context[PretrainRunSettings]) -> PretrainRun:
     if options.is_mamba2 and options.geometry.inner % options.geometry.d_model:
         raise InputError("pretrain.geometry: heads * head_dim must be a multiple of d_model, as transformers requires")
     _require_memory(context)
-    prose, tokenizer, binding = _read_data(settings)
+    prose, tokenizer, binding = _read_data(context)
     if len(prose.train) <= (syllabus.longest_prose if syllabus else mixture.prose_tokens):
         raise InputError(f"the corpus is too short: {len(prose.train)} training tokens do not fill one row")
     growth = mixture.model_dump(include={"first_records", "last_records", "ramp"})
@@ -197,14 +192,14 @@ def prepare(context: Context[PretrainRunSettings]) -> PretrainRun:
             assert syllabus is not None
             stream = SyllabusStream(syllabus, order, *material, lambda: module.notes.measurements)
         else:
-            stream = MixtureStream(mixture, order, *material)
+            stream = MixtureStream(mixture, order, context.ranks.size, *material)
         module: Pretraining = Pretraining(spec, stream, model, options, context.ranks)
         return module
 
     def export(module: Pretraining, folder: Path) -> None:
-        module.model.save(folder, tokenizer)
+        module.model.save(folder, tokenizer, eos := next(iter(tokenizer.conventions.eos), None))
         if module.averages:
-            averaged(module).save(folder.parent / KEPT / "ema", tokenizer)
+            averaged(module).save(folder.parent / KEPT / "ema", tokenizer, eos)
 
     watchers = _watchers(settings, prose, tokenizer)
     return PretrainRun(
@@ -248,9 +243,10 @@ def run(context: Context[PretrainRunSettings]) -> None:
         if eval_set is None:
             run_folder.finish(tables, summary=figures)
         else:
-            report_arms(
-                run_folder, load_base(Source(stage.export), context.ranks.device), eval_set, {}, tables, lambda: figures
-            )
+            base = load_base(Source(stage.export), context.ranks.device)
+            used = base.tokenizer.conventions
+            base = base.following(replace(used, bos=prepared.tokenizer.conventions.bos))  # a stored run had none
+            report_arms(run_folder, base, eval_set, {}, tables, lambda: figures)
         if settings.pretrain.gpt is None:
             say(f"Use it with: model.source={stage.export}")
 

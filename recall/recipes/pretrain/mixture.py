@@ -24,6 +24,7 @@ Microbatch = dict[str, Rows]  # by the name of their loss; neighbours that share
 class MixtureSettings(Schema):
     prose_rows: PositiveInt
     prose_tokens: PositiveInt  # targets in each row
+    in_order: bool = False  # the rows follow each other from the corpus's start, and are not drawn at random
     episode_tokens: NonNegativeInt  # rows are added until they hold this many; 0 trains on prose alone
     first_records: int = Field(ge=1, le=1000)
     last_records: int = Field(ge=1, le=1000)
@@ -59,11 +60,14 @@ def prose_rows(tokens: Tokens, starts: list[int], length: int) -> Rows:
 
 
 def encode_episode(episode: Episode, tokenizer: JsonTokenizer) -> tuple[Rows, int]:
-    """Returns one row, without a batch axis, and how many of its tokens begin before the end of the records."""
-    encoding = tokenizer.backend.encode(episode.text, add_special_tokens=False)
+    """Returns one row, without a batch axis, and how many of its tokens begin before the end of the records.
+
+    It starts as a prompt does, with the tokenizer's BOS if there is one.
+    """
+    bos, encoding = tokenizer.conventions.bos, tokenizer.backend.encode(episode.text, add_special_tokens=False)
     starts, scored = [start for start, _ in encoding.offsets], {x for span in episode.answers for x in range(*span)}
-    row = Rows(torch.tensor(encoding.ids), torch.tensor([start in scored for start in starts]))
-    return row, bisect_left(starts, episode.records_end)
+    row = Rows(torch.tensor([*bos, *encoding.ids]), torch.tensor([False] * len(bos) + [x in scored for x in starts]))
+    return row, len(bos) + bisect_left(starts, episode.records_end)
 
 
 def episode_rows(draw: Callable[[], Episode], tokenizer: JsonTokenizer, tokens: int) -> Rows:
@@ -83,6 +87,7 @@ class MixtureStream:
 
     settings: MixtureSettings
     order: Curriculum
+    ranks: int
     microbatches: int
     prose: Tokens
     tokenizer: JsonTokenizer
@@ -94,10 +99,18 @@ class MixtureStream:
     def batch(self, index: int, rank: int) -> list[Microbatch]:
         return [self._microbatch(index, rank * self.microbatches + part) for part in range(self.microbatches)]
 
+    def _starts(self, index: int, place: int, rng: random.Random) -> list[int]:
+        """In order, a row begins with the last token of the row before it, so a pass has each target once."""
+        s = self.settings
+        if not s.in_order:
+            return [rng.randrange(len(self.prose) - s.prose_tokens) for _ in range(s.prose_rows)]
+        first = (index * self.ranks * self.microbatches + place) * s.prose_rows
+        rows = (len(self.prose) - 1) // s.prose_tokens
+        return [row % rows * s.prose_tokens for row in range(first, first + s.prose_rows)]
+
     def _microbatch(self, index: int, place: int) -> Microbatch:
         s, rng = self.settings, random.Random(derive_seed(self.order.seed, index, place))
-        starts = [rng.randrange(len(self.prose) - s.prose_tokens) for _ in range(s.prose_rows)]
-        batch = {PROSE: prose_rows(self.prose, starts, s.prose_tokens + 1)}
+        batch = {PROSE: prose_rows(self.prose, self._starts(index, place, rng), s.prose_tokens + 1)}
         if s.episode_tokens:
             style = s.style.model_copy(update={"absent": s.style.absent * self.order.grown(index)})
             draw = partial(make_episode, rng, self.fragments, self.order.records(index), style)

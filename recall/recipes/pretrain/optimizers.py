@@ -29,6 +29,7 @@ class AdamSettings(Schema):
     betas: tuple[Beta, Beta]
     conv_decay: NonNegativeFloat  # nothing else bounds the state's size, which has to fit FP16
     matrix_decay: NonNegativeFloat  # of the projections, when Muon does not train them
+    embedding_decay: NonNegativeFloat | None = None
     bias_rate: PositiveFloat  # of a trained output bias
 
 
@@ -44,7 +45,9 @@ def language_optimizers(model: nn.Module, muon: MuonSettings | None, adam: AdamS
         groups = taking(QKV, "qkv_proj.weight", lr=muon.rate, split=muon.split_qkv)
         groups += taking("muon", _PROJECTIONS, lr=muon.rate)
         optimizers.append(Muon(groups, muon.momentum, muon.weight_decay, muon.steps, muon.hand_over, adam.betas))
+    tables = [f"{name}.weight" for name, module in model.named_modules() if isinstance(module, nn.Embedding)]
     groups = [
+        *taking("embeddings", tuple(tables if adam.embedding_decay else ()), weight_decay=adam.embedding_decay),
         *taking("matrices", _PROJECTIONS, weight_decay=adam.matrix_decay),
         *taking("conv", "conv1d.weight", weight_decay=adam.conv_decay),
         *taking("bias", "head_bias", weight_decay=0.0, lr=adam.bias_rate),

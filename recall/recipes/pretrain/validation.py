@@ -6,7 +6,9 @@ from typing import Any
 
 from pydantic import PositiveInt, model_validator
 
+from recall.data.examples import Example
 from recall.data.tokens import Tokens
+from recall.data.windows import sliding_windows
 from recall.models.interface import LanguageModel
 from recall.runs.validation import score, validation_windows
 from recall.schema import Beta, Schema, Share
@@ -16,6 +18,7 @@ from recall.training.whole_model import WholeModelModule
 class ValidationSettings(Schema):
     every: PositiveInt | None
     tokens: PositiveInt
+    from_start: bool = False  # the first `tokens` targets, in place of evenly spaced spans
     window: PositiveInt
     stride: PositiveInt | None
     ema: Beta | None
@@ -27,6 +30,11 @@ class ValidationSettings(Schema):
             raise ValueError("a stride longer than the window would miss targets")
         return self
 
+    def windows(self, held: Tokens, stride: int) -> list[Example]:
+        if self.from_start and len(held) > 1:
+            return sliding_windows(held[: self.tokens + 1], self.window, stride)
+        return validation_windows(held, self.tokens, self.window, stride)
+
 
 def averaged(module: WholeModelModule[Any]) -> LanguageModel:
     model = deepcopy(module.model)
@@ -37,9 +45,7 @@ def averaged(module: WholeModelModule[Any]) -> LanguageModel:
 def validator(tokens: Tokens | None, s: ValidationSettings) -> Callable[[WholeModelModule[Any]], dict[str, float]]:
     """Measures before the first update, after the last, and every so often."""
     strides = {"validation_loss": s.window} | ({"sliding_loss": s.stride} if s.stride else {})
-    windows = {
-        name: validation_windows(tokens, s.tokens, s.window, x) for name, x in strides.items() if tokens is not None
-    }
+    windows = {name: s.windows(tokens, stride) for name, stride in strides.items() if tokens is not None}
 
     def measure(module: WholeModelModule[Any]) -> dict[str, float]:
         done = module.progress.updates

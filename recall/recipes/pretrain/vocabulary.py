@@ -1,4 +1,4 @@
-"""Training the tokenizer of a new base."""
+"""The tokenizer of a new base: one that is given, or one that is trained."""
 
 import json
 from collections.abc import Iterable
@@ -6,10 +6,21 @@ from collections.abc import Iterable
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from recall.errors import InputError
+from recall.models.tokenizer import JsonTokenizer, open_tokenizer
+from recall.models.vocabulary import find_tokenizer, read_conventions
 
 END_OF_TEXT = "<|endoftext|>"
 _TRIPLES = [f"{number:03}" for number in range(1000)]
 SMALLEST = 1 + 256 + len(_TRIPLES)
+
+
+def given_tokenizer(name: str) -> JsonTokenizer:
+    """Opens it with its makers' conventions: the chat template, BOS and EOS."""
+    place = find_tokenizer(name)
+    tokenizer = open_tokenizer(place.file)
+    if not isinstance(tokenizer, JsonTokenizer):
+        raise InputError(f"pretraining needs a tokenizer.json, and {name} is a SentencePiece model")
+    return tokenizer.following(read_conventions(tokenizer, place.beside, None, None, replaced=True))
 
 
 def _splitter(digits: str) -> pre_tokenizers.PreTokenizer:
