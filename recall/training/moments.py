@@ -19,8 +19,8 @@ def _may_rest(master: str) -> bool:
 
 
 def _applied(record: Document) -> int:
-    """A skipped batch is no step. A stage that has a lineage but does not continue it starts its optimizer afresh."""
-    if record["lineage"]["ancestors"] and "continuation" not in record["receipts"]:
+    """A skipped batch is no step. A stage starts its optimizer afresh unless it continues another."""
+    if "continuation" not in record["receipts"]:
         return record["progress"]["updates"] - record["progress"].get("skipped", 0)
     return record["totals"].get("applied", record["totals"]["updates"])
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from recall.errors import ProofError
+from recall.provenance.binding import receipt
 from recall.training.checkpoint import Checkpoint
 from tests.helpers import ROOT
 
@@ -18,7 +19,9 @@ def written(path, applied=5, hand_over=None, master="w", **changes):
     )
     groups = [{"name": "all", "lr": 0.1, "params": [master], "hand_over": hand_over}]
     totals = stored.record["totals"] | {"updates": 9, "applied": applied}
-    Checkpoint(tensors, stored.record | {"groups": groups, "totals": totals}).write(path)
+    Checkpoint(
+        tensors, stored.record | {"groups": groups, "totals": totals, "receipts": {"continuation": receipt({})}}
+    ).write(path)
     return path
 
 
