@@ -120,7 +120,7 @@ def base_folder(tmp_path_factory, tokenizer):
 
 @pytest.fixture
 def base(base_folder):
-    return load_base(Source(base_folder), torch.device("cpu"))
+    return load_base(Source(base_folder), torch.device("cpu"), own_sums=True)
 
 
 @pytest.fixture(scope="session")

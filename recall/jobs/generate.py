@@ -4,6 +4,7 @@ import json
 import os
 import re
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 from recall.data.prompts import read_prompts
@@ -64,7 +65,8 @@ def run(context: Context[Settings]) -> None:
         variant = uncalibrated(format, base.model.geometry.table_shape, base.model.head.device, sizes)
     else:
         earlier = Earlier.open(settings.run)
-        base, export = open_base(earlier.adopt(context)), earlier.last
+        adopted = earlier.adopt(context)
+        base, export, context = open_base(adopted), earlier.last, replace(context, export=adopted.export)
         variant = read_export(export, base)
     options = settings.generate.plain()
     if options.pop("chat"):

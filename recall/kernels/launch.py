@@ -2,7 +2,9 @@
 
 import os
 import re
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache, wraps
 from pathlib import Path
@@ -14,6 +16,7 @@ import numba
 import numpy as np
 import numpy.typing as npt
 import torch
+from numba.core.caching import FunctionCache, NullCache
 from torch import Tensor
 
 from recall.errors import InputError
@@ -30,6 +33,7 @@ inner: Callable[[Kernel], Kernel] = numba.njit(**_INLINED, _nrt=False)
 _allocating: Callable[[Kernel], Kernel] = numba.njit(**_INLINED)
 signed: Callable[[int], int] = numba.int64  # a `prange` index is unsigned, and mixing signs gives floats
 
+_WORDS = {torch.float16: torch.int16, torch.bfloat16: torch.uint16}
 _AUTOMATIC_THREADING = ("comprehension", "reduction", "inplace_binop", "setitem", "numpy")
 
 
@@ -59,6 +63,44 @@ def _sha256_with_imports(module: str) -> str:
     return data_sha256(texts)
 
 
+class _Cache(FunctionCache):
+    """Numba's cache on disk, except that a file which is damaged or cannot be written only costs a compilation."""
+
+    def load_overload(self, *arguments: Any) -> Any:
+        try:
+            return super().load_overload(*arguments)
+        except Exception as error:  # unpickling damaged bytes can raise anything
+            warnings.warn(
+                f"compiling a kernel again: its cache in {self.cache_path} is damaged ({error!r})", stacklevel=1
+            )
+            with suppress(OSError):
+                self.flush()
+            return None
+
+    def save_overload(self, *arguments: Any) -> None:
+        try:
+            super().save_overload(*arguments)
+        except Exception as error:
+            warnings.warn(f"a compiled kernel could not be kept in {self.cache_path}: {error!r}", stacklevel=1)
+
+
+class _NoCache(NullCache):
+    def save_overload(self, *_: Any) -> None:
+        warnings.warn(
+            "each process compiles the CPU kernels anew, because neither the package nor the home folder is writable; "
+            "set NUMBA_CACHE_DIR to a folder that is",
+            stacklevel=1,
+        )
+
+
+def _cached(kernel: Any) -> Kernel:
+    try:
+        kernel._cache = _Cache(kernel.py_func)
+    except RuntimeError:  # Numba finds no folder to write to
+        kernel._cache = _NoCache()
+    return kernel
+
+
 def threaded(kernel: Kernel) -> Kernel:
     """Only explicit `prange` loops are threaded; they never reduce, so the thread count changes no bit.
 
@@ -66,7 +108,7 @@ def threaded(kernel: Kernel) -> Kernel:
     the code that it inlines. It names the cache after the kernel, so the name carries that code's hash.
     """
     kernel.__qualname__ += "_" + _sha256_with_imports(kernel.__module__)[:12]
-    return numba.njit(error_model="numpy", cache=True, parallel=dict.fromkeys(_AUTOMATIC_THREADING, False))(kernel)
+    return _cached(numba.njit(error_model="numpy", parallel=dict.fromkeys(_AUTOMATIC_THREADING, False))(kernel))
 
 
 def untraced(operation: Callable[P, R]) -> Callable[P, R]:
@@ -79,11 +121,12 @@ def untraced(operation: Callable[P, R]) -> Callable[P, R]:
     return call
 
 
-def _flat(argument: Any) -> Any:
+def flat(argument: Any) -> Any:
+    """Returns a tensor as a kernel takes it. Numba has no 16-bit floats, so FP16 is int16, and BF16 is uint16."""
     if not isinstance(argument, Tensor):
         return argument
-    array = (argument.detach() if argument.requires_grad else argument).numpy().reshape(-1, copy=False)
-    return array.view(np.int16) if array.dtype == np.float16 else array
+    tensor = argument.detach() if argument.requires_grad else argument
+    return (tensor.view(_WORDS[tensor.dtype]) if tensor.dtype in _WORDS else tensor).numpy().reshape(-1, copy=False)
 
 
 def cpu_features() -> str:
@@ -127,17 +170,24 @@ def _unthreaded(kernel: Any) -> Kernel:
     function = kernel.py_func
     twin = FunctionType(function.__code__, function.__globals__, None, function.__defaults__, function.__closure__)
     twin.__qualname__ = f"{function.__qualname__}_unthreaded"
-    return numba.njit(error_model="numpy", cache=True)(twin)
+    return _cached(numba.njit(error_model="numpy")(twin))
+
+
+@contextmanager
+def launching() -> Iterator[Callable[[Kernel], Kernel]]:
+    """Sets the threads up once for many calls. It yields what readies a kernel for a call on `flat` arguments."""
+    require_fp16_instructions()
+    if FORK.unthreaded:
+        yield _unthreaded
+        return
+    FORK.numba_has_run, threads = True, torch.get_num_threads()
+    numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
+    yield lambda kernel: kernel
+    if torch.get_num_threads() != threads:  # starting Numba's pool resets OpenMP's shared setting
+        torch.set_num_threads(threads)
 
 
 def launch(kernel: Kernel, *arguments: Any) -> None:
     """Run `kernel`. Tensors must be contiguous and arrive as flat arrays over the same memory."""
-    require_fp16_instructions()
-    if FORK.unthreaded:
-        _unthreaded(kernel)(*map(_flat, arguments))
-        return
-    FORK.numba_has_run, threads = True, torch.get_num_threads()
-    numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
-    kernel(*map(_flat, arguments))
-    if torch.get_num_threads() != threads:  # starting Numba's pool resets OpenMP's shared setting
-        torch.set_num_threads(threads)
+    with launching() as ready:
+        ready(kernel)(*map(flat, arguments))

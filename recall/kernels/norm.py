@@ -11,7 +11,7 @@ from torch.autograd.function import once_differentiable
 from recall.kernels import rowwise
 from recall.kernels.activation import sigmoid
 from recall.kernels.lanes import W, load, multiply_add, splat, store, total
-from recall.kernels.launch import Array, launch, signed, threaded, untraced
+from recall.kernels.launch import Array, inner, launch, signed, threaded, untraced
 
 _TILE = 64  # rows that sum their weight gradient together
 
@@ -31,22 +31,29 @@ def reference(x: Tensor, weight: Tensor, eps: float, gate: Tensor | None, groups
     return weight * (x * (x.square().mean(-1, keepdim=True) + eps).rsqrt()).flatten(-2)
 
 
+@inner
+def norm_group(x: Array, gate: Array, weight: Array, out: Array, places: tuple[int, int, int], eps: float) -> float:
+    """Norms one group, and returns its factor. `places` are its start in x and out and in gate, and its width."""
+    first, gate_at, width = places
+    squares = splat(0)
+    for i in range(0, width, W):
+        v = load(x, first + i)
+        if gate.size:
+            v = v * (load(gate, gate_at + i) * sigmoid(load(gate, gate_at + i)))
+        store(out, first + i, v)
+        squares = multiply_add(v, v, squares)
+    factor, column = 1 / np.sqrt(total(squares) / width + eps), first % weight.size
+    for i in range(0, width, W):
+        store(out, first + i, load(weight, column + i) * (load(out, first + i) * splat(factor)))
+    return factor
+
+
 @threaded
 def _forward(x: Array, gate: Array, weight: Array, out: Array, factors: Array, eps: float) -> None:
     width = x.size // factors.size
     for item in prange(factors.size):
         first = signed(item) * width
-        squares = splat(0)
-        for at in range(first, first + width, W):
-            v = load(x, at)
-            if gate.size:
-                v = v * (load(gate, at) * sigmoid(load(gate, at)))
-            store(out, at, v)
-            squares = multiply_add(v, v, squares)
-        factors[item] = 1 / np.sqrt(total(squares) / width + eps)
-        factor, column = splat(factors[item]), first % weight.size
-        for i in range(0, width, W):
-            store(out, first + i, load(weight, column + i) * (load(out, first + i) * factor))
+        factors[item] = norm_group(x, gate, weight, out, (first, first, width), eps)
 
 
 @threaded

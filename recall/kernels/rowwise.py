@@ -8,6 +8,7 @@ and a matrix product picks its kernel by the number of rows and by their strides
 import os
 from contextlib import suppress
 from pathlib import Path
+from typing import Protocol
 
 import torch
 import torch.nn.functional as F
@@ -16,6 +17,16 @@ from torch import Tensor
 _BLOCK = 4
 _EXP_LIMIT = 80.0  # exp stays finite, so that no gradient is 0 * inf
 _SOFTPLUS_LINEAR = 20.0  # above it, softplus(x) rounds to x
+
+
+class Operations(Protocol):
+    """What this module does in torch's order of sums, and `kernels.ordered` in Recall's own."""
+
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor: ...
+    def across_heads(self, y: Tensor, matrix: Tensor) -> Tensor: ...
+    def sigmoid(self, x: Tensor) -> Tensor: ...
+    def softplus(self, x: Tensor) -> Tensor: ...
+    def exp(self, x: Tensor) -> Tensor: ...
 
 
 def _ask_for_one_order_of_sums() -> None:
@@ -50,3 +61,12 @@ def silu(x: Tensor) -> Tensor:
 
 def softplus(x: Tensor) -> Tensor:
     return torch.where(x > _SOFTPLUS_LINEAR, x, x.clamp_max(_SOFTPLUS_LINEAR).exp().log1p())
+
+
+def exp(x: Tensor) -> Tensor:
+    return x.exp()
+
+
+def across_heads(y: Tensor, matrix: Tensor) -> Tensor:
+    """Returns, for y [batch, T, H, P], the mixtures of its heads that the rows of `matrix` [H, H] give."""
+    return linear(y.transpose(2, 3), matrix).transpose(2, 3)

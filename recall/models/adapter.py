@@ -1,5 +1,7 @@
 """The Resurface adapter: per layer, a gated mix across heads of what the state read out."""
 
+from typing import cast
+
 import torch
 from torch import Tensor, nn
 
@@ -17,13 +19,16 @@ class AdapterLayer(nn.Module):
         self.router_w = nn.Parameter(torch.zeros(geometry.d_model))
         self.router_b = nn.Parameter(torch.tensor(float(router_bias)))
 
-    def forward(self, y: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    def deployed(self, dtype: torch.dtype) -> list[Tensor]:
+        """Returns the four tensors. Masters pass through FP16, so that what trains is exactly what the export holds."""
+        return [master.half().to(dtype) for master in (self.V_read, self.g_read, self.router_w, self.router_b)]
+
+    def forward(self, y: Tensor, v: Tensor, ops: rowwise.Operations = rowwise) -> tuple[Tensor, Tensor]:
         """y is [batch, T, H, P] and v the mixer's input. Returns the new y, and gate logits [batch, T]."""
-        # Masters pass through FP16, so that what trains is exactly what the export holds.
-        V, g, w, b = (master.half().to(y.dtype) for master in (self.V_read, self.g_read, self.router_w, self.router_b))
-        logit = rowwise.linear(v, w[None], b).float()
-        mixed = rowwise.linear(y.transpose(2, 3), V).transpose(2, 3)
-        return y + (rowwise.sigmoid(logit).to(y.dtype) * g)[..., None] * mixed, logit[..., 0]
+        V, g, w, b = self.deployed(y.dtype)
+        logit = ops.linear(v, w[None], b).float()
+        mixed = ops.across_heads(y, V)
+        return y + (ops.sigmoid(logit).to(y.dtype) * g)[..., None] * mixed, logit[..., 0]
 
 
 class Adapter(nn.Module):
@@ -33,6 +38,9 @@ class Adapter(nn.Module):
         super().__init__()
         for index in range(geometry.layers):
             self.add_module(f"layer{index}", AdapterLayer(geometry, router_bias))
+
+    def layer(self, index: int) -> AdapterLayer:
+        return cast("AdapterLayer", self.get_submodule(f"layer{index}"))
 
     @classmethod
     def frozen(cls, geometry: Shape, tensors: dict[str, Tensor], source: str) -> "Adapter":

@@ -147,11 +147,16 @@ def open_vocabulary(layout: AnyLayout, tokenizer: str | None) -> Vocabulary:
     return Vocabulary(text.following(conventions), file, name)
 
 
-def load_base(source: Source, device: torch.device, dtype: str = "auto", tokenizer: str | None = None) -> Base:
+def load_base(
+    source: Source, device: torch.device, dtype: str = "auto", tokenizer: str | None = None, own_sums: bool = False
+) -> Base:
+    """`own_sums` asks for the order of sums of `kernels.ordered`, in the models that have it."""
     layout = describe(source)
     words = open_vocabulary(layout, tokenizer)
     place = (device, compute_dtype(dtype, device, hybrid=layout.geometry.wrapped))
-    model, paths = load_mamba2(layout, source.name, *place) if isinstance(layout, Layout) else layout.load(*place)
+    model, paths = (
+        load_mamba2(layout, source.name, *place, own_sums) if isinstance(layout, Layout) else layout.load(*place)
+    )
     return Base(
         model,
         words.tokenizer,

@@ -115,6 +115,14 @@ def trained_dtype(manifest: Document, device: torch.device) -> str:
     return binding["numerics.dtype"] if binding.get("numerics.device") == device.type else "auto"
 
 
+def has_own_sums(binding: Binding) -> bool:
+    """Returns whether a CPU goes on from a stored result in Recall's own order of sums.
+
+    What was computed on a CPU keeps its order, and a binding that names none has torch's.
+    """
+    return binding.get("numerics.device") != "cpu" or binding.get("numerics.sums") == "recall"
+
+
 def read_export(folder: Path, base: Base) -> Variant:
     """Refuses any base but the one that the export was made for."""
     manifest = open_export(folder)

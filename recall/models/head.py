@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from recall.kernels import ordered
+
 
 class Head(NamedTuple):
     """The logits are `(hidden @ weight.T + bias) * scale`, in FP32."""
@@ -13,6 +15,7 @@ class Head(NamedTuple):
     weight: Tensor  # [vocabulary, d_model]
     bias: Tensor | None = None
     scale: float = 1.0
+    own_sums: bool = False  # the product is that of `kernels.ordered`, and the weight may be narrower than FP32
 
     @property
     def device(self) -> torch.device:
@@ -20,10 +23,13 @@ class Head(NamedTuple):
 
     @property
     def dtype(self) -> torch.dtype:
-        return self.weight.dtype
+        """The type that the model computes in."""
+        return torch.float32 if self.own_sums else self.weight.dtype
 
     def __call__(self, hidden: Tensor) -> Tensor:
-        return self.finish(F.linear(hidden, self.weight))
+        return self.finish(
+            (ordered.linear if self.own_sums and ordered.takes(hidden) else F.linear)(hidden, self.weight)
+        )
 
     def finish(self, products: Tensor) -> Tensor:
         """Returns the logits, given the products of hidden states and the weight."""
@@ -32,4 +38,4 @@ class Head(NamedTuple):
 
     def of(self, tokens: slice | Tensor) -> "Head":
         """Returns the head of some tokens alone."""
-        return Head(self.weight[tokens], None if self.bias is None else self.bias[tokens], self.scale)
+        return self._replace(weight=self.weight[tokens], bias=None if self.bias is None else self.bias[tokens])

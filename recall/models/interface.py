@@ -85,7 +85,7 @@ class LanguageModel(nn.Module, ABC):
     def logits(self, hidden: Tensor) -> Tensor:
         """Returns FP32 logits, whose bits do not depend on how many tokens are computed together."""
         head = self.head
-        return head.finish(rowwise.linear(hidden, head.weight))
+        return head(hidden) if head.own_sums else head.finish(rowwise.linear(hidden, head.weight))
 
 
 class RecurrentModel(LanguageModel):

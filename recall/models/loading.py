@@ -13,6 +13,7 @@ from recall.models.export import (
     MANIFEST,
     base_origin,
     find_export,
+    has_own_sums,
     open_export,
     read_export,
     require_format,
@@ -57,7 +58,7 @@ def load(
         raise InputError(f"{folder} is a run; load one of the models in it: {exports or folder / 'export'}")
     if base is not None:
         raise InputError(f"base= says where an export's base is, but {place.name} is not an export")
-    loaded = load_base(place, device, dtype, tokenizer)
+    loaded = load_base(place, device, dtype, tokenizer, own_sums=True)
     format = resolve("s16" if state is None else state, loaded.model.geometry.state_size)
     return Model(loaded, uncalibrated(format, loaded.model.geometry.table_shape, loaded.model.head.device))
 
@@ -73,4 +74,5 @@ def _base_of(
         place = Source(named["source"], named["revision"]) if base is None else Source(base, revision)
     except InputError as error:
         raise InputError(f"the base of {export} cannot be found ({error}); say where it is with base=") from error
-    return load_base(place, device, dtype, tokenizer or named["tokenizer"]).as_exported(manifest)
+    own_sums = has_own_sums(manifest["binding"])
+    return load_base(place, device, dtype, tokenizer or named["tokenizer"], own_sums).as_exported(manifest)

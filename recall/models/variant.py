@@ -29,13 +29,13 @@ class Variant:
     def layer_format(self, index: int) -> StateFormat:
         return self.format.in_layer(index, self.layers[index] if self.layers else None)
 
-    def arrange(self, index: int, B: Tensor, C: Tensor) -> tuple[Tensor, Tensor]:
+    def arrange(self, index: int, B: Tensor, C: Tensor, ops: rowwise.Operations = rowwise) -> tuple[Tensor, Tensor]:
         """Puts [batch, T, G, N] in tier order. An exact recurrence would not notice."""
         if self.tables is None:
             return B, C
         table = self.tables[index]
         if table.is_floating_point():
-            return _multiplied(B, table[:, 0]), _multiplied(C, table[:, 1])
+            return _multiplied(B, table[:, 0], ops), _multiplied(C, table[:, 1], ops)
         return _permuted(B, table), _permuted(C, table)
 
     def arrange_delta(
@@ -95,5 +95,5 @@ def _permuted(x: Tensor, orders: Tensor) -> Tensor:
     return x.gather(3, orders.long().expand_as(x))
 
 
-def _multiplied(x: Tensor, matrices: Tensor) -> Tensor:
-    return torch.stack([rowwise.linear(*each) for each in zip(x.unbind(2), matrices.float(), strict=True)], dim=2)
+def _multiplied(x: Tensor, matrices: Tensor, ops: rowwise.Operations) -> Tensor:
+    return torch.stack([ops.linear(*each) for each in zip(x.unbind(2), matrices.float(), strict=True)], dim=2)

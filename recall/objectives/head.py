@@ -50,14 +50,14 @@ def over_head(
     A term without a weight is only logged.
     """
     means: dict[str, Tensor] = {}
-    weight, bias, _ = head
+    weight, bias = head.weight, head.bias
     matrix = weight.detach().requires_grad_(weight.requires_grad)
     offsets = None if bias is None else bias.detach().requires_grad_(bias.requires_grad)
     hidden_gradients = []
     for start in range(0, len(hidden), chunk):
         rows = slice(start, start + chunk)
         piece = hidden[rows].detach().requires_grad_(hidden.requires_grad)
-        sums = terms(Head(matrix, offsets, head.scale)(piece), rows)
+        sums = terms(head._replace(weight=matrix, bias=offsets)(piece), rows)
         if hidden.requires_grad:
             factor = scale / len(hidden)
             torch.stack([sums[name] * (share * factor) for name, share in weights.items()]).sum().backward()

@@ -14,6 +14,7 @@ import torch
 from recall import display
 from recall.kernels.scan import device_backend, find_backend
 from recall.models.base import compute_dtype
+from recall.models.export import has_own_sums
 from recall.provenance.binding import SHA256, Binding, differences, flatten, group, under
 from recall.provenance.documents import Document
 from recall.provenance.hashing import code_sha256
@@ -70,6 +71,14 @@ class Context(Generic[S_co]):
         """Returns whether the user sets one of `names`, or a key beneath one."""
         return any(under(key, names) for key in self.given)
 
+    @property
+    def own_sums(self) -> bool:
+        """Whether Mamba-2 has Recall's own order of sums. By default a stored run or an export keeps its order."""
+        model, device, earlier = self.settings.model, self.ranks.device, self.resumed or self.export
+        if (device.type, compute_dtype(model.dtype, device)) != ("cpu", torch.float32):
+            return False
+        return model.sums == "recall" if model.sums else earlier is None or has_own_sums(earlier["binding"])
+
     def numerics(self, of_base: Binding | None = None) -> Binding:
         """Returns how this run computes, for a binding, with what its base adds to that.
 
@@ -113,6 +122,7 @@ class Context(Generic[S_co]):
             "tf32": torch.backends.cuda.matmul.allow_tf32,
             "autocast": torch.is_autocast_enabled(device.type),
             "threads": torch.get_num_threads(),
+            **({"sums": "recall"} if self.own_sums else {}),
         }
         libraries = ("torch", "numba" if device.type == "cpu" else "triton")
         code = {**code_sha256(), **{library: version(library) for library in libraries}}

@@ -36,7 +36,7 @@ def open_base(context: Context[RunSettings], training: bool = False, copies: int
     source = Source(model.source, model.revision)
     if model.geometry is not None:  # before any weights are fetched
         require_preset(model, describe_source(source).geometry, model.weights_sha256, model.tokenizer_sha256)
-    base = load_base(source, context.ranks.device, model.dtype, model.tokenizer)
+    base = load_base(source, context.ranks.device, model.dtype, model.tokenizer, context.own_sums)
     require_preset(model, base.model.geometry, base.weights_sha256, base.tokenizer_sha256)
     if context.export is not None:
         base = base.as_exported(context.export)

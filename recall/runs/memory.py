@@ -14,6 +14,8 @@ from recall.display import say, show_table
 from recall.errors import InputError
 from recall.models.adapter import Adapter
 from recall.models.base import compute_dtype, describe
+from recall.models.mamba2.geometry import Geometry
+from recall.models.mamba2.loaders.layout import Layout
 from recall.models.shape import SequenceBytes, Shape
 from recall.models.source import Source
 from recall.models.variant import Variant
@@ -70,12 +72,16 @@ class MemoryEstimate:
     settings: RunSettings
     geometry: Shape
     device: torch.device
+    stored_bits: int = 32
 
     @classmethod
     def make(cls, settings: RunSettings, device: torch.device) -> "MemoryEstimate":
         """A preset carries its geometry, so it needs no download."""
-        model = settings.model
-        estimate = cls(settings, model.geometry or describe(Source(model.source, model.revision)).geometry, device)
+        model, bits = settings.model, 32
+        if (geometry := model.geometry) is None:
+            layout = describe(Source(model.source, model.revision))
+            geometry, bits = layout.geometry, layout.stored_bits if isinstance(layout, Layout) else 32
+        estimate = cls(settings, geometry, device, model.stored_bits or bits)
         estimate.variant(settings.state)
         return estimate
 
@@ -105,7 +111,10 @@ class MemoryEstimate:
 
     @property
     def weight_bytes(self) -> int:
-        return self.geometry.parameters * self.dtype.itemsize
+        """In Recall's own order of sums, a CPU keeps a Mamba-2's weights in the type that they are stored in."""
+        g, own = self.geometry, self.device.type == "cpu" and self.settings.model.sums != "torch"
+        as_stored = own and self.dtype == torch.float32 and isinstance(g, Geometry) and g.fills_lanes
+        return g.parameters * (self.stored_bits // 8 if as_stored else self.dtype.itemsize)
 
     @property
     def tokens(self) -> int:
@@ -155,7 +164,7 @@ class MemoryEstimate:
 
     def require_memory(self, training: bool, copies: int = 1) -> None:
         """Of the weights, counting gradients and moments."""
-        needed = self.needed_bytes(training) + (copies - 1) * self.weight_bytes
+        needed = self.needed_bytes(training) + (copies - 1) * self.geometry.parameters * self.dtype.itemsize
         require_room(self.settings, self.device, self.settings.model.source, needed)
 
     def show(self) -> None:

@@ -50,6 +50,8 @@ class ModelSettings(Schema):
     revision: str | None
     tokenizer: str | None
     dtype: Literal["auto", "float32", "float16", "bfloat16"]
+    sums: Literal["recall", "torch"] | None
+    stored_bits: Literal[16, 32] | None
     geometry: AnyShape | None
     weights_sha256: str | None
     tokenizer_sha256: str | None

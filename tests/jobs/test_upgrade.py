@@ -11,7 +11,7 @@ import recall
 from recall.callbacks.journal import Journal
 from recall.jobs import upgrade
 from recall.jobs.settings import Settings
-from recall.kernels import rowwise
+from recall.kernels import ordered
 from recall.provenance.documents import read_document
 from recall.provenance.hashing import code_sha256, tensors_sha256
 from recall.recipes.resurface import module as student
@@ -59,8 +59,8 @@ def release(monkeypatch):
 
 
 def other_forward(monkeypatch):
-    softplus = rowwise.softplus
-    monkeypatch.setattr(rowwise, "softplus", lambda x: softplus(x) * 1.0001)
+    softplus = ordered.softplus
+    monkeypatch.setattr(ordered, "softplus", lambda x: softplus(x) * 1.0001)
 
 
 def other_loss(monkeypatch):

@@ -2,7 +2,7 @@ import shutil
 
 import pytest
 
-from recall.kernels import rowwise
+from recall.kernels import ordered
 from recall.provenance.documents import read_document
 from recall.runs import context
 from tests.helpers import contents, edit_json, flip_byte, journal, random_model, report
@@ -99,7 +99,7 @@ def test_changed_code_continues_only_if_it_reproduces_the_probe(parent, tiny, mo
     tiny("parent=first", "out=same").ok()
     recorded = read_document(tmp_path / "same/resurface_more/stage.json", "stage")["binding"]["parent.changed"]
     assert list(recorded) == ["code.kernels"]
-    softplus = rowwise.softplus
-    monkeypatch.setattr(rowwise, "softplus", lambda x: softplus(x) * 1.0001)
+    softplus = ordered.softplus
+    monkeypatch.setattr(ordered, "softplus", lambda x: softplus(x) * 1.0001)
     tiny("parent=first", "out=different").refused("no longer reproduces the parent's probe output")
     assert not (tmp_path / "different/resurface_more").exists()

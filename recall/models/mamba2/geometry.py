@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from recall.errors import InputError
+from recall.kernels.lanes import W
 from recall.models.mamba2.cache import Mamba2Cache
 from recall.models.shape import SequenceBytes, Shape
 from recall.models.variant import Variant
@@ -29,6 +30,11 @@ class Geometry(Shape):
     @property
     def rule(self) -> Rule:
         return "mamba2"
+
+    @property
+    def fills_lanes(self) -> bool:
+        """Whether Recall's own order of sums, which works on 16 lanes, applies to this shape."""
+        return not any(size % W for size in (self.d_model, self.head_dim, self.state_size))
 
     def sequence_bytes(self, variant: Variant, dtype: torch.dtype) -> SequenceBytes:
         """The convolution history has the type of the state's floats, whatever `dtype` is."""

@@ -1,7 +1,8 @@
 """Mamba-2. Training and deployment share this one forward pass; only the cache differs.
 
 Parameters carry the names of a Hugging Face checkpoint. Activations have the type of the projections;
-the convolution, the scan and the norms are FP32.
+the convolution, the scan and the norms are FP32. With `own_sums`, the products are those of `kernels.ordered`:
+all activations are FP32, and the projections keep the type that they were stored in.
 """
 
 from collections.abc import Iterator
@@ -12,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from recall.kernels import rowwise
+from recall.kernels import ordered, rowwise
 from recall.kernels.convolution import convolve
 from recall.kernels.norm import rms_norm
 from recall.kernels.scan import require_finite, unchecked_scan
@@ -48,10 +49,10 @@ class Norm(nn.Module):
 
 
 class Mixer(nn.Module):
-    def __init__(self, geometry: Geometry, index: int) -> None:
+    def __init__(self, geometry: Geometry, index: int, own_sums: bool) -> None:
         super().__init__()
         self.geometry = g = geometry
-        self.index = index
+        self.index, self.own_sums = index, own_sums
         channels = g.conv_channels
         self.in_proj = nn.Linear(g.d_model, g.inner + channels + g.heads, bias=g.bias)
         self.conv1d = nn.Conv1d(channels, channels, g.conv_width, groups=channels, bias=g.conv_bias)
@@ -61,12 +62,12 @@ class Mixer(nn.Module):
         self.norm = Norm(g.inner, g.eps, g.groups)
         self.out_proj = nn.Linear(g.inner, g.d_model, bias=g.bias)
 
-    def _project(self, v: Tensor, variant: Variant) -> list[Tensor]:
+    def _project(self, v: Tensor, variant: Variant, ops: rowwise.Operations) -> list[Tensor]:
         """z, xBC and dt by one product each, which leaves each contiguous."""
         g = self.geometry
         widths = [g.inner, g.conv_channels, g.heads]
         biases = self.in_proj.bias.split(widths) if g.bias else [None] * 3
-        parts = [rowwise.linear(v, w, b) for w, b in zip(self.in_proj.weight.split(widths), biases, strict=True)]
+        parts = [ops.linear(v, w, b) for w, b in zip(self.in_proj.weight.split(widths), biases, strict=True)]
         if variant.lora is None:
             return parts
         changes = variant.lora(self.index, "in_proj", v).split(widths, dim=-1)
@@ -75,9 +76,13 @@ class Mixer(nn.Module):
     def forward(self, v: Tensor, variant: Variant, past: LayerCache, mask: Tensor | None) -> Mixed:
         g, state = self.geometry, past.state
         batch, T, _ = v.shape
-        v = v.to(self.in_proj.weight.dtype)
-        z, xBC, dt = self._project(v, variant)
-        dt = rowwise.softplus(dt.float() + self.dt_bias)  # [batch, T, H]
+        ops: rowwise.Operations = rowwise
+        if self.own_sums and ordered.takes(v):
+            ops = ordered
+        else:
+            v = v.to(self.in_proj.weight.dtype)
+        z, xBC, dt = self._project(v, variant, ops)
+        dt = ops.softplus(dt.float() + self.dt_bias)  # [batch, T, H]
         if g.dt_min > 0 or g.dt_max is not None:
             dt = dt.clamp(g.dt_min, g.dt_max)
         if mask is not None:  # leading padding leaves the history and the state at zero, and takes no position
@@ -87,27 +92,27 @@ class Mixer(nn.Module):
         x, B, C = xBC.split([g.inner, g.groups * g.state_size, g.groups * g.state_size], dim=-1)
         x = x.view(batch, T, g.heads, g.head_dim)
         B, C = (part.view(batch, T, g.groups, g.state_size) for part in (B, C))
-        B, C = variant.arrange(self.index, B, C)
+        B, C = variant.arrange(self.index, B, C, ops)
 
-        u, decay = dt[..., None] * x, (dt * -self.A_log.exp()).exp()
+        u, decay = dt[..., None] * x, ops.exp(dt * -self.A_log.exp())
         y, state, finite = unchecked_scan(u, decay, B, C, state)
         trace = Mamba2Trace(u, decay, B, C, y)
         y = (y + self.D[:, None] * x).to(v.dtype)
         gate_logits = None
         if variant.adapter is not None:
-            y, gate_logits = variant.adapter.get_submodule(f"layer{self.index}")(y, v)
+            y, gate_logits = variant.adapter.layer(self.index)(y, v, ops)
         y = self.norm(y.flatten(2), gate=z).to(v.dtype)
-        out = rowwise.linear(y, self.out_proj.weight, self.out_proj.bias)
+        out = ops.linear(y, self.out_proj.weight, self.out_proj.bias)
         if variant.lora is not None:
             out = out + variant.lora(self.index, "out_proj", y)
         return Mixed(out, LayerCache(history, state), finite, gate_logits, trace)
 
 
 class Block(nn.Module):
-    def __init__(self, geometry: Geometry, index: int) -> None:
+    def __init__(self, geometry: Geometry, index: int, own_sums: bool = False) -> None:
         super().__init__()
         self.norm = Norm(geometry.d_model, geometry.eps)
-        self.mixer = Mixer(geometry, index)
+        self.mixer = Mixer(geometry, index, own_sums)
 
     def forward(self, residual: Tensor, variant: Variant, past: LayerCache, mask: Tensor | None) -> Mixed:
         mixed = self.mixer(self.norm(residual), variant, past, mask)
@@ -115,26 +120,26 @@ class Block(nn.Module):
 
 
 class Backbone(nn.Module):
-    def __init__(self, geometry: Geometry) -> None:
+    def __init__(self, geometry: Geometry, own_sums: bool) -> None:
         super().__init__()
         self.embeddings = nn.Embedding(geometry.vocabulary, geometry.d_model)
-        self.layers = nn.ModuleList(Block(geometry, index) for index in range(geometry.layers))
+        self.layers = nn.ModuleList(Block(geometry, index, own_sums) for index in range(geometry.layers))
         self.norm_f = Norm(geometry.d_model, geometry.eps)
 
 
 class Mamba2(RecurrentModel):
     geometry: Geometry
 
-    def __init__(self, geometry: Geometry, head_bias: bool = False) -> None:
+    def __init__(self, geometry: Geometry, head_bias: bool = False, own_sums: bool = False) -> None:
         super().__init__()
-        self.geometry = geometry
+        self.geometry, self.own_sums = geometry, own_sums and geometry.fills_lanes
         self.head_bias = nn.Parameter(torch.zeros(geometry.vocabulary)) if head_bias else None
-        self.backbone = Backbone(geometry)
+        self.backbone = Backbone(geometry, self.own_sums)
         self.lm_head = None if geometry.tied else nn.Linear(geometry.d_model, geometry.vocabulary, bias=False)
 
     @property
     def head(self) -> Head:
-        return Head((self.lm_head or self.backbone.embeddings).weight, self.head_bias)
+        return Head((self.lm_head or self.backbone.embeddings).weight, self.head_bias, own_sums=self.own_sums)
 
     @staticmethod
     def in_compute_type(name: str) -> bool:
@@ -142,8 +147,9 @@ class Mamba2(RecurrentModel):
         return "_proj." in name or name in ("backbone.embeddings.weight", "lm_head.weight")
 
     def text_tensors(self) -> Iterator[tuple[str, Tensor]]:
-        yield from self.backbone.named_parameters("decoder")
-        yield "head.weight", self.head.weight
+        """Each is given in the type that it is computed with, however it is stored."""
+        for name, tensor in (*self.backbone.named_parameters("decoder"), ("head.weight", self.head.weight)):
+            yield name, tensor.float() if self.own_sums else tensor
         if self.head_bias is not None:
             yield "head.bias", self.head_bias
 
@@ -163,7 +169,7 @@ class Mamba2(RecurrentModel):
         """The cache is advanced layer by layer, so it is never held twice."""
         assert cache is None or isinstance(cache, Mamba2Cache)
         residual = self.backbone.embeddings(ids)
-        if self.geometry.residual_in_fp32:
+        if self.geometry.residual_in_fp32 or self.own_sums:
             residual = residual.float()
         if traced and torch.is_grad_enabled():
             residual.requires_grad_()

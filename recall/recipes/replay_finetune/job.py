@@ -272,7 +272,8 @@ def _report_ceiling(
     figures: Document,
 ) -> None:
     """Scores the trained weights with the tables that they trained on, as an adapter would be scored."""
-    tuned, folder = load_base(Source(stage.export), run_folder.ranks.device, "float32"), run_folder.root / DEPLOYED
+    tuned = load_base(Source(stage.export), run_folder.ranks.device, "float32", own_sums=job.context.own_sums)
+    folder = run_folder.root / DEPLOYED
     tuned = tuned.following(job.inputs.base.tokenizer.conventions)
     tuned = replace(tuned, origin=tuned.origin | {"source": f"../{NAME}/{EXPORT}"})
     variant = read_export(run_folder.root / CALIBRATION, job.inputs.base)

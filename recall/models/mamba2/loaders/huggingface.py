@@ -67,6 +67,7 @@ def layout(source: Source, options: dict[str, Any], path: Path) -> Layout:
         tokenizer=lambda: tokenizer_file(source),
         eos=None if eos is None else (eos,) if isinstance(eos, int) else tuple(eos),
         head_bias=config.head_bias,
+        stored_bits=16 if options.get("dtype", options.get("torch_dtype")) in ("float16", "bfloat16") else 32,
     )
 
 

@@ -22,6 +22,7 @@ class Layout:
     tokenizer: Callable[[], Path]
     eos: tuple[int, ...] | None = None  # None: the tokenizer's own
     head_bias: bool = False
+    stored_bits: int = 32  # of a weight, as far as is known without reading them
     config: None = None  # the geometry says everything
 
 

@@ -89,4 +89,5 @@ def layout(source: Source, path: Path) -> Layout:
             name = re.sub(r"(?<=\d)\.norm\.weight$", ".mixer.in_proj.layer_norm_weight", name)
         return _RENAMED.get(name) or name.replace("backbone.", "decoder.")
 
-    return Layout(source, geometry, lambda: (dict(tensors), [path]), stored_name, lambda: source.require(TOKENIZER))
+    read, bits = lambda: (dict(tensors), [path]), 8 * tensors[stored_name(EMBEDDING)].itemsize
+    return Layout(source, geometry, read, stored_name, lambda: source.require(TOKENIZER), stored_bits=bits)

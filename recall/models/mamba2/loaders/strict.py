@@ -11,9 +11,12 @@ from recall.models.mamba2.model import Mamba2
 from recall.models.tensors import DTYPES, assign, check_names_and_shapes, require_finite_weight
 
 
-def load_mamba2(layout: Layout, name: str, device: torch.device, dtype: torch.dtype) -> tuple[Mamba2, list[Path]]:
+def load_mamba2(
+    layout: Layout, name: str, device: torch.device, dtype: torch.dtype, own_sums: bool
+) -> tuple[Mamba2, list[Path]]:
+    """`own_sums` applies to FP32 on a CPU, where it leaves 16-bit projections as they are."""
     with torch.device("meta"):
-        model = Mamba2(layout.geometry, layout.head_bias)
+        model = Mamba2(layout.geometry, layout.head_bias, own_sums and (device.type, dtype) == ("cpu", torch.float32))
     stored, paths = layout.read()
     head, embedding = layout.stored_name(HEAD), layout.stored_name(EMBEDDING)
     if layout.geometry.tied and {head, embedding} <= stored.keys():
@@ -28,7 +31,8 @@ def load_mamba2(layout: Layout, name: str, device: torch.device, dtype: torch.dt
         tensor = stored[layout.stored_name(key)]
         if tensor.dtype not in DTYPES.values():
             raise InputError(f"{name}: {layout.stored_name(key)} is {tensor.dtype}, not FP32, FP16 or BF16")
-        tensor = tensor.detach().to(device, dtype if model.in_compute_type(key) else torch.float32).contiguous()
+        kept = tensor.dtype if model.own_sums else dtype
+        tensor = tensor.detach().to(device, kept if model.in_compute_type(key) else torch.float32).contiguous()
         require_finite_weight(tensor, layout.stored_name(key), name)
         return tensor
 
