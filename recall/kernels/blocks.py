@@ -2,7 +2,8 @@
 
 A block is 16 channels of one head, one to a lane, so a row's absmax needs no shuffle and the block stays in L1.
 Its array `h` holds the live coordinates *before* rounding, then the divisor and stored scale of each tier.
-Refitting a scale needs the codes, so such a tier holds those from then on, until the next token is written.
+Before a call's first token it holds the carry itself. Refitting a scale needs the codes, so such a tier holds those
+from then on, until the next token is written.
 
 `noise` is [batch, T, H + widest + P]. `Factors` is (decay, at, stride): coordinate n decays by
 `decay[at + stride * n]`, so the stride is 1 for KDA and otherwise 0.
@@ -17,16 +18,19 @@ from recall.kernels.lanes import (
     W,
     absolute,
     bits_and,
+    bits_or,
+    bits_xor,
     floor,
     fused,
     larger,
+    larger_magnitude,
     largest,
     load,
     multiply_add,
-    off_the_tie,
     pointer,
     round_half_away,
     round_half_even,
+    seldom_any,
     smaller,
     splat,
     splat_at,
@@ -41,10 +45,13 @@ from recall.state.noise import Noise
 from recall.state.packing import RESIDUAL_RANGE
 from recall.state.window import EXPONENT_BITS, MIN_UNIT
 
-_WHOLE = 1.5 * 2**23  # adding it rounds to a whole number
-_FMA = "+fma" in cpu_features()  # without it `carried` would call a library
+WHOLE = 1.5 * 2**23  # adding it rounds to a whole number, which then stands in the low bits of the sum
+_FMA = "+fma" in cpu_features()  # without it `fused` would call a library
+_MARGIN = 2.0**-22  # more than three roundings
 
 Factors = tuple[Array, int, int]
+Four = tuple[Lanes, Lanes, Lanes, Lanes]  # neighbouring coordinates
+Bounds = tuple[Lanes, Lanes, Lanes]  # a divisor, and numbers just below and just above its inverse
 Drawn = tuple[Lanes, Array, int]  # the row's share of the noise, the table, and where the coordinates' shares start
 
 
@@ -60,15 +67,23 @@ def noise_table(noise: Noise | None) -> Tensor:
 
 
 @inner
+def _fit(h: Array, n: int, inverse: Lanes, fine: Lanes, sums: tuple[Lanes, Lanes]) -> tuple[Lanes, Lanes]:
+    """Leaves the code in coordinate `n`, and adds its products with its residual and with itself. All are exact."""
+    z = load(h, n * W) * inverse
+    rounded = round_half_even(z)
+    store(h, n * W, rounded)
+    residual = multiply_add(z - rounded, fine, splat(WHOLE)) - splat(WHOLE)
+    return multiply_add(rounded, residual, sums[0]), multiply_add(rounded, rounded, sums[1])
+
+
+@inner
 def _refit(h: Array, tier: Tier, absmax: Lanes) -> Lanes:
     inverse, fine = splat(tier.qmax) / larger(absmax, splat(MIN_STEP)), splat(RESIDUAL_RANGE >> tier.width - 1)
-    along, length, whole = splat(0), splat(0), splat(_WHOLE)
-    for n in range(tier.first, tier.last):
-        z = load(h, n * W) * inverse
-        rounded = (z + whole) - whole
-        store(h, n * W, rounded)
-        along = multiply_add(rounded, multiply_add(z - rounded, fine, whole) - whole, along)  # all products are exact
-        length = multiply_add(rounded, rounded, length)
+    odd, other = (tier.last - tier.first) % 2, (splat(0), splat(0))
+    one = _fit(h, tier.first, inverse, fine, other) if odd else other  # two chains, which overlap
+    for n in range(tier.first + odd, tier.last, 2):
+        one, other = _fit(h, n, inverse, fine, one), _fit(h, n + 1, inverse, fine, other)
+    along, length = one[0] + other[0], one[1] + other[1]
     scale = through_fp16((splat(1) + along / (fine * larger(length, splat(1)))) / inverse)
     store(h, tier.at + W, scale)
     return scale
@@ -104,20 +119,58 @@ def code(value: Lanes, divisor: Lanes, qmax: int, kind: int, drawn: Drawn, n: in
 
 
 @inner
-def prepared(divisor: Lanes, scale: Lanes) -> tuple[Lanes, Lanes, Lanes, Lanes]:
-    return divisor * splat(-1), splat(1) / divisor, scale, scale * splat(-_WHOLE)  # exact: a scale has 11 bits
+def fours_end(tier: Tier) -> int:
+    """Returns up to which coordinate a tier is rounded by `four_codes`, which knows the published rule only."""
+    return tier.last - (tier.last - tier.first) % 4 if tier.kind == TIERED and _FMA else tier.first
 
 
 @inner
-def carried(value: Lanes, held: tuple[Lanes, Lanes, Lanes, Lanes]) -> Lanes:
-    """`round_half_away(value / divisor) * scale` to the bit, without a division.
+def bounds_of(divisor: Lanes) -> Bounds:
+    inverse = splat(1) / divisor
+    return divisor, inverse * splat(1 - _MARGIN), inverse * splat(1 + _MARGIN)
 
-    A product with the rounded inverse, corrected once by its exact remainder, is the rounded quotient.
+
+@inner
+def _guess(h: Array, n: int, bounds: Bounds, doubt: Lanes) -> tuple[Lanes, Lanes]:
+    low, high = fused(load(h, n * W), bounds[1], splat(WHOLE)), fused(load(h, n * W), bounds[2], splat(WHOLE))
+    return low, bits_or(doubt, bits_xor(low, high))
+
+
+@inner
+def _divided(h: Array, n: int, bounds: Bounds) -> Lanes:
+    return round_half_away(load(h, n * W) / bounds[0]) + splat(WHOLE)
+
+
+@inner
+def four_codes(h: Array, n: int, bounds: Bounds) -> Four:
+    """Returns `round_half_away(value / divisor) + WHOLE` for the coordinates from `n` on, mostly without dividing.
+
+    A rounded quotient lies strictly between the value's products with the two bounds. So if both products round to
+    one whole number, that is the code. They differ for about one code in 100,000.
     """
-    minus_divisor, inverse, scale, shift = held
-    z = value * inverse
-    z = fused(fused(z, minus_divisor, value), inverse, z)
-    return fused(off_the_tie(z) + splat(_WHOLE), scale, shift)
+    a, doubt = _guess(h, n, bounds, splat(0))
+    b, doubt = _guess(h, n + 1, bounds, doubt)
+    c, doubt = _guess(h, n + 2, bounds, doubt)
+    d, doubt = _guess(h, n + 3, bounds, doubt)
+    if seldom_any(doubt):
+        a, b = _divided(h, n, bounds), _divided(h, n + 1, bounds)
+        c, d = _divided(h, n + 2, bounds), _divided(h, n + 3, bounds)
+    return a, b, c, d
+
+
+@inner
+def four_carries(h: Array, n: int, bounds: Bounds, scale: Lanes) -> Four:
+    """Returns those codes times the scale."""
+    (a, b, c, d), shift = four_codes(h, n, bounds), scale * splat(-WHOLE)  # exact: a scale has 11 bits
+    return fused(a, scale, shift), fused(b, scale, shift), fused(c, scale, shift), fused(d, scale, shift)
+
+
+@inner
+def store_four(array: Array, at: int, four: Four) -> None:
+    store(array, at, four[0])
+    store(array, at + W, four[1])
+    store(array, at + 2 * W, four[2])
+    store(array, at + 3 * W, four[3])
 
 
 @inner
@@ -135,13 +188,12 @@ def noise_of(noise: Array, shape: Shape, layout: Layout, place: Place, t: int) -
 def round_block(h: Array, layout: Layout, drawn: Drawn, carry: Array, to: int) -> None:
     """Stores the rounded coordinates of `h` in `carry`, from position `to`."""
     for index in range(layout.tiers):
-        first, last, _, qmax, kind, at = tier_of(layout, index)
-        divisor, scale = load(h, at), load(h, at + W)
-        if kind == TIERED and _FMA:
-            held = prepared(divisor, scale)
-            for n in range(first, last):
-                store(carry, to + n * W, carried(load(h, n * W), held))
-        elif kind == REFIT:
+        tier = tier_of(layout, index)
+        _, last, _, qmax, kind, at = tier
+        first, divisor, scale = fours_end(tier), load(h, at), load(h, at + W)
+        for n in range(tier.first, first, 4):
+            store_four(carry, to + n * W, four_carries(h, n, bounds_of(divisor), scale))
+        if kind == REFIT:
             for n in range(first, last):
                 store(carry, to + n * W, load(h, n * W) * scale)
         elif kind == FP32:
@@ -162,17 +214,6 @@ def round_block(h: Array, layout: Layout, drawn: Drawn, carry: Array, to: int) -
 
 
 @inner
-def decode_block(h: Array, layout: Layout) -> None:
-    """Turns the codes of a block that was just unpacked into values."""
-    for index in range(layout.tiers):
-        tier = tier_of(layout, index)
-        if tier.kind >= TIERED:
-            scale = load(h, tier.at + W)
-            for n in range(tier.first, tier.last):
-                store(h, n * W, load(h, n * W) * scale)
-
-
-@inner
 def measure_block(h: Array, layout: Layout) -> Lanes:
     """Sets the scales at a window's end, and returns their sum."""
     scales = splat(0)
@@ -181,7 +222,7 @@ def measure_block(h: Array, layout: Layout) -> Lanes:
         if tier.kind >= TIERED:
             one, other = absolute(load(h, tier.first * W)), splat(0)  # two chains, which overlap
             for n in range(tier.first + (tier.last - tier.first) % 2, tier.last, 2):
-                one, other = larger(absolute(load(h, n * W)), one), larger(absolute(load(h, n * W + W)), other)
+                one, other = larger_magnitude(load(h, n * W), one), larger_magnitude(load(h, n * W + W), other)
             scales = scales + rescale(h, tier, larger(one, other), layout)
     return scales
 
@@ -214,7 +255,7 @@ def write_plain(h: Array, live: int, carry: Array, start: int, factors: Factors,
 @inner
 def starts_window(layout: Layout, phase: int, t: int) -> bool:
     """Whether the block is rounded before token `t` of a call that began at `phase` within its window."""
-    return layout.window == 1 or (t > 0 and (phase + t) % layout.window == 0)
+    return t > 0 and (layout.window == 1 or (phase + t) % layout.window == 0)
 
 
 @inner

@@ -14,6 +14,8 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, overload, register_model
 
+from recall.kernels.launch import cpu_features
+
 W = 16
 
 Lanes: TypeAlias = Any  # in a kernel's annotations
@@ -130,6 +132,15 @@ def _largest(builder: Any, value: Any) -> Any:
     return value
 
 
+def _larger_magnitude(builder: Any, a: Any, b: Any) -> Any:
+    if "+avx512dq" not in cpu_features():
+        a = _call(builder, "fabs", a)
+        return builder.select(builder.fcmp_ordered(">", a, b), a, b)
+    args = [a, b, _INT(0b1011), a, ir.IntType(W)(-1), _INT(4)]  # without its sign, in all lanes
+    kind = ir.FunctionType(_FLOATS, [x.type for x in args])
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, "llvm.x86.avx512.mask.range.ps.512"), args)
+
+
 def _every(number: int) -> Any:
     return ir.Constant(_INTS, [number] * W)
 
@@ -144,6 +155,29 @@ def _on_bits(instruction: str) -> Any:
             return builder.bitcast(getattr(builder, instruction)(*operands), _FLOATS)
 
         return _lanes(a, number), emit
+
+    return intrinsic(typed)
+
+
+def _between_bits(instruction: str) -> Any:
+    def emit(builder: Any, *both: Any) -> Any:
+        return builder.bitcast(getattr(builder, instruction)(*(builder.bitcast(x, _INTS) for x in both)), _FLOATS)
+
+    return _binary(emit)
+
+
+def _funnel(name: str) -> Any:
+    """Shifts the 64 bits of a high and a low half by a number, modulo 32."""
+
+    def typed(typing: Any, high: Any, low: Any, number: Any) -> Typed:
+        def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            scalar = builder.bitcast(context.cast(builder, args[2], number, types.int32), ir.FloatType())
+            operands = [builder.bitcast(x, _INTS) for x in (*args[:2], _broadcast(builder, scalar))]
+            kind = ir.FunctionType(_INTS, [_INTS] * 3)
+            function = cgutils.get_or_insert_function(builder.module, kind, f"llvm.{name}.v{W}i32")
+            return builder.bitcast(builder.call(function, operands), _FLOATS)
+
+        return _lanes(high, low, number), emit
 
     return intrinsic(typed)
 
@@ -172,7 +206,6 @@ def _narrow_bits(width: int, shift: int) -> tuple[Any, Any]:
 
 
 halves = _binary(_halves)  # the lanes of a summed down to eight, beside those of b
-off_the_tie = _unary(_off_the_tie)
 round_half_away = _unary(lambda builder, z: _call(builder, "roundeven", _off_the_tie(builder, z)))
 power_of_two = _unary(_power_of_two)  # of whole numbers from -126 to 127
 floor = _unary(lambda builder, a: _call(builder, "floor", a))
@@ -186,9 +219,11 @@ load_fp32, store_fp32 = _narrow_bits(32, 0)  # in an array of another type
 # The lanes can also hold 32-bit integers, for the operations from here to `bits_or`.
 as_bits = _unary(lambda builder, a: builder.bitcast(builder.fptosi(a, _INTS), _FLOATS))  # of whole numbers
 of_bits = _unary(lambda builder, a: builder.sitofp(builder.bitcast(a, _INTS), _FLOATS))
-load_byte, store_byte = _narrow_bits(8, 0)
+store_byte = _narrow_bits(8, 0)[1]
 shift_left, shift_right, bits_and = map(_on_bits, ("shl", "ashr", "and_"))
-bits_or = _binary(lambda builder, *ab: builder.bitcast(builder.or_(*(builder.bitcast(x, _INTS) for x in ab)), _FLOATS))
+funnel_left, funnel_right = map(_funnel, ("fshl", "fshr"))  # give the high half, and the low half
+bits_xor, bits_or = map(_between_bits, ("xor", "or_"))
+larger_magnitude = _binary(_larger_magnitude)  # of a, and of a b that is not negative; b if a is NaN
 # Both give their second argument when either is NaN.
 larger = _binary(lambda builder, a, b: builder.select(builder.fcmp_ordered(">", a, b), a, b))
 smaller = _binary(lambda builder, a, b: builder.select(builder.fcmp_ordered("<", a, b), a, b))
@@ -204,6 +239,21 @@ def multiply_add(typing: Any, a: Any, b: Any, c: Any) -> Typed:
 def fused(typing: Any, a: Any, b: Any, c: Any) -> Typed:
     """a * b + c with one rounding, on every machine."""
     return _lanes(a, b, c), lambda context, builder, signature, args: _call(builder, "fma", *args)
+
+
+@intrinsic
+def seldom_any(typing: Any, a: Any) -> Typed:
+    """Whether any bit is set. The code is laid out for the case that none is."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        each, mask = builder.icmp_unsigned("!=", builder.bitcast(args[0], _INTS), _every(0)), ir.IntType(W)
+        found = builder.icmp_unsigned("!=", builder.bitcast(each, mask), mask(0))
+        kind = ir.FunctionType(found.type, [found.type] * 2)
+        return builder.call(
+            cgutils.get_or_insert_function(builder.module, kind, "llvm.expect.i1"), [found, found.type(0)]
+        )
+
+    return types.boolean(a), emit
 
 
 @intrinsic
@@ -246,6 +296,39 @@ def store(typing: Any, array: Any, index: Any, value: Any) -> Typed:
     return types.void(array, index, value), emit
 
 
+def _byte_rows(builder: Any, data: Any, indices: Any) -> list[Any]:
+    rows = (builder.gep(data, [index]) for index in cgutils.unpack_tuple(builder, indices))
+    return [builder.bitcast(row, _BYTES.as_pointer()) for row in rows]
+
+
+def _picked(builder: Any, a: Any, b: Any, picks: list[int]) -> Any:
+    return builder.shuffle_vector(a, b, ir.Constant(ir.VectorType(_INT, len(picks)), picks))
+
+
+@intrinsic
+def load_word(typing: Any, data: Any, indices: Any) -> Typed:
+    """Gives each lane its byte of the rows at four `indices` of a `pointer`, the first as the lowest."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        rows = [builder.load(row, align=1) for row in _byte_rows(builder, *args)]
+        low, high = (_picked(builder, *rows[i : i + 2], list(range(2 * W))) for i in (0, 2))
+        return builder.bitcast(_picked(builder, low, high, [i // 4 + i % 4 * W for i in range(4 * W)]), _FLOATS)
+
+    return _lanes(data, indices), emit
+
+
+@intrinsic
+def store_word(typing: Any, data: Any, indices: Any, value: Any) -> Typed:
+    """Undoes `load_word`. Of bytes with the same index, the lowest stays."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        word = builder.bitcast(args[2], ir.VectorType(ir.IntType(8), 4 * W))
+        for i, row in reversed(list(enumerate(_byte_rows(builder, *args[:2])))):
+            builder.store(_picked(builder, word, word, list(range(i, 4 * W, 4))), row, align=1)
+
+    return types.void(data, indices, value), emit
+
+
 @intrinsic
 def pointer(typing: Any, array: Any) -> Typed:
     """The start of an array. Unlike the array it can be returned by a function that counts no references."""
@@ -254,6 +337,25 @@ def pointer(typing: Any, array: Any) -> Typed:
         return context.make_array(array)(context, builder, args[0]).data
 
     return types.CPointer(array.dtype)(array), emit
+
+
+@intrinsic
+def at_address(typing: Any, address: Any, dtype: Any) -> Typed:
+    """A `pointer` to numbers of a NumPy type."""
+    kind = types.CPointer(dtype.dtype)
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.inttoptr(args[0], context.get_value_type(kind))
+
+    return kind(types.int64, dtype), emit
+
+
+@intrinsic
+def one_through_fp16(typing: Any, value: Any) -> Typed:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.fpext(builder.fptrunc(args[0], ir.HalfType()), ir.FloatType())
+
+    return types.float32(types.float32), emit
 
 
 @intrinsic

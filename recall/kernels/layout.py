@@ -6,14 +6,15 @@ from typing import NamedTuple
 import numpy as np
 
 from recall.kernels.lanes import W, pointer
-from recall.kernels.launch import Array, inner
+from recall.kernels.launch import Array, inner, signed
 from recall.state.formats import StateFormat
 from recall.state.heads import FLOAT_WIDTH, MAX_TIERS, Head, code_bytes, float_count, largest_code, live_count, spans
 
 FP32, FP16, BF16, TIERED, CLAMPED, NOISY, REFIT = range(7)  # how a tier is rounded; the last four give codes
 SPAN = 32  # tokens between two saved blocks; backward recomputes the carries in between
 
-_HEADER, _HEAD, _TIER = 10, 5, 5  # numbers in the header, at the start of a head's row, and for each of its tiers
+_HEADER, _HEAD, _TIER = 8, 6, 5  # numbers in the header, at the start of a head's row, and for each of its tiers
+_OVERHEAD = 8  # what a head, and each of its tiers, costs besides its coordinates, counted in those
 _ROW = _HEAD + MAX_TIERS * _TIER
 
 Shape = tuple[int, int, int, int, int, int]  # batch, T, H, P, G, N, with P a multiple of 16
@@ -39,11 +40,10 @@ class Layout(NamedTuple):
     cut: int  # the index of `live` in `Plan.cuts`
     first_code: int  # the head's first row among a sequence's rows of codes
     first_float: int
+    code_rows: int  # the head's own
     widest: int  # the most live coordinates of any head
-    size: int  # the numbers in the largest block
+    size: int  # the numbers in the largest block, which has at least four rows after its live ones
     cuts: int
-    code_rows: int  # of one sequence
-    float_rows: int
     by_head: int
     stored_scale: int
     noisy: int
@@ -77,27 +77,53 @@ def _rows(format: StateFormat, head: Head) -> tuple[int, int]:
 def plan_of(format: StateFormat, H: int, N: int) -> Plan:
     heads = format.head_tiers(H, N)
     cuts = sorted(set(map(live_count, heads)), reverse=True)
-    size = max(live_count(head) + 2 * max(len(head), 1) for head in heads) * W
+    size = max(live_count(head) + 2 * max(len(head), 2) for head in heads) * W
     table, codes, floats = np.zeros(_HEADER + H * _ROW, np.int64), 0, 0
     for row, head in zip(table[_HEADER:].reshape(H, _ROW), heads, strict=True):
-        numbers = [live_count(head), len(head), cuts.index(live_count(head)), codes, floats]
+        numbers = [live_count(head), len(head), cuts.index(live_count(head)), codes, floats, _rows(format, head)[0]]
         for span, width in spans(head):
             numbers += [span.start, span.stop, width, largest_code(width), _kind(format, width)]
         row[: len(numbers)] = numbers
         codes, floats = codes + _rows(format, head)[0], floats + _rows(format, head)[1]
     options = (format.by_head, format.stored_scale, format.noisy, format.window or 1, format.update_max)
-    table[:_HEADER] = (cuts[0], size, len(cuts), codes, floats, *options)
+    table[:_HEADER] = (cuts[0], size, len(cuts), *options)
     return Plan(table, np.array(cuts, np.int64), cuts[0], size)
 
 
 @inner
 def layout_of(table: Array, head: int) -> Layout:
     t, at = pointer(table), _HEADER + head * _ROW
-    own = (t[at], t[at + 1], t[at + 2], t[at + 3], t[at + 4])
-    return Layout(t, at + _HEAD, *own, t[0], t[1], t[2], t[3], t[4], t[5], t[6], t[7], t[8], t[9])
+    own = (t[at], t[at + 1], t[at + 2], t[at + 3], t[at + 4], t[at + 5])
+    return Layout(t, at + _HEAD, *own, t[0], t[1], t[2], t[3], t[4], t[5], t[6], t[7])
 
 
 @inner
 def tier_of(layout: Layout, index: int) -> Tier:
     t, at = layout.table, layout.at + index * _TIER
     return Tier(t[at], t[at + 1], t[at + 2], t[at + 3], t[at + 4], (layout.live + 2 * index) * W)
+
+
+@inner
+def _cost(table: Array, head: int) -> int:
+    layout = layout_of(table, head)
+    return layout.live + _OVERHEAD * (1 + layout.tiers)
+
+
+@inner
+def first_block(table: Array, shape: Shape, part: int, parts: int) -> int:
+    """Returns where a part of all blocks starts, so that the parts take about equally long although heads differ."""
+    batch, _, H, P, _, _ = shape
+    whole = 0
+    for head in range(H):
+        whole += _cost(table, head)
+    (b, rest), head = divmod(batch * whole * part // parts, whole), 0
+    while rest >= _cost(table, head):
+        rest, head = rest - _cost(table, head), head + 1
+    return (b * H + head) * (P // W) + rest * (P // W) // _cost(table, head)
+
+
+@inner
+def place_of(block: int, shape: Shape) -> Place:
+    _, _, H, P, _, _ = shape
+    head, p = divmod(np.uint64(block * W), np.uint64(P))
+    return signed(head // np.uint64(H)), signed(head % np.uint64(H)), signed(p)

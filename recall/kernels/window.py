@@ -1,4 +1,4 @@
-"""`Window.pending` and `Window.after` as CPU kernels, with the same bits.
+"""`Window.pending`, `Window.after` and the rounding of a token as CPU kernels, with the same bits.
 
 In torch they are some fifty small operations, which would take longer than the rest of a decode step.
 """
@@ -6,18 +6,19 @@ In torch they are some fifty small operations, which would take longer than the 
 from functools import lru_cache
 
 import numpy as np
-import torch.nn.functional as F
 from numba import prange
 from torch import Tensor
 
-from recall.kernels.blocks import coded_update, whole_lanes
+from recall.kernels.blocks import coded_update
 from recall.kernels.lanes import (
     W,
     as_bits,
+    at_address,
     half_at,
     load,
     load_bf16,
     of_bits,
+    one_through_fp16,
     shift_left,
     shift_right,
     splat,
@@ -28,11 +29,15 @@ from recall.kernels.lanes import (
     total,
 )
 from recall.kernels.launch import Array, inner, launch, signed, threaded
-from recall.state.window import FRACTION_BITS, Window, WindowShape, kept_indices
+from recall.kernels.packed import CLOCK, DECAYS, EXPONENTS, KEYS, UPDATES, Packed, address_of
+from recall.kernels.storage import Waiting
+from recall.state.window import FRACTION_BITS, WindowShape, kept_indices
 
 Sizes = tuple[int, int, int, int, int, int]  # slots, H, P in whole lanes, a token's keys and its decays, largest code
+Numbers = Array | Tensor
 
-_NO_RATES = np.empty(0, np.float32)
+NOTHING: Array = np.empty(0, np.float32)
+_NO_WINDOW = (np.empty(0, np.int32), NOTHING, NOTHING, NOTHING)
 
 
 @lru_cache(maxsize=1024)
@@ -44,103 +49,123 @@ def _plan(shape: WindowShape, N: int) -> tuple[Array, Array, Array, Sizes]:
     return heads, keys, decays, sizes
 
 
-def _raw(window: Window) -> tuple[Array, Tensor, Tensor, Tensor]:
-    updates = whole_lanes(window.updates).numpy().reshape(-1).view(np.int8)  # one compilation for both widths
-    return updates, window.exponents, window.keys, window.decays
+def rounded(packed: Packed, key: Array, decay: Array) -> tuple[Array, Array]:
+    """Returns a token's key and decay as the recurrence uses them: `rounded_key` and `rounded_decay`, in a window."""
+    if packed.window is None:
+        return key, decay
+    kept = np.empty_like(key), np.empty_like(decay)
+    launch(_round, key, decay, *kept, packed.shape[0])
+    return kept
 
 
-def pending(window: Window, phases: Array, N: int) -> tuple[Array, Array, Array]:
-    """Returns a flat `Pending`, with its keys padded to `N`. Only what a kernel replays is filled in."""
-    *kept, sizes = _plan(window.shape, N)
-    slots, H, P, keys, decays, _ = sizes
-    u, key, decay = (np.empty(len(phases) * slots * size, np.float32) for size in (H * P, keys, decays))
-    launch(_read, *_raw(window), phases, *kept, u, key, decay, sizes)
-    return u, key, decay
+def pending(packed: Packed, N: int) -> Waiting:
+    """Returns the window's tokens, with keys padded to `N`. Only what a kernel replays is filled in."""
+    if packed.window is None:
+        return _NO_WINDOW
+    *kept, sizes = _plan(packed.window, N)
+    (slots, H, P, keys, decays, _), batch = sizes, packed.shape[0]
+    u, key, decay = (np.empty(batch * slots * size, np.float32) for size in (H * P, keys, decays))
+    phases = np.empty(batch, np.int32)
+    launch(_read, packed.where, *kept, phases, u, key, decay, sizes)
+    return phases, u, key, decay
 
 
-def after(window: Window, phases: Array, u: Tensor, rates: Tensor | None, key: Tensor, decay: Tensor) -> Window:
-    """Takes a call's tokens as its kernel had them. If there are `rates` [batch, T, H], they multiply u."""
-    *kept, sizes = _plan(window.shape, key.shape[3])
-    extra = sizes[2] - window.shape.P
-    new = Window.zeros(window.shape._replace(P=sizes[2]), len(u), u.device)
-    tokens = (u, _NO_RATES if rates is None else rates, key, decay, u.shape[1])
-    launch(_write, *_raw(window), phases, *kept, *tokens, *_raw(new), sizes)
-    updates = F.pad(new.updates, (0, -extra)) if extra else new.updates
-    return Window(window.shape, updates, new.exponents, new.keys, new.decays)
+def take(packed: Packed, T: int, N: int, u: Numbers, rates: Numbers, key: Numbers, decay: Numbers) -> None:
+    """Moves the window and its clock on by a call's tokens. Unless they are empty, `rates` [batch, T, H] multiply u."""
+    if packed.window is not None:
+        launch(_write, packed.where, u, rates, key, decay, packed.shape[0], T, *_plan(packed.window, N))
+
+
+@threaded
+def _round(key: Array, decay: Array, kept_key: Array, kept_decay: Array, batch: int) -> None:
+    keys, decays, one = key.size // batch, decay.size // batch, np.float32(1)
+    for item in prange(batch):
+        b = signed(item)
+        for i in range(b * keys, (b + 1) * keys):
+            kept_key[np.uint64(i)] = one_through_fp16(key[np.uint64(i)])
+        for i in range(b * decays, (b + 1) * decays):
+            kept_decay[np.uint64(i)] = one - one_through_fp16(one - decay[np.uint64(i)])
+
+
+@inner
+def _parts(where: Array, b: int) -> tuple[Array, Array, Array, Array, Array]:
+    """Returns one sequence's clock, and the four tensors of its `Window`. The updates are bytes at either width."""
+    return (
+        at_address(address_of(where, CLOCK, b), np.int32),
+        at_address(address_of(where, UPDATES, b), np.int8),
+        at_address(address_of(where, EXPONENTS, b), np.uint8),
+        at_address(address_of(where, KEYS, b), np.int16),
+        at_address(address_of(where, DECAYS, b), np.int16),
+    )
 
 
 @threaded
 def _read(
-    updates: Array,
-    exponents: Array,
-    keys: Array,
-    decays: Array,
-    phases: Array,
+    where: Array,
     kept_heads: Array,
     kept_keys: Array,
     kept_decays: Array,
-    u: Array,
-    key: Array,
-    decay: Array,
-    sizes: Sizes,
-) -> None:
-    slots, H, P, key_count, decay_count, largest = sizes
-    for item in prange(phases.size):
-        end = (signed(item) + 1) * slots
-        for slot in range(end - phases[item], end):
-            for i in range(kept_heads.size):
-                for p in range(0, P, W):
-                    at = (slot * kept_heads.size + i) * P + p
-                    codes = load(updates, at) if largest < 128 else of_bits(shift_right(load_bf16(updates, 2 * at), 16))
-                    unit = shift_left(as_bits(splat(exponents[at // W])), FRACTION_BITS)
-                    store(u, (slot * H + kept_heads[i]) * P + p, codes * unit)
-            for i in range(kept_keys.size):
-                key[slot * key_count + kept_keys[i]] = half_at(keys, slot * kept_keys.size + i)
-            for i in range(kept_decays.size):
-                decay[slot * decay_count + kept_decays[i]] = np.float32(1) - half_at(
-                    decays, slot * kept_decays.size + i
-                )
-
-
-@inner
-def _move(source: Array, target: Array, slot: int, ahead: int, size: int) -> None:
-    """Copies the `size` numbers of the slot `ahead` of this one."""
-    for i in range(slot * size, (slot + 1) * size):
-        target[np.uint64(i)] = source[np.uint64(i + ahead * size)]
-
-
-@threaded
-def _write(
-    old_updates: Array,
-    old_exponents: Array,
-    old_keys: Array,
-    old_decays: Array,
     phases: Array,
-    kept_heads: Array,
-    kept_keys: Array,
-    kept_decays: Array,
     u: Array,
-    rates: Array,
     key: Array,
     decay: Array,
-    T: int,
-    updates: Array,
-    exponents: Array,
-    keys: Array,
-    decays: Array,
     sizes: Sizes,
 ) -> None:
     slots, H, P, key_count, decay_count, largest = sizes
     for item in prange(phases.size):
         b = signed(item)
-        for age in range(1, (phases[b] + T) % (slots + 1) + 1):
-            slot, token = (b + 1) * slots - age, (b + 1) * T - age
-            if age > T:
-                _move(old_updates, updates, slot, T, kept_heads.size * P * (1 if largest < 128 else 2))
-                _move(old_exponents, exponents, slot, T, kept_heads.size * P // W)
-                _move(old_keys, keys, slot, T, kept_keys.size)
-                _move(old_decays, decays, slot, T, kept_decays.size)
-                continue
+        clock, updates, exponents, keys, decays = _parts(where, b)
+        phases[b] = clock[0] % (slots + 1)
+        for slot in range(slots - phases[b], slots):
+            token = b * slots + slot
+            for i in range(kept_heads.size):
+                for p in range(0, P, W):
+                    at = (slot * kept_heads.size + i) * P + p
+                    codes = load(updates, at) if largest < 128 else of_bits(shift_right(load_bf16(updates, 2 * at), 16))
+                    unit = shift_left(as_bits(splat(exponents[at // W])), FRACTION_BITS)
+                    store(u, (token * H + kept_heads[i]) * P + p, codes * unit)
+            for i in range(kept_keys.size):
+                key[token * key_count + kept_keys[i]] = half_at(keys, slot * kept_keys.size + i)
+            for i in range(kept_decays.size):
+                lost = half_at(decays, slot * kept_decays.size + i)
+                decay[token * decay_count + kept_decays[i]] = np.float32(1) - lost
+
+
+@inner
+def _shift(part: Array, size: int, slots: int, used: int, T: int) -> None:
+    """Moves slots of `size` numbers ahead by T, and clears all but the last `used`."""
+    for i in range((slots - used) * size):
+        part[i] = 0
+    for i in range((slots - used) * size, (slots - T) * size):
+        part[i] = part[i + T * size]
+
+
+@threaded
+def _write(
+    where: Array,
+    u: Array,
+    rates: Array,
+    key: Array,
+    decay: Array,
+    batch: int,
+    T: int,
+    kept_heads: Array,
+    kept_keys: Array,
+    kept_decays: Array,
+    sizes: Sizes,
+) -> None:
+    slots, H, P, key_count, decay_count, largest = sizes
+    for item in prange(batch):
+        b = signed(item)
+        clock, updates, exponents, keys, decays = _parts(where, b)
+        clock[0] += T
+        used = clock[0] % (slots + 1)
+        _shift(updates, kept_heads.size * P * (1 if largest < 128 else 2), slots, used, T)
+        _shift(exponents, kept_heads.size * P // W, slots, used, T)
+        _shift(keys, kept_keys.size, slots, used, T)
+        _shift(decays, kept_decays.size, slots, used, T)
+        for age in range(1, min(used, T) + 1):
+            slot, token = slots - age, (b + 1) * T - age
             for i in range(kept_heads.size):
                 row = token * H + kept_heads[i]
                 rate = splat_at(rates, row) if rates.size else splat(1)

@@ -2,6 +2,7 @@
 
 import random
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 
 import torch
@@ -36,6 +37,9 @@ def delta_inputs(batch, T, H, P, G, N, seed=0, kda=False):
     if kda:
         decay = 1 - 0.3 * torch.rand(batch, T, H, N, generator=generator)
     return [v, decay, beta, write, write * (1 - 0.2 * torch.rand(key.shape, generator=generator)), query]
+
+
+MAKERS = {"mamba2": inputs, "delta": delta_inputs, "kda": partial(delta_inputs, kda=True)}
 
 
 def moment(seed, shape, rank):

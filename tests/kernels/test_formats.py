@@ -15,7 +15,7 @@ from recall.state.packing import encode
 from recall.state.window import rounded_decay, rounded_key, rounded_update
 from tests.helpers import GEOMETRY, random_ids, random_model, relative_error, report
 from tests.kernels.cases import (
-    delta_inputs,
+    MAKERS,
     inputs,
     new_format_case,
     random_heads,
@@ -26,7 +26,6 @@ from tests.kernels.cases import (
     with_gradients,
 )
 
-MAKERS = {"mamba2": inputs, "delta": delta_inputs, "kda": partial(delta_inputs, kda=True)}
 each_rule = pytest.mark.parametrize("make", MAKERS.values(), ids=MAKERS)
 each_backend = pytest.mark.parametrize("backend", ["cpu", "reference"])
 HEADS = StateFormat(heads=(((2, 16), (5, 3)), (), ((12, 6),), ((1, 8), (2, 2))), size=12)

@@ -6,7 +6,7 @@ import torch
 from recall import RecallError, StateFormat, scan
 from recall.errors import NumericalError
 from recall.kernels import lanes, launch
-from recall.kernels.blocks import carried, prepared
+from recall.kernels.blocks import bounds_of, four_carries, store_four
 from recall.kernels.lanes import W
 from recall.kernels.mamba2 import chunked
 from recall.state.formats import FP32, S16
@@ -137,18 +137,19 @@ def test_an_x86_without_fp16_instructions_gets_an_error_not_an_abort(monkeypatch
 
 @numba.njit
 def _differing_carries(steps, halves):
-    """Of the nine floats around each step times each half, how many the two ways of rounding disagree on."""
-    values, differing = np.empty(W, np.float32), 0.0
+    """Of the 15 floats around each step times each half, how many the two ways of rounding disagree on."""
+    values, found, differing = np.zeros(4 * W, np.float32), np.empty(4 * W, np.float32), 0.0
     for at in range(0, len(steps), W):
         step = lanes.load(steps, at)
         scale = lanes.through_fp16(step)
-        for half in halves:
-            lanes.store(values, 0, step * lanes.splat(half))
-            values.view(np.int32)[:] -= 5
-            for _ in range(9):
-                values.view(np.int32)[:] += 1
-                value = lanes.load(values, 0)
-                gap = carried(value, prepared(step, scale)) - lanes.round_half_away(value / step) * scale
+        for index, half in enumerate(halves):
+            row = index % 4 * W  # the other three rows are far from a tie, so this one alone must raise the doubt
+            values[:] = 0
+            for offset in range(-7, 8):
+                lanes.store(values, row, step * lanes.splat(half))
+                values.view(np.int32)[row : row + W] += offset
+                store_four(found, 0, four_carries(values, 0, bounds_of(step), scale))
+                gap = lanes.load(found, row) - lanes.round_half_away(lanes.load(values, row) / step) * scale
                 differing += lanes.total(lanes.absolute(gap)) != 0
     return differing
 

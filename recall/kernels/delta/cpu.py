@@ -1,5 +1,6 @@
 """The delta rule on the CPU: buffers and autograd around the Numba kernels."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -7,14 +8,16 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from recall.kernels import window
 from recall.kernels.blocks import noise_table, whole_lanes
 from recall.kernels.delta.cpu_backward import backward
 from recall.kernels.delta.cpu_forward import forward
 from recall.kernels.interface import Inputs, Scanned
 from recall.kernels.lanes import W
-from recall.kernels.launch import launch
-from recall.kernels.layout import SPAN, plan_of
-from recall.kernels.storage import Storage
+from recall.kernels.launch import Array, launch
+from recall.kernels.layout import SPAN, Shape
+from recall.kernels.packed import Copy, Packed
+from recall.kernels.window import NOTHING, Numbers
 from recall.state.noise import Noise
 from recall.state.packing import State
 
@@ -42,21 +45,39 @@ class _Gradient(torch.autograd.Function):
         return first, None, None, *gradients
 
 
+def _advance(
+    packed: Packed, shape: Shape, stride: int, inputs: Sequence[Numbers], noise: Numbers, outputs: Sequence[Numbers]
+) -> tuple[bool, Array]:
+    """Fills y, `overlap`, `errors` and `saved`. Returns whether all stays finite, and where each window stood."""
+    (_, decay, beta, write, _, _), (_, T, _, _, _, N) = inputs, shape
+    waiting, poison = window.pending(packed, N), np.empty(torch.get_num_threads(), np.float32)
+    launch(forward, *inputs, noise, packed.where, *waiting, *outputs, poison, packed.plan.table, shape, stride)
+    window.take(packed, T, N, outputs[2], beta, write, decay)
+    return not any(poison.tolist()), waiting[0]
+
+
 def scan(inputs: Inputs, state: State, noise: Noise | None, link: Tensor | None) -> tuple[Scanned, Tensor]:
     """As `reference.scan`. Heads and keys are padded with zeros to a whole number of lanes."""
-    channels, storage, drawn = inputs[0].shape[3], Storage(state, inputs[0].shape[1]), noise_table(noise)
-    v, decay, beta, write, _, _ = padded = [whole_lanes(x) if x.ndim == 4 else x.contiguous() for x in inputs]
+    channels, copy, drawn = inputs[0].shape[3], Copy(state, inputs[0].shape[1]), noise_table(noise)
+    v, decay, _, write, _, _ = padded = [whole_lanes(x) if x.ndim == 4 else x.contiguous() for x in inputs]
     save = torch.is_grad_enabled() and any(x.requires_grad for x in inputs)
-    batch, T, H, P, G, N = shape = (*v.shape, *write.shape[2:])
-    plan, blocks = plan_of(state.format, H, inputs[3].shape[3]), batch * H * P // W
-    y, overlap, poison = torch.empty_like(v), v.new_empty(batch, T, G), np.empty(blocks, np.float32)
+    batch, T, H, P, G, _ = shape = (*v.shape, *write.shape[2:])
+    plan, blocks, stride = copy.packed.plan, batch * H * P // W, int(decay.ndim == 4)
+    y, overlap = torch.empty_like(v), v.new_empty(batch, T, G)
     errors = v.new_empty(v.shape if save or state.format.window else 0)  # a window takes u from them
     saved = v.new_empty(blocks * -(-T // SPAN) * plan.size if save else 0)
-    sizes = (plan.table, shape, int(decay.ndim == 4))
-    launch(forward, *padded, drawn, *storage.arguments(N), y, overlap, errors, saved, poison, *sizes)
+    finite, phases = _advance(copy.packed, shape, stride, padded, drawn, (y, overlap, errors, saved))
     last = v.new_zeros(()).expand(batch, H, plan.widest, P)
     if save:
-        first = None if link is None else whole_lanes(link)
-        y, last = _Gradient.apply(first, (y, last, errors, overlap, drawn, saved), (storage.phases, *sizes), *padded)
-    new = storage.result(errors, beta, write, decay)
-    return Scanned(y[..., :channels] if channels % W else y, new, not poison.any()), last[..., :channels]
+        first, sizes = None if link is None else whole_lanes(link), (phases, plan.table, shape, stride)
+        y, last = _Gradient.apply(first, (y, last, errors, overlap, drawn, saved), sizes, *padded)
+    return Scanned(y[..., :channels] if channels % W else y, copy.result(), finite), last[..., :channels]
+
+
+def step(packed: Packed, arrays: Sequence[Array]) -> bool:
+    """As `Stepper.step`, but it trusts the sizes."""
+    (v, decay, beta, write, erase, query, y), (batch, H, P, N) = arrays, packed.shape
+    (write, decay), G = window.rounded(packed, write, decay), write.size // (batch * N)
+    outputs = (y, np.empty(batch * G, np.float32), np.empty_like(v) if packed.window else NOTHING, NOTHING)
+    inputs, stride = (v, decay, beta, write, erase, query), int(decay.size > beta.size)
+    return _advance(packed, (batch, 1, H, P, G, N), stride, inputs, NOTHING, outputs)[0]

@@ -10,7 +10,7 @@ from recall.kernels.blocks import copy_block, last_rounding, noise_of, round_blo
 from recall.kernels.delta.cpu_steps import read_tier, write_block
 from recall.kernels.lanes import W, load, prefetch, splat, splat_at, store, total
 from recall.kernels.launch import Array, aligned_zeros, inner, signed, threaded
-from recall.kernels.layout import FP32, SPAN, Layout, Place, Shape, layout_of, tier_of
+from recall.kernels.layout import FP32, SPAN, Layout, Place, Shape, first_block, layout_of, place_of, tier_of
 from recall.kernels.storage import begin, pack
 
 _AHEAD = 2  # tokens; a token's rows are too far apart for the processor to foresee
@@ -77,16 +77,11 @@ def forward(
     erase: Array,
     query: Array,
     noise: Array,
+    where: Array,
     phases: Array,
     past_u: Array,
     past_key: Array,
     past_decay: Array,
-    old8: Array,
-    old4: Array,
-    old_floats: Array,
-    new8: Array,
-    new4: Array,
-    new_floats: Array,
     y: Array,
     overlap: Array,
     errors: Array,
@@ -96,30 +91,31 @@ def forward(
     shape: Shape,
     stride: int,
 ) -> None:
-    """Fills the new state, y, `overlap` and `poison` (NaN on overflow).
+    """Advances the rows of the state, and fills y, `overlap` and each thread's `poison` (NaN on overflow).
 
     Unless they are empty it also fills `errors`, which is v less what the state held, and `saved`, for backward.
     """
     batch, T, H, P, G, N = shape
-    blocks = P // W
     for shared in range(batch * T * G):
         products = splat(0)
         for n in range(shared * N, (shared + 1) * N, W):
             products = products + load(write, n) * load(query, n)
         overlap[shared] = total(products)
-    for item in prange(batch * H * blocks):
-        block = signed(item)
-        head, p = block // blocks, block % blocks * W
+    for part in prange(poison.size):
         # A parallel loop takes in no tuples, so they are made again here.
-        sizes, layout, place = (batch, T, H, P, G, N), layout_of(table, head % H), (head // H, head % H, p)
-        h, terms = aligned_zeros(layout.size), aligned_zeros(layout.size)
-        phase = begin(h, (old8, old4, old_floats), (phases, past_u, past_key, past_decay), layout, sizes, place, stride)
-        inputs = (v, decay, beta, write, erase, query, overlap, noise)
-        t, stop, flag = 0, last_rounding(layout, phase, T), 0.0
-        while t < T:
-            end = stop if t < stop else T
-            flag += _run_block(h, terms, inputs, (y, errors, saved), sizes, layout, place, stride, (t, end, phase))
-            if end == stop:
-                flag += pack(h, (new8, new4, new_floats), noise, sizes, layout, place, end - 1)
-            t = end
-        poison[block] = flag
+        sizes, waiting = (batch, T, H, P, G, N), (phases, past_u, past_key, past_decay)
+        inputs, outputs = (v, decay, beta, write, erase, query, overlap, noise), (y, errors, saved)
+        h, spare, flag = aligned_zeros(layout_of(table, 0).size), aligned_zeros(layout_of(table, 0).size), 0.0
+        first = first_block(table, sizes, signed(part), poison.size)
+        for block in range(first, first_block(table, sizes, signed(part) + 1, poison.size)):
+            place = place_of(block, sizes)
+            layout, phase = layout_of(table, place[1]), phases[place[0]] if phases.size else 0
+            begin(h, spare, where, waiting, layout, sizes, place, stride)
+            t, stop = 0, last_rounding(layout, phase, T)
+            while t < T:
+                end = stop if t < stop else T
+                flag += _run_block(h, spare, inputs, outputs, sizes, layout, place, stride, (t, end, phase))
+                if end == stop:
+                    flag += pack(h, spare, where, noise, sizes, layout, place, end - 1)
+                t = end
+        poison[part] = flag

@@ -1,7 +1,7 @@
 """The passes that one token of the delta rule makes over a block of `kernels.blocks`."""
 
 from recall.kernels.blocks import Factors, measure_block, rescale, write_plain
-from recall.kernels.lanes import Lanes, W, absolute, larger, load, splat, splat_at, store
+from recall.kernels.lanes import Lanes, W, absolute, larger, larger_magnitude, load, splat, splat_at, store
 from recall.kernels.launch import Array, inner
 from recall.kernels.layout import TIERED, Layout, Tier, tier_of
 
@@ -66,11 +66,11 @@ def read_tier(reader: Reader, tier: Tier, terms: Array) -> tuple[Lanes, Lanes]:
 
 @inner
 def _write(h: Array, carry: tuple[Array, int], factors: Factors, u: Lanes, key: tuple[Array, int], n: int) -> Lanes:
-    """Writes coordinate `n`, and returns its magnitude."""
+    """Writes coordinate `n`, and returns it."""
     (values, start), (decay, at, stride), (write, shared) = carry, factors, key
     new = splat_at(decay, at + stride * n) * load(values, start + n * W) + u * splat_at(write, shared + n)
     store(h, n * W, new)
-    return absolute(new)
+    return new
 
 
 @inner
@@ -92,9 +92,10 @@ def write_block(
                 _write(h, carry, factors, u, key, n)
             continue
         odd = (tier.last - tier.first) % 2
-        one, other = _write(h, carry, factors, u, key, tier.first) if odd else splat(0), splat(0)  # chains that overlap
+        one = absolute(_write(h, carry, factors, u, key, tier.first)) if odd else splat(0)
+        other = splat(0)  # two chains, which overlap
         for n in range(tier.first + odd, tier.last, 2):
-            one = larger(_write(h, carry, factors, u, key, n), one)
-            other = larger(_write(h, carry, factors, u, key, n + 1), other)
+            one = larger_magnitude(_write(h, carry, factors, u, key, n), one)
+            other = larger_magnitude(_write(h, carry, factors, u, key, n + 1), other)
         scales = scales + rescale(h, tier, larger(one, other), layout)
     return scales

@@ -1,5 +1,6 @@
 """Mamba-2's scan on the CPU: buffers and autograd around the Numba kernels."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -7,18 +8,22 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from recall.kernels import window
 from recall.kernels.blocks import noise_table, whole_lanes
 from recall.kernels.interface import Scanned
 from recall.kernels.lanes import W
-from recall.kernels.launch import launch
-from recall.kernels.layout import SPAN, plan_of
+from recall.kernels.launch import Array, launch
+from recall.kernels.layout import SPAN, Shape, plan_of
 from recall.kernels.mamba2.cpu_backward import backward
 from recall.kernels.mamba2.cpu_forward import forward
-from recall.kernels.storage import Storage
+from recall.kernels.packed import Copy, Packed
 from recall.kernels.surrogate import beyond_live, shared_gradients
+from recall.kernels.window import NOTHING, Numbers
+from recall.state.formats import StateFormat
 from recall.state.noise import Noise
 from recall.state.packing import State
 
+_TEAM_BLOCKS = 8
 _TEAM_CHANNELS = 64  # larger teams need less memory for their sums; smaller ones feed more threads
 
 
@@ -26,9 +31,9 @@ class _Gradient(torch.autograd.Function):
     """Joins the output of a forward kernel that has run to its inputs. A call without gradients is spared this."""
 
     @staticmethod
-    def forward(ctx: Any, made: tuple[Tensor, ...], storage: Storage, *inputs: Tensor) -> Tensor:
+    def forward(ctx: Any, made: tuple[Tensor, ...], format: StateFormat, phases: Array, *inputs: Tensor) -> Tensor:
         y, *kept = made
-        ctx.shape, ctx.format, ctx.phases = (*y.shape, *inputs[2].shape[2:]), storage.state.format, storage.phases
+        ctx.shape, ctx.format, ctx.phases = (*y.shape, *inputs[2].shape[2:]), format, phases
         ctx.save_for_backward(*inputs, *kept)
         return y
 
@@ -46,19 +51,39 @@ class _Gradient(torch.autograd.Function):
         dB, dC = shared_gradients(B, C, live, sums)
         if direct.numel():
             dB[..., :live] += beyond_live(direct, C, ctx.format.live_mask(H, N, u.device)[:, :live])
-        return None, None, du, ddecay.transpose(1, 2), dB, dC
+        return None, None, None, du, ddecay.transpose(1, 2), dB, dC
+
+
+def _advance(
+    packed: Packed, shape: Shape, inputs: Sequence[Numbers], noise: Numbers, outputs: Sequence[Numbers]
+) -> tuple[bool, Array]:
+    """Fills y, `passing` and `saved`. Returns whether all stays finite, and where each sequence's window stood."""
+    (u, decay, B, _), (_, T, _, _, _, N), plan = inputs, shape, packed.plan
+    waiting, poison = window.pending(packed, N), np.empty(torch.get_num_threads(), np.float32)
+    sizes = (plan.cuts, plan.table, shape, _TEAM_BLOCKS if T > SPAN else 1)
+    launch(forward, *inputs, noise, packed.where, *waiting, *outputs, poison, *sizes)
+    window.take(packed, T, N, u, NOTHING, B, decay)
+    return not any(poison.tolist()), waiting[0]
 
 
 def scan(u: Tensor, decay: Tensor, B: Tensor, C: Tensor, state: State, noise: Noise | None) -> Scanned:
     """As `reference.scan`. Heads are padded with idle channels to a whole number of lanes."""
-    channels, storage, drawn = u.shape[3], Storage(state, u.shape[1]), noise_table(noise)
+    channels, copy, drawn = u.shape[3], Copy(state, u.shape[1]), noise_table(noise)
     u, decay, B, C = inputs = whole_lanes(u), decay.contiguous(), B.contiguous(), C.contiguous()
     save = torch.is_grad_enabled() and any(x.requires_grad for x in inputs)
-    batch, T, H, P, G, N = shape = (*u.shape, *B.shape[2:])
-    plan, blocks = plan_of(state.format, H, N), batch * H * P // W
-    y, passing, poison = torch.empty_like(u), u.new_empty(batch, T, G, len(plan.cuts)), np.empty(blocks, np.float32)
+    batch, T, H, P, G, _ = shape = (*u.shape, *B.shape[2:])
+    plan, blocks = copy.packed.plan, batch * H * P // W
+    y, passing = torch.empty_like(u), u.new_empty(batch, T, G, len(plan.cuts))
     saved = u.new_empty(blocks * -(-T // SPAN) * plan.size if save else 0)
-    launch(forward, *inputs, drawn, *storage.arguments(N), y, passing, saved, poison, plan.cuts, plan.table, shape)
+    finite, phases = _advance(copy.packed, shape, inputs, drawn, (y, passing, saved))
     if save:
-        y = _Gradient.apply((y, passing, drawn, saved), storage, *inputs)
-    return Scanned(y[..., :channels] if channels % W else y, storage.result(u, None, B, decay), not poison.any())
+        y = _Gradient.apply((y, passing, drawn, saved), state.format, phases, *inputs)
+    return Scanned(y[..., :channels] if channels % W else y, copy.result(), finite)
+
+
+def step(packed: Packed, arrays: Sequence[Array]) -> bool:
+    """As `Stepper.step`, but it trusts the sizes."""
+    (u, decay, B, C, y), (batch, H, P, N) = arrays, packed.shape
+    (B, decay), G = window.rounded(packed, B, decay), B.size // (batch * N)
+    passing = np.empty(batch * G * len(packed.plan.cuts), np.float32)
+    return _advance(packed, (batch, 1, H, P, G, N), (u, decay, B, C), NOTHING, (y, passing, NOTHING))[0]

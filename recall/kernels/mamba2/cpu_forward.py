@@ -9,13 +9,14 @@ from numba import prange
 
 from recall.kernels.blocks import (
     Drawn,
-    carried,
+    bounds_of,
     code,
     copy_block,
+    four_carries,
+    fours_end,
     last_rounding,
     measure_block,
     noise_of,
-    prepared,
     rescale,
     round_block,
     round_update,
@@ -24,10 +25,10 @@ from recall.kernels.blocks import (
 from recall.kernels.lanes import (
     Lanes,
     W,
-    absolute,
-    larger,
+    larger_magnitude,
     load,
     multiply_add,
+    pointer,
     prefetch,
     splat,
     splat_at,
@@ -36,7 +37,7 @@ from recall.kernels.lanes import (
     through_fp16,
     total,
 )
-from recall.kernels.launch import Array, aligned_zeros, cpu_features, inner, signed, threaded
+from recall.kernels.launch import Array, aligned_zeros, inner, signed, threaded
 from recall.kernels.layout import (
     BF16,
     CLAMPED,
@@ -50,16 +51,33 @@ from recall.kernels.layout import (
     Place,
     Shape,
     Tier,
+    first_block,
     layout_of,
+    place_of,
     tier_of,
 )
 from recall.kernels.storage import begin, pack
 
-_AVX512 = "+avx512f" in cpu_features()  # it divides slowly, and has the registers that `carried` needs here
 _AHEAD = 4  # tokens; a token's rows are too far apart for the processor to foresee
 
 Inputs = tuple[Array, Array, Array, Array, Array, Array]  # u, decay, B, C, passing, noise
+Sums = tuple[Lanes, Lanes]  # the output and the absmax, so far
 Token = tuple[Lanes, Lanes, int, int]  # u, the decay, where B and C start, and the token's first row among the carries
+
+
+@inner
+def _write(
+    h: Array, inputs: Inputs, token: Token, n: int, carry: Lanes, sums: Sums, y: Array | None, carries: Array | None
+) -> Sums:
+    _, _, B, C, _, _ = inputs
+    (x, a, shared, slot), (out, absmax) = token, sums
+    new = a * carry + x * splat_at(B, shared + n)
+    store(h, n * W, new)
+    if y is not None:
+        out = out + new * splat_at(C, shared + n)
+    if carries is not None:
+        store(carries, (slot + n) * W, carry)
+    return out, larger_magnitude(new, absmax)
 
 
 @inner
@@ -73,33 +91,28 @@ def _update(
     out: Lanes,
     y: Array | None,
     carries: Array | None,
-) -> tuple[Lanes, Lanes]:
-    """One token over one tier; returns `out` and the absmax. `kind` is a constant, so each has its own loop."""
-    _, _, B, C, _, _ = inputs
+) -> Sums:
+    """One token over one tier, whose carry is rounded as `kind` says. That is a constant, so each has its own loop."""
     first, last, _, qmax, _, at = tier
-    x, a, shared, slot = token
-    absmax = splat(0)
-    held = prepared(load(h, at), load(h, at + W))
+    sums, divisor, scale = (out, splat(0)), load(h, at), load(h, at + W)
+    if kind == TIERED:
+        first, bounds = fours_end(tier), bounds_of(divisor)
+        for n in range(tier.first, first, 4):
+            a, b, c, d = four_carries(h, n, bounds, scale)
+            sums = _write(h, inputs, token, n, a, sums, y, carries)
+            sums = _write(h, inputs, token, n + 1, b, sums, y, carries)
+            sums = _write(h, inputs, token, n + 2, c, sums, y, carries)
+            sums = _write(h, inputs, token, n + 3, d, sums, y, carries)
     for n in range(first, last):
         carry = load(h, n * W)
         if kind == FP16:
             carry = through_fp16(carry)
         elif kind == BF16:
             carry = through_bf16(carry)
-        elif kind == REFIT:
-            carry = carry * held[2]
-        elif kind == TIERED and _AVX512:
-            carry = carried(carry, held)
-        elif kind != FP32:  # divisor and scale are read each time: AVX2 would spill the sums to keep them
-            carry = code(carry, load(h, at), qmax, kind, drawn, n) * load(h, at + W)
-        new = a * carry + x * splat_at(B, shared + n)
-        store(h, n * W, new)
-        absmax = larger(absolute(new), absmax)
-        if y is not None:
-            out = out + new * splat_at(C, shared + n)
-        if carries is not None:
-            store(carries, (slot + n) * W, carry)
-    return out, absmax
+        elif kind != FP32:
+            carry = code(carry, divisor, qmax, kind, drawn, n) * scale
+        sums = _write(h, inputs, token, n, carry, sums, y, carries)
+    return sums
 
 
 @inner
@@ -108,23 +121,26 @@ def _rounding_token(
     inputs: Inputs,
     layout: Layout,
     token: Token,
+    rounds: bool,
     drawn: Drawn,
     out: Lanes,
     y: Array | None,
     carries: Array | None,
 ) -> tuple[Lanes, Lanes]:
-    """One token without a window. Returns `out` and the sum of the new scales."""
+    """One token without a window, which first `rounds` unless it begins a call. Returns `out` and the scales' sum."""
     scales = splat(0)
     for index in range(layout.tiers):
         tier = tier_of(layout, index)
-        if tier.kind == FP32:
+        if tier.kind == FP32 or (tier.kind < TIERED and not rounds):
             out, _ = _update(h, inputs, FP32, tier, token, drawn, out, y, carries)
         elif tier.kind == FP16:
             out, _ = _update(h, inputs, FP16, tier, token, drawn, out, y, carries)
         elif tier.kind == BF16:
             out, _ = _update(h, inputs, BF16, tier, token, drawn, out, y, carries)
         else:
-            if tier.kind == TIERED:
+            if not rounds:
+                out, absmax = _update(h, inputs, FP32, tier, token, drawn, out, y, carries)
+            elif tier.kind == TIERED:
                 out, absmax = _update(h, inputs, TIERED, tier, token, drawn, out, y, carries)
             elif tier.kind == REFIT:
                 out, absmax = _update(h, inputs, REFIT, tier, token, drawn, out, y, carries)
@@ -190,7 +206,7 @@ def advance(
         out = zero + x * splat_at(passing, shared * layout.cuts + layout.cut)
         prefetch(u, (row + _AHEAD * H) * P + p)
         if layout.window == 1:
-            out, scales = _rounding_token(h, inputs, layout, token, drawn, out, y, carries)
+            out, scales = _rounding_token(h, inputs, layout, token, t > 0, drawn, out, y, carries)
         else:
             if rounds:
                 round_block(h, layout, drawn, h, 0)
@@ -222,16 +238,11 @@ def forward(
     B: Array,
     C: Array,
     noise: Array,
+    where: Array,
     phases: Array,
     past_u: Array,
     past_key: Array,
     past_decay: Array,
-    old8: Array,
-    old4: Array,
-    old_floats: Array,
-    new8: Array,
-    new4: Array,
-    new_floats: Array,
     y: Array,
     passing: Array,
     saved: Array,
@@ -239,25 +250,36 @@ def forward(
     cuts: Array,
     table: Array,
     shape: Shape,
+    team: int,
 ) -> None:
-    """Fills the new state, y, `passing`, `poison` (NaN on overflow) and, unless it is empty, `saved`."""
+    """Advances the rows of the state, and fills y, `passing` and each thread's `poison` (NaN on overflow).
+
+    Unless it is empty it also fills `saved`, for backward. A `team` of blocks takes each span of tokens in turn, while
+    their inputs are in the cache.
+    """
     batch, T, H, P, G, N = shape
-    blocks, spans = P // W, (T + SPAN - 1) // SPAN
+    spans = (T + SPAN - 1) // SPAN
     _fill_passing(passing, B, C, cuts, N)
-    for item in prange(batch * H * blocks):
-        block = signed(item)
-        head, p = block // blocks, block % blocks * W
+    for part in prange(poison.size):
         # A parallel loop takes in no tuples, so they are made again here.
-        sizes, layout, place = (batch, T, H, P, G, N), layout_of(table, head % H), (head // H, head % H, p)
-        h = aligned_zeros(layout.size)
-        phase = begin(h, (old8, old4, old_floats), (phases, past_u, past_key, past_decay), layout, sizes, place, 0)
-        t, stop, flag = 0, last_rounding(layout, phase, T), 0.0
-        while t < T:
-            if saved.size and t % SPAN == 0:
-                copy_block(h, 0, saved, (block * spans + t // SPAN) * layout.size, layout.size)
-            end = min(t - t % SPAN + SPAN, stop if t < stop else T)
-            flag += advance(h, (u, decay, B, C, passing, noise), sizes, layout, place, (t, end, phase), y, None)
-            if end == stop:
-                flag += pack(h, (new8, new4, new_floats), noise, sizes, layout, place, end - 1)
-            t = end
-        poison[block] = flag
+        sizes, waiting = (batch, T, H, P, G, N), (phases, past_u, past_key, past_decay)
+        size = layout_of(table, 0).size
+        inputs, room, flag = (u, decay, B, C, passing, noise), aligned_zeros((team + 1) * size), 0.0
+        spare, last = pointer(room[team * size :]), first_block(table, sizes, signed(part) + 1, poison.size)
+        for first in range(first_block(table, sizes, signed(part), poison.size), last, team):
+            for span in range(spans):
+                for block in range(first, min(first + team, last)):
+                    h, place = pointer(room[(block - first) * size :]), place_of(block, sizes)
+                    layout, phase = layout_of(table, place[1]), phases[place[0]] if phases.size else 0
+                    if span == 0:
+                        begin(h, spare, where, waiting, layout, sizes, place, 0)
+                    if saved.size:
+                        copy_block(h, 0, saved, (block * spans + span) * size, size)
+                    t, limit, stop = span * SPAN, min(span * SPAN + SPAN, T), last_rounding(layout, phase, T)
+                    while t < limit:
+                        end = stop if t < stop < limit else limit
+                        flag += advance(h, inputs, sizes, layout, place, (t, end, phase), y, None)
+                        if end == stop:
+                            flag += pack(h, spare, where, noise, sizes, layout, place, end - 1)
+                        t = end
+        poison[part] = flag

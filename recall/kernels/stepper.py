@@ -1,0 +1,55 @@
+"""Decoding in place on a CPU: one token for each sequence, without gradients, and with the bits of a scan."""
+
+from typing import Any
+
+import torch
+
+from recall.errors import InputError
+from recall.kernels.delta import cpu as delta
+from recall.kernels.lanes import W
+from recall.kernels.launch import Array
+from recall.kernels.mamba2 import cpu as mamba2
+from recall.kernels.packed import Packed
+from recall.state.formats import StateFormat
+from recall.state.packing import State
+from recall.state.tables import Rule
+
+
+def steps_in_place(format: StateFormat, P: int, N: int, rule: Rule) -> bool:
+    """Noise and an exact prompt need torch at every token, and other sizes need padding."""
+    return not (format.noisy or format.exact_prompt or P % W or (rule != "mamba2" and N % W))
+
+
+def can_step(state: State, rule: Rule = "mamba2") -> bool:
+    batch, _, P, N = state.shape
+    return batch > 0 and state.floats.is_cpu and steps_in_place(state.format, P, N, rule)
+
+
+class Stepper:
+    """Owns a copy of a state, because forks of a cache and the callers of a scan share the original's tensors.
+
+    `state` is that copy, and every step changes it. So whoever shares it must stop using this stepper.
+    """
+
+    def __init__(self, state: State, groups: int, rule: Rule = "mamba2") -> None:
+        if not can_step(state, rule):
+            raise InputError(f"a state of shape {state.shape} in the format {state.format} cannot be stepped in place")
+        parts = {name: x.clone(memory_format=torch.contiguous_format) for name, x in state.named().items()}
+        self.state, self._layer = state.rebuilt(parts), (groups, rule)
+        self._packed, (batch, H, P, N) = Packed.over(state, parts), state.shape
+        values, heads, keys = batch * H * P, batch * H, batch * groups * N
+        if rule == "mamba2":
+            self._step, self._sizes = mamba2.step, [values, heads, keys, keys, values]
+        else:
+            decays = heads * N if rule == "kda" else heads
+            self._step, self._sizes = delta.step, [values, decays, heads, keys, keys, keys, values]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy must not keep the addresses of this one's tensors."""
+        return Stepper, (self.state, *self._layer)
+
+    def step(self, *arrays: Array) -> bool:
+        """Takes the inputs of `scan` or `delta_scan` and then y, flat and FP32. Returns whether all stays finite."""
+        if [x.size for x in arrays] != self._sizes:
+            raise InputError(f"a step needs arrays of the sizes {self._sizes}; got {[x.size for x in arrays]}")
+        return self._step(self._packed, arrays)
