@@ -155,9 +155,7 @@ def load_base(
     words = open_vocabulary(layout, tokenizer)
     place = (device, compute_dtype(dtype, device, hybrid=layout.geometry.wrapped))
     model, paths = (
-        load_mamba2(layout, source.name, *place, own_sums)
-        if isinstance(layout, Layout)
-        else layout.load(*place, tokenizer is None)
+        load_mamba2(layout, source.name, *place, own_sums) if isinstance(layout, Layout) else layout.load(*place)
     )
     return Base(
         model,

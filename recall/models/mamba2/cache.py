@@ -1,6 +1,7 @@
 """The cache of Recall's own Mamba-2: a convolution history and a packed state for each layer."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -30,7 +31,8 @@ class LayerCache:
 
 @dataclass(kw_only=True)
 class Mamba2Cache(Cache):
-    layers: list[LayerCache]  # a forward pass replaces each, and changes none
+    layers: list[LayerCache]  # a forward pass replaces each, and changes none, unless a decoder owns them
+    decoder: Any = field(default=None, init=False, repr=False)  # a `Decoder`, until the layers are shared
 
     @classmethod
     def zeros(
@@ -39,6 +41,14 @@ class Mamba2Cache(Cache):
         clock = new_clock(variant.format, batch, device, prompt_end)
         layers = [LayerCache.zeros(geometry, variant, index, batch, device, clock) for index in range(geometry.layers)]
         return cls(geometry=geometry, variant=variant, layers=layers)
+
+    def shared_layers(self) -> list[LayerCache]:
+        """Returns the layers, which nothing changes in place from now on."""
+        self.decoder = None
+        return list(self.layers)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"decoder": None}
 
     @property
     def batch_size(self) -> int:
@@ -50,18 +60,19 @@ class Mamba2Cache(Cache):
 
     @property
     def states(self) -> list[State]:
-        return [layer.state for layer in self.layers]
+        return [layer.state for layer in self.shared_layers()]
 
     @property
     def sizes(self) -> SequenceBytes:
         history = sum(layer.history.untyped_storage().nbytes() for layer in self.layers)
-        return SequenceBytes(sum(state.nbytes for state in self.states) // self.batch_size, history // self.batch_size)
+        states = sum(layer.state.nbytes for layer in self.layers)
+        return SequenceBytes(states // self.batch_size, history // self.batch_size)
 
     def fork(self) -> "Mamba2Cache":
-        return replace(self, layers=list(self.layers))
+        return replace(self, layers=self.shared_layers())
 
     def _others(self) -> Tensors:
-        return {f"convolution.{index}": layer.history for index, layer in enumerate(self.layers)}
+        return {f"convolution.{index}": layer.history for index, layer in enumerate(self.shared_layers())}
 
     def _holding(self, states: list[State], others: Tensors) -> "Mamba2Cache":
         return replace(self, layers=[LayerCache(others[f"convolution.{i}"], state) for i, state in enumerate(states)])

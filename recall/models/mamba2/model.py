@@ -7,7 +7,7 @@ all activations are FP32, and the projections keep the type that they were store
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -17,10 +17,12 @@ from recall.kernels import ordered, rowwise
 from recall.kernels.convolution import convolve
 from recall.kernels.norm import rms_norm
 from recall.kernels.scan import require_finite, unchecked_scan
+from recall.kernels.stepper import can_step
 from recall.models.cache import Cache
 from recall.models.head import Head
 from recall.models.interface import Output, RecurrentModel, Trace
 from recall.models.mamba2.cache import LayerCache, Mamba2Cache
+from recall.models.mamba2.decoder import Decoder
 from recall.models.mamba2.geometry import Geometry
 from recall.models.mamba2.loaders import huggingface
 from recall.models.mamba2.trace import Mamba2Trace
@@ -126,6 +128,10 @@ class Backbone(nn.Module):
         self.layers = nn.ModuleList(Block(geometry, index, own_sums) for index in range(geometry.layers))
         self.norm_f = Norm(geometry.d_model, geometry.eps)
 
+    @property
+    def blocks(self) -> list[Block]:
+        return cast("list[Block]", list(self.layers))
+
 
 class Mamba2(RecurrentModel):
     geometry: Geometry
@@ -171,6 +177,10 @@ class Mamba2(RecurrentModel):
         residual = self.backbone.embeddings(ids)
         if self.geometry.residual_in_fp32 or self.own_sums:
             residual = residual.float()
+        if cache is not None:
+            if mask is None and not traced and self._decodes(residual, variant, cache):
+                return Output(self._decode(residual, variant, cache), [], [])
+            cache.decoder = None
         if traced and torch.is_grad_enabled():
             residual.requires_grad_()
         clock = None if cache else new_clock(variant.format, len(ids), ids.device, prompt_end)
@@ -193,6 +203,19 @@ class Mamba2(RecurrentModel):
         if cache is not None:
             cache.torn = False
         return Output(self.backbone.norm_f(residual).to(self.head.dtype), gate_logits, traces)
+
+    def _decodes(self, embedded: Tensor, variant: Variant, cache: Mamba2Cache) -> bool:
+        """Returns whether a `Decoder` can make this pass. It gives the same bits, with less work in Python."""
+        fused = self.own_sums and ordered.takes(embedded) and variant.lora is None and can_step(cache.layers[0].state)
+        return fused and embedded.shape[1] == 1 and not torch.is_grad_enabled()
+
+    def _decode(self, embedded: Tensor, variant: Variant, cache: Mamba2Cache) -> Tensor:
+        if cache.decoder is None or not cache.decoder.serves(self, variant):
+            cache.decoder = Decoder(self, variant, cache)
+        cache.torn = True
+        hidden = cache.decoder(embedded)
+        cache.torn = False
+        return hidden
 
     def save(self, folder: Path, tokenizer: Tokenizer, eos: int | None = None) -> None:
         write_weights(folder, self, tokenizer)

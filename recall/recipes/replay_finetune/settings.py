@@ -6,7 +6,7 @@ from recall.recipes.pretrain.settings import PretrainRunSettings
 from recall.recipes.replay_finetune.pairs import ReplaySettings
 from recall.recipes.replay_finetune.retention import Plateau, Retention
 from recall.schema import Beta, Schema, Share
-from recall.training.whole_model import Backend, Precision
+from recall.training.whole_model import Precision
 
 
 class Subset(Schema):
@@ -20,14 +20,12 @@ class FinetuneSettings(Schema):
     pairs_sha256: str | None
     cases: PositiveInt | None
     max_tokens: PositiveInt
-    lora: PositiveInt | None
     epochs: PositiveInt
     batch: PositiveInt
-    capped_batch: bool
     microbatch: PositiveInt
     pool: PositiveInt
     language: ReplaySettings
-    language_tokens: PositiveInt | None
+    language_tokens: PositiveInt
     rate: PositiveFloat
     betas: tuple[Beta, Beta]
     weight_decay: NonNegativeFloat
@@ -35,11 +33,9 @@ class FinetuneSettings(Schema):
     floor: Share
     clip: PositiveFloat
     precision: Precision
-    compile: Backend | None
     subset: Subset
     plateau: Plateau
     retention: Retention
-    start_competes: bool
 
     @model_validator(mode="after")
     def _nothing_is_ignored(self) -> "FinetuneSettings":
@@ -50,6 +46,3 @@ class FinetuneSettings(Schema):
 
 class FinetuneRunSettings(PretrainRunSettings):
     replay_finetune: FinetuneSettings
-
-    def lengths(self) -> dict[str, int]:
-        return super().lengths() | {"replay_finetune.max_tokens": 0, "replay_finetune.language.window": 0}
