@@ -12,10 +12,6 @@ class Stopping(Hook):
     def __init__(self, request: StopRequest, saving: Saving) -> None:
         self.request, self.saving = request, saving
 
-    def start(self, module: TrainingModule[Any]) -> None:
-        # Lightning has just put in its own SIGTERM handler, which exits 0 unsaved and deadlocks DDP.
-        self.request.install()
-
     def settled(self, module: TrainingModule[Any]) -> None:
         if module.progress.streak >= module.spec.skips > 0:
             self.saving.save(module)

@@ -66,7 +66,8 @@ class _ForkedWorker(subprocess.Popen):
             if self.options["start_new_session"]:
                 os.setsid()
             signal.signal(signal.SIGINT, signal.default_int_handler)
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1):
+                signal.signal(number, signal.SIG_DFL)
             os.dup2(self.options["stdin"], 0)
             os.closerange(3, 1024)
             os.environ.update(self.options["env"])
@@ -138,7 +139,7 @@ def start_ranks(arguments, faults=(None, None), launcher="torchrun"):
     def variables(rank):
         if launcher == "torchrun":
             return {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": "2"}
-        slurm = {"NTASKS": "2", "NTASKS_PER_NODE": "1", "NNODES": "2", "PROCID": rank, "NODEID": rank, "LOCALID": "0"}
+        slurm = {"JOB_ID": "7", "STEP_ID": "0", "NTASKS": "2", "STEP_NUM_TASKS": "2", "PROCID": rank, "LOCALID": "0"}
         return {f"SLURM_{name}": value for name, value in slurm.items()}
 
     return [Process(arguments, fault, shared | variables(str(rank))) for rank, fault in enumerate(faults)]

@@ -1,7 +1,6 @@
 """The command line. This package is the only one that knows Hydra."""
 
 import os
-import signal
 import sys
 from pathlib import Path
 
@@ -15,10 +14,11 @@ from omegaconf.errors import OmegaConfBaseException
 from recall.cli import sweep
 from recall.cli.arguments import Invocation, explain
 from recall.cli.plugins import make_plugins
-from recall.cli.workers import supervise
+from recall.cli.workers import exit_after, supervise
 from recall.errors import InputError
 from recall.jobs.dispatch import Request, Tell, complain, exit_status, run_job
-from recall.training.ranks import external_launcher
+from recall.training.launchers import external_launcher
+from recall.training.stop import SIGNALS
 
 
 def _launch(request: Request, swept: bool, tell: Tell = complain) -> int:
@@ -40,7 +40,7 @@ def _job(invocation: Invocation, config: DictConfig) -> float | list[float] | No
     print(f"Job {state.job.num}: {' '.join(request.launch.overrides)}", flush=True)
     with sweep.Outcome.kept(Path(state.sweep.dir), state.job.num, request) as outcome:
         outcome.status = exit_status(lambda: _launch(request, True, outcome.tell), outcome.tell)
-    if outcome.status - 128 in (signal.SIGINT, signal.SIGTERM):
+    if outcome.status - 128 in SIGNALS:
         sys.exit(outcome.status)
     return sweep.objective(request, outcome)
 
@@ -67,4 +67,4 @@ def _run() -> int:
 
 
 def main() -> None:
-    sys.exit(exit_status(_run))
+    exit_after(_run)

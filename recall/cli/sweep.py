@@ -22,7 +22,7 @@ from recall.provenance.durable import write_bytes
 from recall.reports.figures import figures
 from recall.reports.sweep import SweepJob, summarize
 from recall.runs.folder import REPORT, TAKEN
-from recall.training.ranks import external_launcher
+from recall.training.launchers import external_launcher
 
 _OUTCOMES = ".jobs"
 
@@ -47,7 +47,7 @@ class Outcome:
         cluster = external_launcher()
 
         def write() -> None:
-            if cluster is None or cluster.global_rank() == 0:
+            if cluster is None or cluster.rank == 0:
                 write_bytes(sweep / _OUTCOMES / f"{number}.json", json.dumps(asdict(outcome)).encode())
 
         write()

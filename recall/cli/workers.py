@@ -12,17 +12,22 @@ import subprocess
 import sys
 import threading
 import time
-from contextlib import ExitStack
+import traceback
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from dataclasses import asdict
+from typing import NoReturn
 
 import torch
 
 from recall.cli.plugins import make_plugins
-from recall.jobs.dispatch import Request, Tell, exit_status, run_job
+from recall.jobs.dispatch import Request, Tell, complain, exit_status, run_job
 from recall.runs.context import Launch
-from recall.training.stop import SIGNALS
+from recall.training.ranks import LOST_RANK
+from recall.training.stop import SIGNALS, handling_signals
 
 _GRACE_SECONDS = 30.0  # for the other ranks, once one has failed
+_SAVING_SECONDS = 600.0  # for the update in hand and its checkpoint
 _LONGEST_MESSAGE = 2**16
 _WORKER = f"from {__name__} import work; work()"
 
@@ -50,14 +55,13 @@ def supervise(request: Request, count: int, tell: Tell) -> int:
     lines: list[socket.socket] = []
     forwarded: list[int] = []
 
-    def forward(number: int, frame: object) -> None:
+    def forward(number: int) -> None:
         forwarded.append(128 + number)
         for worker in workers:
             worker.send_signal(number)
 
     with ExitStack() as cleanup:
-        for number in SIGNALS:
-            cleanup.callback(signal.signal, number, signal.signal(number, forward))
+        cleanup.enter_context(handling_signals(forward))
         for environment in _rank_environments(count):
             ours, theirs = socket.socketpair()
             lines.append(cleanup.enter_context(ours))
@@ -68,10 +72,28 @@ def supervise(request: Request, count: int, tell: Tell) -> int:
             cleanup.callback(worker.kill)
         for line in lines:
             line.sendall(json.dumps([asdict(request), [*map(str, sys.path)]]).encode() + b"\n")
-        status = _wait(workers)
-        for message in filter(None, dict.fromkeys(map(_last_words, lines))):
+        try:
+            status = _wait(workers)
+        except BaseException:  # submitit raises from its own handler, before a time limit
+            forward(signal.SIGTERM)
+            _wait(workers, time.monotonic() + _SAVING_SECONDS)
+            raise
+        causes = [*_deaths(workers), *filter(None, dict.fromkeys(map(_last_words, lines)))]
+        for message in [cause for cause in causes if not cause.endswith(LOST_RANK)] or causes:
             tell(message)
         return status or max(forwarded, default=0)  # a sweep stops even if this job was all but done
+
+
+def _deaths(workers: list["subprocess.Popen[bytes]"]) -> list[str]:
+    """Returns a line for each signal that has ended a worker, which could not say so itself."""
+    lines: dict[int, str] = {}
+    for rank, worker in enumerate(workers):
+        if (number := -(worker.returncode or 0)) > 0:
+            name = {each.value: each.name for each in signal.Signals}.get(number, f"signal {number}")
+            cause = ", which the system sends when memory runs out" if name == "SIGKILL" else ""
+            killed = f"error: {f'rank {rank}' if len(workers) > 1 else 'the job'} was killed by {name}{cause}"
+            lines.setdefault(number, f"stopped by {name}" if number in SIGNALS else killed)
+    return list(lines.values())
 
 
 def _last_words(line: socket.socket) -> str:
@@ -81,16 +103,33 @@ def _last_words(line: socket.socket) -> str:
         return ""
 
 
-def _wait(workers: list["subprocess.Popen[bytes]"]) -> int:
-    failure, deadline = 0, float("inf")
+def _wait(workers: list["subprocess.Popen[bytes]"], deadline: float = float("inf")) -> int:
+    failure = 0
     while time.monotonic() < deadline:
         codes = [worker.poll() for worker in workers]
-        if not failure and (failure := next(filter(None, codes), 0)):
-            deadline = time.monotonic() + _GRACE_SECONDS
+        if not failure and (failure := min(filter(None, codes), default=0)):  # a kill, before what follows from it
+            deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
         if None not in codes:
             break
         time.sleep(0.05)
     return failure if failure >= 0 else 128 - failure
+
+
+def exit_after(work: Callable[[], int | None], tell: Tell = complain) -> NoReturn:
+    """A rank that has failed leaves at once: an orderly exit would wait for the others, which wait for it."""
+    try:
+        status = exit_status(work, tell)
+    except Exception:
+        if not torch.distributed.is_initialized():
+            raise
+        traceback.print_exc()
+        status = 1
+    if status and torch.distributed.is_initialized():
+        with suppress(OSError):
+            sys.stdout.flush()
+            sys.stderr.flush()
+        os._exit(status)
+    sys.exit(status)
 
 
 def _exit_with_supervisor() -> None:
@@ -103,8 +142,6 @@ def work() -> None:
     received, sys.path[:] = json.loads(sys.stdin.readline())  # the user's own callbacks are found as they were
     request = Request(received["config"], Launch(**received["launch"]))
     threading.Thread(target=_exit_with_supervisor, daemon=True).start()
-    sys.exit(
-        exit_status(
-            lambda: run_job(request, make_plugins(request.config)), lambda message: os.write(0, os.fsencode(message))
-        )
+    exit_after(
+        lambda: run_job(request, make_plugins(request.config)), lambda message: os.write(0, os.fsencode(message))
     )

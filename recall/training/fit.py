@@ -1,7 +1,7 @@
 """Running a recipe on Lightning's Trainer, with everything that Recall does itself switched off."""
 
 import logging
-import signal
+import tempfile
 import warnings
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -11,17 +11,36 @@ from typing import Any
 from lightning import Callback, Trainer
 from lightning.pytorch.callbacks import Checkpoint, ProgressBar
 from lightning.pytorch.loggers import Logger
+from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
-from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from recall.training.module import Hook, TrainingModule
-from recall.training.stop import stop_if
 
 _EXPECTED_WARNINGS = (
     "GPU available but not used",  # trainer.accelerator said so
     r".*LeafSpec.* is deprecated",  # Lightning's own use of torch
     r"Found \d+ module\(s\) in eval mode",  # a hybrid trains without dropout
+    "The `srun` command is available",  # one process needs none, and Recall starts several itself
 )
+
+
+class _Joined(LightningEnvironment):
+    """Tells Lightning of ranks that have met already, so that it starts none and asks no scheduler."""
+
+    creates_processes_externally = True
+
+    def __init__(self, rank: int, devices: int) -> None:
+        super().__init__()
+        self.node, self.local = divmod(rank, devices)
+
+    def local_rank(self) -> int:
+        return self.local
+
+    def node_rank(self) -> int:
+        return self.node
+
+    def teardown(self) -> None:
+        """Leaves the launcher's variables as they are."""
 
 
 def fit(
@@ -45,25 +64,28 @@ def fit(
             warnings.filterwarnings("ignore", message)
         for hook in module.hooks:
             closing.callback(hook.close)
+        devices = ranks.size // nodes
+        # A rank may see only its own GPU, so Lightning finds that one in every place.
+        strategy = DDPStrategy(parallel_devices=[ranks.device] * devices) if ranks.size > 1 else None
         trainer = Trainer(
             accelerator=ranks.device.type,
-            strategy=DDPStrategy() if ranks.size > 1 else SingleDeviceStrategy(ranks.device),
-            devices=ranks.size // nodes,
+            strategy=strategy or SingleDeviceStrategy(ranks.device),
+            devices=1,
             num_nodes=nodes,
-            plugins=[ranks.environment],
+            plugins=[_Joined(ranks.rank, devices)],
             precision="32-true",
             callbacks=list(callbacks),
             max_epochs=1,
             logger=list(loggers) or False,
             log_every_n_steps=log_every,
-            default_root_dir=folder,
+            # Under SLURM, Lightning loads any hpc_ckpt_N.ckpt in this folder, which must not be the working one.
+            default_root_dir=folder or closing.enter_context(tempfile.TemporaryDirectory()),
             enable_checkpointing=has(Checkpoint),
             enable_progress_bar=has(ProgressBar),
             enable_model_summary=False,
             use_distributed_sampler=False,
             inference_mode=False,
         )
-        try:
-            trainer.fit(module)
-        except SIGTERMException:  # it came in the instant before our handler was back; Lightning would exit 0
-            stop_if(signal.SIGTERM)
+        # Lightning's SIGTERM handler exits 0 unsaved, and starts a broadcast that the other ranks do not join.
+        trainer._signal_connector.register_signal_handlers = lambda: None  # type: ignore[method-assign]
+        trainer.fit(module)

@@ -1,6 +1,7 @@
 """The processes that share a job, and the few things that they say to each other."""
 
 import os
+import socket
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -9,42 +10,30 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from lightning.pytorch.plugins.environments import (
-    ClusterEnvironment,
-    LightningEnvironment,
-    SLURMEnvironment,
-    TorchElasticEnvironment,
-)
 from torch import Tensor
 
 from recall.errors import InputError, RecallError
 from recall.models.base import checked_device
+from recall.training.launchers import Placement, external_launcher, number_from
 
 S = TypeVar("S")
 T = TypeVar("T")
 
 _PATIENCE = timedelta(hours=6)  # the others wait while rank 0 calibrates or hashes a large base
-
-
-def external_launcher() -> ClusterEnvironment | None:
-    """Returns torchrun or SLURM, if one of them started this process as one of several."""
-    if {"RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys():
-        return TorchElasticEnvironment()
-    if int(os.environ.get("SLURM_NTASKS", "1")) > 1 and SLURMEnvironment.detect():
-        return SLURMEnvironment(auto_requeue=False)
-    return None
+_JOIN_SECONDS = 120
+LOST_RANK = "another rank has failed or been killed, so this one stops too; what was saved can be resumed"
+_PEER_IS_GONE = ("closed by peer", "reset by peer", "Broken pipe", "remote process exited")  # gloo's words, and NCCL's
 
 
 @dataclass(frozen=True)
 class Ranks:
     device: torch.device
-    environment: ClusterEnvironment
     rank: int = 0
     size: int = 1
 
     @classmethod
     def alone(cls, device: torch.device) -> "Ranks":
-        return cls(device, LightningEnvironment())
+        return cls(device)
 
     @property
     def is_rank0(self) -> bool:
@@ -103,25 +92,54 @@ class Ranks:
                 tensor.copy_(mean.view_as(tensor))
 
 
+def _device(device_type: str, place: Placement | None) -> torch.device:
+    if device_type == "cpu":
+        return torch.device("cpu")
+    return checked_device(f"cuda:{place.gpu(torch.cuda.device_count()) if place else 0}")
+
+
+def _meet(place: Placement, gpu: str) -> dist.Store:
+    """Waits a short while for every rank. `gpu` names this rank's GPU, and is empty on a CPU."""
+    seconds = number_from("RECALL_JOIN_SECONDS", _JOIN_SECONDS) or _JOIN_SECONDS
+    os.environ.update(MASTER_ADDR=place.address, MASTER_PORT=str(place.port))
+    try:
+        store, _, _ = next(dist.rendezvous("env://", place.rank, place.size, timeout=timedelta(seconds=seconds)))
+        store.set(f"recall/gpu/{place.rank}", gpu)
+        gpus = [store.get(f"recall/gpu/{rank}").decode() for rank in range(place.size)]
+    except dist.DistError as error:
+        raise InputError(
+            f"the {place.size} ranks did not meet at {place.address}:{place.port}: {str(error).splitlines()[0]} "
+            f"(MASTER_ADDR and MASTER_PORT choose the place, and RECALL_JOIN_SECONDS={seconds} the wait)"
+        ) from None
+    if gpu and len(set(gpus)) < len(gpus):
+        raise InputError(f"{len(gpus)} ranks were given {len(set(gpus))} GPU(s), and each needs one of its own")
+    store.set_timeout(_PATIENCE)
+    return store
+
+
 @contextmanager
 def join(device_type: str, devices: int, nodes: int) -> Iterator[Ranks]:
-    cluster = external_launcher()
-    started = cluster.world_size() if cluster else 1
+    """After an error the group is not ended: under NCCL, that waits for ranks that are waiting for this one."""
+    place = external_launcher()
+    started = place.size if place else 1
     if started != devices * nodes:
         raise InputError(
             f"{started} process(es) were started, but trainer.devices={devices} and trainer.num_nodes={nodes} "
-            f"need {devices * nodes}; several nodes need torchrun or SLURM"
+            f"need {devices * nodes}; several nodes need torchrun or srun"
         )
-    device = checked_device("cpu" if device_type == "cpu" else f"cuda:{cluster.local_rank() if cluster else 0}")
-    if cluster is None or started == 1:
+    device, gpu = _device(device_type, place), ""
+    if place is None or started == 1:
         yield Ranks.alone(device)
         return
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    os.environ.update(MASTER_ADDR=cluster.main_address, MASTER_PORT=str(cluster.main_port))
-    backend = "gloo" if device.type == "cpu" else "nccl"
-    dist.init_process_group(backend, rank=cluster.global_rank(), world_size=started, timeout=_PATIENCE)
+        gpu = f"{socket.gethostname()} {torch.cuda.get_device_properties(device).uuid}"
+    store = dist.PrefixStore("recall/group", _meet(place, gpu))
     try:
-        yield Ranks(device, cluster, cluster.global_rank(), started)
-    finally:
-        dist.destroy_process_group()
+        dist.init_process_group("nccl" if gpu else "gloo", None, _PATIENCE, started, place.rank, store)
+        yield Ranks(device, place.rank, started)
+    except RuntimeError as error:
+        if not any(words in str(error) for words in _PEER_IS_GONE):
+            raise
+        raise RecallError(LOST_RANK) from None
+    dist.destroy_process_group()

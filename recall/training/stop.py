@@ -1,38 +1,62 @@
-"""SIGTERM and Ctrl-C as a flag that work looks at when it is safe to stop."""
+"""Signals as a flag that work looks at when it is safe to stop."""
 
 import os
+import select
 import signal
-from collections.abc import Iterator
-from contextlib import contextmanager
-from types import FrameType
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 
 from recall.errors import Interrupted
 
-SIGNALS = (signal.SIGINT, signal.SIGTERM)
+# A closed terminal sends the first, and sbatch scripts ask for the second before their time limit.
+_UNLESS_TAKEN = tuple(getattr(signal, name) for name in ("SIGHUP", "SIGUSR1") if hasattr(signal, name))
+SIGNALS = (signal.SIGINT, signal.SIGTERM, *_UNLESS_TAKEN)
+_ECHO_SECONDS = 1.0  # a signal to every process also comes again through the launcher
+
+
+def _leave_closed_outputs() -> None:
+    """Writing to a terminal that has hung up raises, which would end the run before it has saved."""
+    outputs = select.poll()
+    for descriptor in (1, 2):
+        outputs.register(descriptor, select.POLLHUP | select.POLLERR)
+    with open(os.devnull, "wb") as nowhere:
+        for descriptor, _ in outputs.poll(0):
+            os.dup2(nowhere.fileno(), descriptor)
+
+
+@contextmanager
+def handling_signals(handler: Callable[[int], None]) -> Iterator[None]:
+    """SIGHUP stays ignored under nohup, and SIGUSR1 stays with a launcher that handles it."""
+
+    def handle(number: int, frame: object) -> None:
+        if signal.Signals(number).name == "SIGHUP":
+            _leave_closed_outputs()
+        handler(number)
+
+    with ExitStack() as restoring:
+        for number in SIGNALS:
+            if number not in _UNLESS_TAKEN or signal.getsignal(number) == signal.SIG_DFL:
+                restoring.callback(signal.signal, number, signal.signal(number, handle))
+        yield
 
 
 class StopRequest:
+    """Only a further Ctrl-C cuts a save short. Schedulers and launchers repeat the other signals, and have SIGKILL."""
+
     def __init__(self) -> None:
-        self.signal = 0
+        self.signal, self._asked_at = 0, 0.0
 
-    def _handle(self, number: int, frame: FrameType | None) -> None:
-        if self.signal:  # asked twice; every write is atomic, so leaving now loses no file
-            os._exit(128 + number)
-        self.signal = number
-
-    def install(self) -> None:
-        for number in SIGNALS:
-            signal.signal(number, self._handle)
+    def _handle(self, number: int) -> None:
+        if not self.signal:
+            self._asked_at, self.signal = time.monotonic(), number
+        elif number == signal.SIGINT and time.monotonic() - self._asked_at >= _ECHO_SECONDS:
+            os._exit(128 + number)  # every write is atomic, so leaving now loses no file
 
     @contextmanager
     def installed(self) -> Iterator["StopRequest"]:
-        previous = {number: signal.getsignal(number) for number in SIGNALS}
-        self.install()
-        try:
+        with handling_signals(self._handle):
             yield self
-        finally:
-            for number, handler in previous.items():
-                signal.signal(number, handler)
 
 
 def stop_if(number: int) -> None:

@@ -59,6 +59,7 @@ def test_a_signal_on_one_rank_stops_both_and_resume_is_exact(two, tiny_arguments
 def test_a_killed_rank_fails_the_other_and_two_slurm_nodes_resume(two, tiny_arguments, tmp_path):
     results = run_ranks(tiny_arguments("out=out", "trainer.devices=2"), [None, Fault(LOSS, 6, (SIGKILL,))])
     assert statuses(results) == [1, -SIGKILL]
+    assert ("Traceback" in results[0][1], "error: another rank has failed" in results[0][1]) == (False, True)
     results = run_ranks(tiny_arguments("out=out", "trainer.num_nodes=2", "resume=true"), launcher="slurm")
     assert statuses(results) == [0, 0], results
     assert_same_result(tmp_path / "out", two)

@@ -91,10 +91,10 @@ def test_a_broken_run_ends_as_an_unbroken_one(unbroken, tiny_arguments, tmp_path
     assert logged_steps(tmp_path / "my run") == logged_steps(unbroken)
 
 
-def test_a_signal_finishes_the_update_and_a_second_one_does_not(tiny_arguments, tmp_path):
-    for out, signals, saved in (("once", (SIGTERM,), ["3", "5"]), ("twice", (SIGINT, SIGTERM), ["3"])):
-        assert Process(tiny_arguments(f"out={out}"), Fault(ATTEMPT, 5, signals)).wait()[0] == 128 + SIGTERM
-        assert [path.stem[-1] for path in saved_checkpoints(tmp_path / out / "resurface")] == saved
+def test_a_signal_finishes_the_update_however_often_it_comes(tiny_arguments, tmp_path):
+    signals = (SIGTERM, SIGTERM, SIGINT, signal.SIGUSR1)
+    assert Process(tiny_arguments("out=out"), Fault(ATTEMPT, 5, signals)).wait()[0] == 128 + SIGTERM
+    assert [path.stem[-1] for path in saved_checkpoints(tmp_path / "out/resurface")] == ["3", "5"]
 
 
 def test_kills_at_random_instants(tiny_arguments, tmp_path):
