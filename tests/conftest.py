@@ -20,6 +20,7 @@ from recall.recipes.pretrain.vocabulary import train_tokenizer
 from recall.recipes.timed_continue import job as timed_continue
 from tests import composing
 from tests.helpers import GEOMETRY, ROOT, TINY, TINY_PRETRAIN, prose, random_model
+from tests.hub import loopback_hub
 from tests.processes import Process
 
 # Files in the order that they are dealt to the two workers, before all others, so that no long one is left to the end.
@@ -116,6 +117,12 @@ def base_folder(tmp_path_factory, tokenizer):
     folder = tmp_path_factory.mktemp("base")
     random_model().save(folder, tokenizer)
     return folder
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    with loopback_hub(tmp_path, monkeypatch) as served:
+        yield served
 
 
 @pytest.fixture

@@ -98,7 +98,9 @@ def describe(source: Source) -> AnyLayout:
         raise InputError(f"{source.name} is a GPT, which has no recurrent state; only timed_continue takes its run")
     if source.folder is not None and (inside := sorted(source.folder.glob("*/export/config.json"))):
         raise InputError(f"{source.name} is a run; the base that it trained is in {inside[-1].parent}")
-    raise InputError(f"{source.name} is not a model: it has neither config.json nor {megatron.CHECKPOINT}")
+    raise source.lacks(
+        "config.json", f"{source.name} is not a model: it has neither config.json nor {megatron.CHECKPOINT}"
+    )
 
 
 def checked_device(device: str | torch.device) -> torch.device:

@@ -72,7 +72,7 @@ def read_weights(source: Source) -> Weights:
                 raise InputError(f"{source.name}: {min(twice)} is in more than one shard")
             tensors |= part
         return tensors, paths
-    raise InputError(f"{source.name} has no model.safetensors or pytorch_model.bin, whole or sharded")
+    raise source.lacks("model.safetensors or pytorch_model.bin, whole or sharded")
 
 
 def _shards(index: Path) -> list[str]:
