@@ -8,4 +8,4 @@ tokenizer_sha256: 5862e2f71caf762bc9845662be5fec2867deb58d874568235a02a36c5111cd
 stored_bits: 16
 geometry:
   {layers: 56, d_model: 4096, heads: 128, head_dim: 64, state_size: 128, groups: 8, vocabulary: 256000, residual_in_fp32: false}
-dataset: {path: Salesforce/wikitext, name: wikitext-2-raw-v1}
+dataset: {path: Salesforce/wikitext, name: wikitext-2-raw-v1, revision: b08601e04326c79dfdd32d625aee71d232d685c3}

@@ -25,6 +25,7 @@ class Dataset(Schema):
 
     path: str
     name: str | None
+    revision: str | None = None
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,7 @@ def _from_hub(dataset: Dataset) -> Corpus:
     except ImportError as error:
         raise InputError(f"reading {dataset.path} needs the datasets package: pip install datasets") from error
     try:
-        loaded = datasets.load_dataset(dataset.path, dataset.name)
+        loaded = datasets.load_dataset(dataset.path, dataset.name, revision=dataset.revision)
         train, validation = (Text.of(loaded[split]["text"]).documents for split in ("train", "validation"))
     except (OSError, ValueError, KeyError) as error:
         raise InputError(f"cannot load the train and validation text of {dataset.path}: {error}") from error

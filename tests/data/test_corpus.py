@@ -5,6 +5,7 @@ import types
 
 import pytest
 import torch
+import yaml
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
 from recall import RecallError
@@ -14,7 +15,7 @@ from recall.data.text import Text, sliced, split_lines, stripped
 from recall.models.tokenizer import JsonTokenizer
 from recall.provenance.hashing import data_sha256, text_sha256
 from recall.recipes.pretrain.vocabulary import train_tokenizer
-from tests.helpers import prose
+from tests.helpers import ROOT, prose
 
 
 def texts(*parts):
@@ -103,10 +104,12 @@ def test_refusals(tmp_path, monkeypatch, files, message):
 
 
 def test_a_hub_data_set_keeps_its_rows_and_its_split(monkeypatch):
-    dataset = Dataset(path="Salesforce/wikitext", name="wikitext-2-raw-v1")
+    dataset = Dataset(**yaml.safe_load((ROOT / "conf/model/nvidia_8b.yaml").read_text())["dataset"])
     splits = {"train": {"text": ["", " = A = \n", prose(0, 1)]}, "validation": {"text": ["", " = A = \n", prose(1, 1)]}}
-    served = {(dataset.path, dataset.name): splits}
-    monkeypatch.setitem(sys.modules, "datasets", types.SimpleNamespace(load_dataset=lambda *name: served[name]))
+    served = {("Salesforce/wikitext", "wikitext-2-raw-v1", "b08601e04326c79dfdd32d625aee71d232d685c3"): splits}
+    monkeypatch.setitem(
+        sys.modules, "datasets", types.SimpleNamespace(load_dataset=lambda *name, revision: served[*name, revision])
+    )
     found = read_corpus(None, dataset)
     assert texts(found.train, found.evaluation) == (splits["train"]["text"], splits["validation"]["text"])
     monkeypatch.setitem(sys.modules, "datasets", None)

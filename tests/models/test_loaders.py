@@ -141,6 +141,12 @@ def test_every_spelling_of_infinity(folder, limit):
     assert_matches(folder, model)
 
 
+def test_the_keys_of_flash_linear_attention_are_honoured(folder):
+    oracle().save_pretrained(folder)
+    edit_json(folder / "config.json", dt_limit=[0, 0.02], norm_eps=1e-2, rmsnorm=True, norm_before_gate=False)
+    assert_matches(folder, oracle(time_step_limit=(0.0, 0.02), layer_norm_epsilon=1e-2))
+
+
 @pytest.mark.parametrize("tied", [True, False])
 def test_state_spaces(folder, tied):
     model = oracle(torch.float16, tie_word_embeddings=tied, time_step_limit=(0.02, 0.05))
@@ -185,6 +191,10 @@ def refused(folder, message):
         ({"n_groups": 3}, "3 groups do not divide 4 heads"),
         ({"state_size": "many"}, "state_size='many'"),
         ({"time_step_limit": [1]}, "not a pair"),
+        ({"rmsnorm": False}, "rmsnorm=False is not implemented"),
+        ({"D_has_hdim": True}, "D_has_hdim=True is not implemented"),
+        ({"rmsnorm": True, "norm_before_gate": True}, "norm_before_gate=True is not implemented"),
+        ({"dt_limit": [0, 0.1], "time_step_limit": [0, 0.2]}, "dt_limit=.* contradicts"),
         ({"vocab_size": 100}, "more than the model's 100"),
         ({"tie_word_embeddings": True}, "lm_head.weight differs"),
         ({"num_hidden_layers": 3}, r"lacks the tensor backbone\.layers\.2\."),

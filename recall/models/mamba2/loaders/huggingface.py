@@ -1,10 +1,12 @@
 """The format of transformers' `Mamba2ForCausalLM`: read, and written by whatever trains all weights."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from pydantic import ConfigDict
 
+from recall.errors import InputError
 from recall.models.mamba2.geometry import Geometry
 from recall.models.mamba2.loaders.layout import Layout, dt_limits, require_options
 from recall.models.source import Source
@@ -14,6 +16,9 @@ from recall.schema import Schema
 
 # `norm_before_gate` is not here: transformers ignores that key and always gates first.
 _SUPPORTED = {"hidden_act": ("silu", "swish"), "rms_norm": (True,), "quantization_config": (None,)}
+# flash-linear-attention writes the same `model_type`, with keys of its own. It does read `norm_before_gate`.
+_FLA_SUPPORTED = {"rmsnorm": (True,), "D_has_hdim": (False,), "norm_before_gate": (False,)}
+_FLA_NAMES = {"dt_limit": "time_step_limit", "norm_eps": "layer_norm_epsilon"}
 _NAMES = {
     "layers": "num_hidden_layers",
     "d_model": "hidden_size",
@@ -53,7 +58,23 @@ class _Config(Schema):
     head_bias: bool = False  # Recall's own, which transformers ignores
 
 
+def _in_transformers_terms(options: dict[str, Any], path: Path) -> dict[str, Any]:
+    """Returns a config with flash-linear-attention's keys renamed. A key that only repeats the default gives way."""
+    if options.keys() & {"dt_limit", "rmsnorm", "D_has_hdim"}:
+        require_options(options, _FLA_SUPPORTED, path)
+    renamed = dict(options)
+    for theirs, ours in _FLA_NAMES.items():
+        read: Any = partial(dt_limits, path=path) if theirs == "dt_limit" else lambda x: 1e-5 if x is None else x
+        named = [key for key in (theirs, ours) if read(options.get(key)) != read(None)]
+        if len(named) > 1 and read(options[theirs]) != read(options[ours]):
+            raise InputError(f"{path}: {theirs}={options[theirs]!r} contradicts {ours}={options[ours]!r}")
+        if named:
+            renamed[ours] = options[named[0]]
+    return renamed
+
+
 def layout(source: Source, options: dict[str, Any], path: Path) -> Layout:
+    options = _in_transformers_terms(options, path)
     require_options(options, _SUPPORTED, path)
     config = _Config.parse(options, str(path))
     low, high = dt_limits(options.get("time_step_limit"), path)
