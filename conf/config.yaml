@@ -105,6 +105,7 @@ lm_eval:
 published:
   adapter: null
   calibration: null
+  checkpoint: null # with the masters and the optimizer, which makes the import a parent
 
 audit:
   replay: false

@@ -1,4 +1,4 @@
-"""`+experiment=import_adapter`: a published adapter and its calibration file become one of our exports."""
+"""`+experiment=import_adapter`: a published adapter becomes one of our exports, and with its checkpoint a parent."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -8,24 +8,42 @@ from recall.errors import InputError
 from recall.jobs.settings import Settings
 from recall.models.export import MANIFEST, open_export, write_export
 from recall.models.published import Published
+from recall.provenance.binding import flatten
 from recall.provenance.hashing import file_sha256
+from recall.recipes.resurface.imported import IMPORTED, ImportedStage
+from recall.runs.calibration import CALIBRATION
 from recall.runs.context import Context
 from recall.runs.folder import open_run_folder
 from recall.runs.inputs import open_base
 from recall.runs.job import Job
+from recall.runs.stage import EXPORT, PARENT, RECORD
+
+
+def _in_stated_format(context: Context[Settings], published: Published, size: int) -> Context[Settings]:
+    """Returns the context with the state that the files name, if they name one. The user can only repeat it."""
+    if (stated := published.state) is None:
+        return context
+    asked = context.settings.state
+    if context.gave("state"):
+        scaled = asked.model_copy(update={"stored_scale": asked.stored_scale is not False})
+        if asked.layers or scaled.format(size) != stated.format(size):
+            raise InputError(f"{published.calibration_path} was made for {stated.format(size)}, so leave state= out")
+    return context.with_settings(context.settings.model_copy(update={"state": stated}))
 
 
 def run(context: Context[Settings]) -> None:
-    settings, files = context.settings, context.settings.published
+    files = context.settings.published
     if files.adapter is None or files.calibration is None:
         raise InputError("give published.adapter=FILE and published.calibration=FILE")
     published = Published(Path(files.adapter).expanduser(), Path(files.calibration).expanduser())
     base = open_base(context)
-    format = settings.state.format(base.model.geometry.state_size)
+    shape = base.model.geometry
+    context = _in_stated_format(context, published, shape.state_size)
+    state = context.settings.state
+    format = state.format(shape.state_size)
     if not format.tiered or format.by_head:
-        raise InputError(f"a published calibration orders fixed tiers, and state={settings.state.name} has none")
-    layers = settings.state.layer_sizes(base.model.geometry.state_size, base.model.geometry.layers)
-    variant = replace(published.variant(base, format), layers=layers)
+        raise InputError(f"a published calibration orders fixed tiers, and state={state.name} has none")
+    variant = replace(published.variant(base, format), layers=state.layer_sizes(shape.state_size, shape.layers))
     binding = {
         "base": base.sha256,
         "tokenizer": base.tokenizer_sha256,
@@ -33,16 +51,27 @@ def run(context: Context[Settings]) -> None:
         "published.calibration": file_sha256(published.calibration_path),
         "published.variant": str(published.adapter.get("variant")),
     }
+    stage = None
+    if files.checkpoint is not None:
+        stage = ImportedStage.read(Path(files.checkpoint).expanduser(), published, variant)
+        binding |= flatten({"state": format.plain(), "state.layers": state.plain()["layers"]})
+        binding |= context.numerics(base.numerics) | context.settings.data.binding | {IMPORTED: stage.binding[IMPORTED]}
     with open_run_folder(context, binding) as run_folder:
         for arm, name, stored in (
-            ("quantized", "calibration", replace(variant, adapter=None)),
-            ("imported", "export", variant),
+            ("quantized", CALIBRATION, replace(variant, adapter=None)),
+            ("imported", EXPORT, variant),
         ):
             write_export(folder := run_folder.root / name, base, stored, binding)
             run_folder.keep(folder / MANIFEST, open_export(folder))
             run_folder.exports[arm] = name
+        if stage is not None:
+            calibration = {"calibration": file_sha256(run_folder.root / CALIBRATION / MANIFEST)}
+            parent = stage.write(run_folder.root / PARENT, base, variant, binding | calibration)
+            run_folder.keep(parent.folder / RECORD, parent.record)
         run_folder.finish()
-        say(f"Export: {folder}")
+        say(f"Export: {folder}, with the state {format}")
+        if stage is not None:
+            say(f"Continue it, with the same model and state: +experiment=resurface_more parent={run_folder.root}")
 
 
 JOB = Job(run=run, takes=("out",), reads=("model", "state", "published"))

@@ -14,6 +14,7 @@ from recall.state.formats import MAX_WINDOW
 
 # Paths and prompts, which the command line takes as typed.
 TEXT_KEYS = (
+    "published.checkpoint",
     *("out", "run", "parent.run", "prompt", "prompts", "data.prose", "data.task"),
     *("model.source", "model.revision"),
     *("model.tokenizer", "published.adapter", "published.calibration", "calibration.prompts", "evaluation.own_cases"),
@@ -68,6 +69,7 @@ class FrontierSettings(Schema):
 class PublishedSettings(Schema):
     adapter: str | None
     calibration: str | None
+    checkpoint: str | None
 
 
 class AuditSettings(Schema):

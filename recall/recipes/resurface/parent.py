@@ -10,6 +10,7 @@ from recall.models.export import ADAPTER, MANIFEST, open_export
 from recall.provenance.binding import Binding, describe, differences, under
 from recall.provenance.hashing import file_sha256
 from recall.provenance.upgrades import as_upgraded
+from recall.recipes.resurface.imported import IMPORTED
 from recall.recipes.resurface.settings import AdapterRunSettings
 from recall.runs.calibration import CALIBRATION
 from recall.runs.context import Context
@@ -20,6 +21,12 @@ _FIXED = ("base", "tokenizer", "state")  # the adapter and the tables mean nothi
 _ON_REQUEST = ("data", "seed", "training", "trainer")
 _WHOLE = ("data.prose", "data.task")  # advice names these, and not the hashes beneath them
 _RECORDED = ("code", "numerics", "data.reading")  # the probe and the hashes of the data show whether these matter
+
+
+def comparable_differences(parent: Binding, child: Binding) -> dict[str, list[Any]]:
+    """An imported checkpoint shows only some of the settings that it was trained with."""
+    unknown = [key for key in child if IMPORTED in parent and key not in parent and under(key, _ON_REQUEST)]
+    return {key: pair for key, pair in differences(parent, child).items() if key not in unknown}
 
 
 @dataclass(frozen=True)
@@ -33,7 +40,10 @@ class Parent:
         root = Path(name).expanduser()
         report = finished_report(root)
         stages = [name for name in report["stages"] if not name.startswith(f"{CONTROL}/")]
+        stages += [PARENT] * (IMPORTED in report["binding"])
         stage = FinishedStage.open(root / stages[-1]) if stages else None
+        if stage is None and "published.adapter" in report["binding"]:
+            raise InputError(f"{root} has no optimizer state to continue; import it with published.checkpoint=FILE")
         if stage is None or stage.exported_masters.name != ADAPTER:
             raise InputError(f"{root} is a {report['job']} run, which has no adapter to continue")
         return cls(root, stage, file_sha256(root / REPORT))
@@ -42,6 +52,8 @@ class Parent:
         """Refuses a calibration key that is set to something else than the parent was calibrated with."""
         made_with = open_export(self.root / CALIBRATION)["binding"]
         asked = {key: value for key, value in binding.items() if under(key, context.given)}
+        if IMPORTED in made_with:  # whoever shortens the windows has to set these two
+            asked = {key: x for key, x in asked.items() if key not in ("calibration.windows", "calibration.tokens")}
         if changes := differences({key: made_with.get(key) for key in asked}, asked):
             raise InputError(f"a continuation keeps its parent's calibration, but {describe(changes)}")
 
@@ -67,7 +79,7 @@ class Parent:
                     f"parent.allow_changed cannot accept {name!r}; it takes keys of the binding under "
                     f"{', '.join(_ON_REQUEST)}"
                 )
-        found = differences(as_upgraded(self.stage.record["binding"]), binding)
+        found = comparable_differences(as_upgraded(self.stage.record["binding"]), binding)
         changes = {key: pair for key, pair in found.items() if under(key, _FIXED + _ON_REQUEST + _RECORDED)}
         if fixed := {key: pair for key, pair in changes.items() if under(key, _FIXED)}:
             raise InputError(f"{self.root} can only be continued with its own base and state: {describe(fixed)}")
