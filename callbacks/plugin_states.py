@@ -8,7 +8,7 @@ import torch
 from lightning import Callback
 from torch import Tensor
 
-from recall.errors import InputError
+from recall.errors import InputError, ProofError
 from recall.provenance.documents import read_document, write_document
 from recall.training.checkpoint import checkpoint_path, states_path
 from recall.training.module import Hook, TrainingModule
@@ -51,7 +51,11 @@ def load_states(path: Path, callbacks: dict[str, Callback]) -> None:
     """Restores each callback that the run had under the same key and of the same class."""
     for key, stored in read_document(path, "callbacks")["states"].items():
         if key in callbacks and stored["class"] == type(callbacks[key]).__qualname__:
-            callbacks[key].load_state_dict(_decoded(json.loads(stored["state"])))
+            try:
+                state = _decoded(json.loads(stored["state"]))
+            except (ValueError, TypeError, KeyError, AttributeError, RuntimeError) as error:
+                raise ProofError(f"{path}: the state of {key} is not as Recall writes it ({error!r:.200})") from error
+            callbacks[key].load_state_dict(state)
 
 
 class PluginStates(Hook):

@@ -9,11 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from lightning.pytorch.loggers import Logger
+from pydantic import TypeAdapter, ValidationError
 
 from recall.callbacks.journal import JOURNAL
+from recall.errors import ProofError
 from recall.provenance.documents import read_bytes, read_rows
 from recall.provenance.durable import write_bytes, writing
 from recall.provenance.events import EventFile
+from recall.provenance.fields import Count
 from recall.training.module import Hook, Row, TrainingModule
 
 LOGGED = "logged.jsonl"  # what `self.log` was given; it is no part of the result
@@ -36,6 +39,15 @@ def measured_scalars(module: TrainingModule[Any], row: Row) -> dict[str, float]:
     return {f"{module.spec.name}/{name}": value for name, value in row.items() if name != "update"}
 
 
+def read_logged(path: Path) -> list[tuple[int, dict[str, float]]]:
+    """Returns each step with its values. A kill may have torn the last line."""
+    row = TypeAdapter(tuple[Count, dict[str, float]])
+    try:
+        return [row.validate_json(line) for line in read_bytes(path).split(b"\n")[:-1]]
+    except ValidationError as error:
+        raise ProofError(f"{path} is damaged; it is no part of the result, so delete it and resume") from error
+
+
 class Scalars(Hook):
     """A resumed stage writes its events anew from its files, so no step is doubled or missing."""
 
@@ -53,8 +65,7 @@ class Scalars(Hook):
         for row in module.notes.measurements:
             self.on_measurement(module, row)
         if (path := self.stage / LOGGED).exists():
-            rows = map(json.loads, read_bytes(path).split(b"\n")[:-1])  # a kill may have torn the last line
-            kept = [(step, values) for step, values in rows if step <= module.updates_so_far]
+            kept = [(step, values) for step, values in read_logged(path) if step <= module.updates_so_far]
             write_bytes(path, b"".join(json.dumps(row).encode() + b"\n" for row in kept))
             for step, values in kept:
                 self.events.scalars(step, values)

@@ -1,11 +1,15 @@
 """The base of every settings group and stored document: unknown keys and wrong types are errors."""
 
-from typing import Annotated, Any, Self
+import json
+from dataclasses import fields
+from functools import cache
+from typing import Annotated, Any, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 
 from recall.errors import InputError
 
+T = TypeVar("T")
 Beta = Annotated[float, Field(ge=0, lt=1)]  # the decay of a running average
 Share = Annotated[float, Field(ge=0, le=1)]
 
@@ -18,8 +22,7 @@ class Schema(BaseModel):
         try:
             return cls.model_validate(data)
         except ValidationError as error:
-            problems = dict.fromkeys(_describe(problem) for problem in error.errors())
-            raise InputError(f"{source}: {'; '.join(problems)}") from None
+            raise _refusal(error, source) from None
 
     def changed(self, changes: dict[str, Any], source: str = "bad setting") -> Self:
         """Returns a checked copy, with the nested `changes` laid over it."""
@@ -29,12 +32,32 @@ class Schema(BaseModel):
         return self.model_dump(mode="json")
 
 
+def built(kind: type[T], stored: Any, source: str) -> T:
+    """Returns the dataclass `kind` with the fields that a file holds, once their names and types are found right."""
+    names = {field.name for field in fields(kind)}  # type: ignore[arg-type]
+    if isinstance(stored, dict) and (unknown := stored.keys() - names):
+        raise InputError(f"{source}: unknown key {min(unknown):.300}")
+    try:
+        return _adapter(kind).validate_json(json.dumps(stored), strict=True)  # type: ignore[arg-type]
+    except ValidationError as error:
+        raise _refusal(error, source) from None
+
+
+@cache
+def _adapter(kind: type[T]) -> TypeAdapter[T]:
+    return TypeAdapter(kind)
+
+
+def _refusal(error: ValidationError, source: str) -> InputError:
+    return InputError(f"{source}: {'; '.join(dict.fromkeys(map(_describe, error.errors())))}")
+
+
 def _describe(problem: Any) -> str:
-    key = ".".join(map(str, problem["loc"]))
+    key = ".".join(f"{part!s:.300}" for part in problem["loc"])
     if problem["type"] == "extra_forbidden":
         return f"unknown key {key}"
     message = problem["msg"].removeprefix("Value error, ")
-    value = "" if isinstance(problem["input"], dict) else f"={problem['input']!r}"
+    value = "" if isinstance(problem["input"], dict) else f"={problem['input']!r:.300}"
     return f"{key}{value}: {message}" if key else message
 
 

@@ -9,7 +9,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from recall.data.records import RECORD_SUFFIXES, Record, first_object, read_records
+from recall.data.records import RECORD_SUFFIXES, Record, first_object, parse_value, read_records
 from recall.data.text_files import read_lines, suffix
 from recall.errors import InputError
 from recall.models.prompts import checked_text, plain_messages
@@ -66,12 +66,12 @@ def _unpacked(value: Any) -> Any:
     if not (isinstance(value, str) and value.lstrip().startswith(("[", "{"))):
         return value
     try:
-        return json.loads(value, parse_float=str)
-    except (ValueError, RecursionError):
+        return parse_value(value)
+    except ValueError:
         # NumPy prints no commas, and Python would take two strings side by side for one.
         literal = _ITEM.sub(lambda found: found[0] if found[2] is None else f"{found[1]},", value.strip())
     try:
-        return ast.literal_eval(literal)
+        return parse_value(json.dumps(ast.literal_eval(literal)))
     except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         raise InputError(f"{value!r:.60} is not a list that can be read; write it as JSON") from None
 
@@ -94,16 +94,19 @@ def _messages(name: str, turns: Any) -> Messages:
     return plain_messages(renamed)
 
 
+def _as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
 def _answers(fields: dict[str, Any]) -> list[str]:
     if (name := _filled(fields, _ANSWERS)) is None:
         return []
     value = _unpacked(fields[name]) if name == "answers" else fields[name]
     if isinstance(value, dict) and {"text", "value"} & value.keys():  # as SQuAD and TriviaQA have them
-        first = value.get("text", value.get("value"))
-        value = [*(first if isinstance(first, list) else [first]), *(value.get("aliases") or ())]
+        value = [*_as_list(value.get("text", value.get("value"))), *_as_list(value.get("aliases") or [])]
     if _is_chat(value):
         value = [x["text"] for x in value] if all("text" in x for x in value) else _messages(name, value)[-1]["content"]
-    texts = (_text(name, each) for each in (value if isinstance(value, list) else [value]))
+    texts = (_text(name, each) for each in _as_list(value))
     return list(dict.fromkeys(text for text in texts if text.strip()))
 
 

@@ -4,7 +4,6 @@ Every file but a JSON array is read a piece at a time.
 """
 
 import csv
-import json
 import math
 import re
 from collections.abc import Collection, Iterable, Iterator
@@ -14,6 +13,7 @@ from typing import Any, NamedTuple
 
 from recall.data.text_files import read_lines, suffix
 from recall.errors import InputError
+from recall.provenance.parsing import parse_json
 
 _JSON, _TABLES, _PARQUET = (".jsonl", ".ndjson", ".json"), {".csv": ",", ".tsv": "\t"}, (".parquet", ".pq")
 RECORD_SUFFIXES = (*_JSON, *_TABLES, *_PARQUET)
@@ -41,8 +41,9 @@ def _name(cell: str) -> str:
     return cell.strip().lower()
 
 
-def _parsed(text: str) -> Any:
-    return json.loads(text, parse_float=str, parse_constant=lambda _: None)
+def parse_value(text: str) -> Any:
+    """Parses JSON, with a fraction as its text and NaN as null."""
+    return parse_json(text, parse_float=str, parse_constant=lambda _: None)
 
 
 def first_object(path: Path) -> dict[str, Any] | None:
@@ -98,8 +99,8 @@ def _json_values(path: Path, known: Collection[str]) -> Iterator[tuple[str, Any]
             yield from _json_array(path, known)
             return
         try:
-            row = _parsed(text)
-        except (ValueError, RecursionError) as error:
+            row = parse_value(text)
+        except ValueError as error:
             raise InputError(f"{path}, line {number}, is not one JSON object: {error}") from error
         if first and suffix(path) == ".json" and _wrapped_rows(row, known) and next(lines, None) is None:
             yield from _json_array(path, known)
@@ -118,8 +119,8 @@ def _wrapped_rows(whole: Any, known: Collection[str]) -> list[Any] | None:
 
 def _json_array(path: Path, known: Collection[str]) -> Iterator[tuple[str, Any]]:
     try:
-        whole = _parsed("".join(read_lines(path)))
-    except (ValueError, RecursionError) as error:
+        whole = parse_value("".join(read_lines(path)))
+    except ValueError as error:
         raise InputError(f"{path} is neither one JSON array nor one JSON object on each line: {error}") from error
     rows = whole if isinstance(whole, list) else _wrapped_rows(whole, known) or [whole]
     yield from ((f"row {number}", row) for number, row in enumerate(rows, start=1))
@@ -140,11 +141,11 @@ def _parquet_rows(path: Path) -> Iterator[_Row]:
         return value if isinstance(value, str | int | dict | bytes | None) else str(value)
 
     try:
-        with parquet.ParquetFile(path) as file:
+        with parquet.ParquetFile(path, page_checksum_verification=True) as file:
             rows = chain.from_iterable(batch.to_pylist() for batch in file.iter_batches(_PARQUET_ROWS))
             for number, row in enumerate(rows, start=1):
                 yield f"row {number}", [(name, plain(value)) for name, value in row.items()]
-    except (OSError, pyarrow.ArrowException) as error:
+    except (OSError, ValueError, OverflowError, pyarrow.ArrowException) as error:  # or a cell is no text or date
         raise InputError(f"cannot read {path} as Parquet: {error}") from error
 
 

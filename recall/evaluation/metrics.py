@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 
+from recall.errors import NumericalError
+
 
 class Perplexity(Metric):
     """exp(summed NLL / targets), accumulated in FP64."""
@@ -25,7 +27,10 @@ class Perplexity(Metric):
         self.targets += targets
 
     def compute(self) -> Tensor:
-        return torch.tensor(math.exp(self.nll / self.targets), dtype=torch.float64)
+        try:
+            return torch.tensor(math.exp(loss := float(self.nll / self.targets)), dtype=torch.float64)
+        except OverflowError:
+            raise NumericalError(f"a loss of {loss:.4g} for each token is too large to give a perplexity") from None
 
 
 class Recall(Metric):

@@ -1,10 +1,11 @@
 """Rendering a chat template. A template is a stranger's program, so it runs in Jinja's sandbox, on plain data."""
 
 import json
-from collections.abc import Iterable, Iterator, Mapping
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from datetime import datetime
-from functools import lru_cache
+from functools import lru_cache, wraps
 from typing import Any, NoReturn
 
 import jinja2
@@ -18,6 +19,9 @@ from recall.errors import InputError
 from recall.models.prompts import MAX_PROMPT_CHARACTERS
 
 MAX_STEPS = 5_000_000  # turns of loops, and calls. A template takes some tens for each message
+_MAX_WIDTH = 9999
+_PADDING = ("center", "ljust", "rjust", "zfill", "expandtabs", "indent", "tojson", "batch", "slice")  # take a width
+_WIDE_FORMAT = re.compile(r"(%(\(\w*\))?|\{[^{}:]*:)[^{}a-zA-Z]{0,4}?[0-9]{5}")
 _END = "\ue000end of the reply\ue000 "  # marks a place; a template that trims its messages drops the space
 _steps: ContextVar[int] = ContextVar("the steps that this rendering has taken")
 
@@ -32,6 +36,29 @@ def _counted(items: Iterable[Any]) -> Iterator[Any]:
     for item in items:
         _step()
         yield item
+
+
+def _bounded(result: Any) -> Any:
+    """A value that doubles at each turn of a loop is stopped here, long before the steps run out."""
+    if isinstance(result, str | list | tuple) and len(result) > 2 * MAX_PROMPT_CHARACTERS:
+        raise jinja2.TemplateError("a value in it is too large")
+    return result
+
+
+def _require_narrow(name: str, operands: Iterable[Any]) -> None:
+    for x in operands:
+        padded = name in _PADDING and isinstance(x, int) and x > _MAX_WIDTH
+        if padded or (name in ("%", "format") and isinstance(x, str) and _WIDE_FORMAT.search(x)):
+            raise jinja2.TemplateError(f"the width of a {name} in it is too large")
+
+
+def _guarded(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(function)
+    def guarded(*args: Any, **kwargs: Any) -> Any:
+        _require_narrow(name, (*args, *kwargs.values()))
+        return _bounded(function(*args, **kwargs))
+
+    return guarded
 
 
 def _refuse(message: str) -> NoReturn:
@@ -56,29 +83,36 @@ class _GenerationTag(Extension):
 
 
 class _Sandbox(ImmutableSandboxedEnvironment):
-    """Jinja's sandbox, which also counts calls and refuses a product or a power that would fill the memory."""
+    """Jinja's sandbox, which also counts calls and refuses the usual ways to fill the memory."""
 
-    intercepted_binops = frozenset({"*", "**"})
+    intercepted_binops = frozenset({"*", "**", "+", "%"})
 
     def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         _step()
-        return super().call(context, function, *args, **kwargs)
+        text = getattr(getattr(function, "__wrapped__", None), "__self__", None)  # of a str.format, which Jinja wraps
+        _require_narrow(getattr(function, "__name__", ""), [text] if text else (*args, *kwargs.values()))
+        return _bounded(super().call(context, function, *args, **kwargs))
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
-        one, other = (len(x) if isinstance(x, str | list | tuple) else abs(x) for x in (left, right))
-        if one * other > MAX_PROMPT_CHARACTERS or (operator == "**" and other > 64):
-            raise jinja2.TemplateError(f"the result of a {operator} in it is too large")
-        return super().call_binop(context, operator, left, right)
+        if operator in ("*", "**"):
+            one, other = (len(x) if isinstance(x, str | list | tuple) else abs(x) for x in (left, right))
+            if one * other > MAX_PROMPT_CHARACTERS or (operator == "**" and other > 64):
+                raise jinja2.TemplateError(f"the result of a {operator} in it is too large")
+        _require_narrow(operator, [left])
+        return _bounded(super().call_binop(context, operator, left, right))
 
 
 @lru_cache(maxsize=16)
 def _compiled(template: str) -> jinja2.Template:
     sandbox = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols])
-    sandbox.filters |= {"tojson": _to_json, "counted": _counted}
+    filters = sandbox.filters | {"tojson": _to_json, "counted": _counted, "bounded": _bounded}
+    sandbox.filters = {name: _guarded(name, function) for name, function in filters.items()}
     sandbox.globals |= {"raise_exception": _refuse, "strftime_now": lambda form: datetime.now().strftime(form)}
     tree = sandbox.parse(template)
     for loop in list(tree.find_all(nodes.For)):
         loop.iter = nodes.Filter(loop.iter, "counted", [], [], None, None, lineno=loop.lineno)
+    for joined in list(tree.find_all(nodes.Concat)):
+        joined.nodes = [nodes.Filter(x, "bounded", [], [], None, None, lineno=x.lineno) for x in joined.nodes]
     return sandbox.from_string(tree.set_environment(sandbox))  # type: ignore[arg-type]
 
 

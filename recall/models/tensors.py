@@ -12,6 +12,8 @@ from recall.errors import InputError
 
 AUXILIARY = "auxiliary"  # a submodule of this name serves training alone
 DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
+# Far beyond any model. A config that claims more would take hours to build, or overflow a tensor's size.
+MAX_LAYERS, MAX_WIDTH, MAX_VOCABULARY = 2**11, 2**18, 2**24
 _SHOWN = 5
 
 
@@ -46,6 +48,13 @@ def check_names_and_shapes(expected: Mapping[str, Tensor], found: Mapping[str, T
 def require_finite_weight(tensor: Tensor, name: str, source: str) -> None:
     if tensor.numel() and not torch.stack(tensor.aminmax()).isfinite().all():
         raise InputError(f"{source}: {name} is not finite as {tensor.dtype}")
+
+
+def require_fp32(tensors: Mapping[str, Tensor], source: str) -> None:
+    for name, tensor in tensors.items():
+        if tensor.dtype != torch.float32:
+            raise InputError(f"{source}: {name} is {tensor.dtype}, not FP32")
+        require_finite_weight(tensor, name, source)
 
 
 def assign(module: nn.Module, tensors: Mapping[str, Tensor], source: str) -> None:

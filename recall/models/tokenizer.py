@@ -5,7 +5,8 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence, Sized
+from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
+from contextlib import contextmanager
 from functools import cached_property
 from itertools import groupby
 from pathlib import Path
@@ -32,7 +33,18 @@ _SENTENCEPIECE_NAME = re.compile(r"\.model(\.v\w+)?$", re.IGNORECASE)
 
 
 class _UnreadableError(InputError):
-    """A library's parser has refused the bytes of a tokenizer."""
+    """A library has refused the bytes of a tokenizer, or cannot work with what they say."""
+
+
+@contextmanager
+def _library() -> Iterator[None]:
+    """`tokenizers` raises the bare `Exception` or panics, and SentencePiece may meet a piece that is not UTF-8."""
+    try:
+        yield
+    except BaseException as error:
+        if type(error).__name__ not in ("Exception", "PanicException", "UnicodeDecodeError"):
+            raise
+        raise _UnreadableError(f"the tokenizer is damaged: {error}") from error
 
 
 def _whole_characters(tokens: list[str]) -> list[str]:
@@ -144,17 +156,15 @@ class Tokenizer(ABC):
 class JsonTokenizer(Tokenizer):
     file_name = "tokenizer.json"
 
+    @_library()
     def __init__(self, text: str) -> None:
-        try:
-            self.backend = tokenizers.Tokenizer.from_str(text)
-        except Exception as error:
-            if type(error) is not Exception:  # the parser raises the bare class, so this is not about the text
-                raise
-            raise _UnreadableError(error) from error
+        self.backend = tokenizers.Tokenizer.from_str(text)
         self.backend.no_padding()
         self.backend.no_truncation()
         self.backend.encode_special_tokens = True
-        self.size, self.eos = self.backend.get_vocab_size(), self.backend.token_to_id("<|endoftext|>")
+        ids = self.backend.get_vocab().values()
+        self.size = max(len(ids), max(ids, default=0) + 1)  # a file may leave gaps between its ids
+        self.eos = self.backend.token_to_id("<|endoftext|>")
         self._byte_tokens = "ByteFallback" in str(self.backend.decoder)
 
     @cached_property
@@ -165,12 +175,15 @@ class JsonTokenizer(Tokenizer):
     def serialized(self) -> bytes:
         return str(self.backend.to_str()).encode()
 
+    @_library()
     def encode_all(self, texts: list[str]) -> list[list[int]]:
         return [encoding.ids for encoding in self.backend.encode_batch_fast(texts, add_special_tokens=False)]
 
+    @_library()
     def encode_marked(self, text: str) -> list[int]:
         return list(self._marked.encode(text, add_special_tokens=False).ids)
 
+    @_library()
     def decode(self, ids: list[int]) -> str:
         if not self._byte_tokens:
             return str(self.backend.decode(ids, skip_special_tokens=False))
@@ -182,6 +195,7 @@ class JsonTokenizer(Tokenizer):
     def token_text(self, token: int) -> str:
         return self.backend.id_to_token(token) or ""
 
+    @_library()
     def added_start(self, configured: bool) -> tuple[int, ...]:
         """The file's post-processor decides, whatever the config says."""
         encoding = self.backend.encode("a", add_special_tokens=True)
@@ -226,6 +240,7 @@ class SentencePieceTokenizer(Tokenizer):
                 ids += self.encode(_APART + part)[apart:]
         return ids
 
+    @_library()
     def decode(self, ids: list[int]) -> str:
         """Ids beyond the vocabulary, which a padded head has, decode to nothing."""
         ids = [token for token in ids if token < self.size]
@@ -236,6 +251,7 @@ class SentencePieceTokenizer(Tokenizer):
     def token_id(self, token: str) -> int | None:
         return found if self.token_text(found := self.backend.PieceToId(token)) == token else None
 
+    @_library()
     def token_text(self, token: int) -> str:
         return str(self.backend.IdToPiece(token))
 
@@ -258,4 +274,4 @@ def open_tokenizer(path: Path) -> Tokenizer:
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from error
     except (_UnreadableError, UnicodeDecodeError) as error:
-        raise InputError(f"{path} is truncated or not a tokenizer: {error}") from error
+        raise InputError(f"{path} is truncated or not a tokenizer: {error.__cause__ or error}") from error

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from recall.errors import InputError
 from recall.models.conventions import Conventions, union
+from recall.models.prompts import checked_ids, checked_text
 from recall.models.source import Source
 from recall.models.tokenizer import Tokenizer
 from recall.models.weight_files import (
@@ -46,7 +47,7 @@ def _named_tokens(config: dict[str, Any], beside: Finder) -> dict[str, str]:
     """A token is written as its text, or as a mapping whose `content` that is. Older checkpoints keep a second list."""
     entries = config if "added_tokens_decoder" in config else config | _options(beside("special_tokens_map.json"))
     texts = {key: x.get("content") if isinstance(x := entries.get(key), dict) else x for key in _NAMED}
-    return {key: text for key, text in texts.items() if isinstance(text, str)}
+    return {key: checked_text(text) for key, text in texts.items() if isinstance(text, str)}
 
 
 def _chat_template(config: dict[str, Any], beside: Finder) -> str | None:
@@ -58,7 +59,7 @@ def _chat_template(config: dict[str, Any], beside: Finder) -> str | None:
             raise InputError(f"{path} is not UTF-8 text: {error}") from error
     template = config.get("chat_template")
     if isinstance(template, list):
-        template = {each.get("name"): each.get("template") for each in template if isinstance(each, dict)}
+        template = {str(each.get("name")): each.get("template") for each in template if isinstance(each, dict)}
     template = template.get("default") if isinstance(template, dict) else template
     if template is not None and not isinstance(template, str):
         raise InputError(f"{beside(TOKENIZER_CONFIG)}: the chat_template must be text")
@@ -86,7 +87,7 @@ def read_conventions(
     own = () if text.eos is None else (text.eos,)
     first = next(((end,) for end in ends if end is not None), own)
     return Conventions(
-        bos=text.added_start(config.get("add_bos_token") is True),
+        bos=tuple(checked_ids(text.added_start(config.get("add_bos_token") is True), text.size)),
         eos=union(first, config_eos or (), _generation_eos((source.optional if source else beside)(GENERATION_CONFIG))),
         chat_template=_chat_template(config, beside),
         named=named,

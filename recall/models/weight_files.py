@@ -18,13 +18,15 @@ from recall.models.source import Source
 from recall.models.tensors import exported_part, read_safetensors
 from recall.models.tokenizer import Tokenizer
 from recall.provenance.durable import write_bytes
+from recall.provenance.fields import is_inner_path
+from recall.provenance.parsing import parse_json
 
 Weights = tuple[dict[str, Tensor], list[Path]]  # memory-mapped tensors, and the files behind them
 
 
 def read_json(path: Path) -> dict[str, Any]:
     try:
-        data = json.loads(path.read_bytes())
+        data = parse_json(path.read_bytes())
     except (OSError, ValueError) as error:
         raise InputError(f"{path} is truncated or not JSON: {error}") from error
     if not isinstance(data, dict):
@@ -42,7 +44,7 @@ def read_torch_file(path: Path, allowed: Sequence[Any] = ()) -> dict[str, Any]:
         named = re.search(r"GLOBAL ([\w.]+)", str(error))
         what = named.group(1) if named else "an object"
         raise InputError(f"{path} holds {what}, which is not plain data; loading it could run code") from error
-    except (OSError, RuntimeError, EOFError, ValueError) as error:
+    except Exception as error:  # a damaged pickle fails in whichever way its next instruction does
         raise InputError(f"{path} is missing, truncated or not a torch file") from error
     if not isinstance(data, dict):
         raise InputError(f"{path} does not hold a dictionary")
@@ -50,9 +52,12 @@ def read_torch_file(path: Path, allowed: Sequence[Any] = ()) -> dict[str, Any]:
 
 
 def only_tensors(entries: Mapping[str, Any], path: Path) -> dict[str, Tensor]:
-    for name, value in entries.items():
-        if not isinstance(value, Tensor):
-            raise InputError(f"{path}: {name} is not a tensor")
+    """A torch file can also hold a tensor that has no values, or that claims far more than are stored."""
+    for name, x in entries.items():
+        if not isinstance(name, str) or not isinstance(x, Tensor):
+            raise InputError(f"{path}: {name} is not a tensor with a name")
+        if x.layout != torch.strided or x.is_nested or x.is_meta or x.nbytes > x.untyped_storage().nbytes():
+            raise InputError(f"{path}: {name} is not stored as a dense tensor")
     return dict(entries)
 
 
@@ -77,7 +82,7 @@ def read_weights(source: Source) -> Weights:
 
 def _shards(index: Path) -> list[str]:
     places = read_json(index).get("weight_map")
-    if not isinstance(places, dict) or any(name != Path(str(name)).name for name in places.values()):
+    if not isinstance(places, dict) or not all(x == Path(str(x)).name and is_inner_path(x) for x in places.values()):
         raise InputError(f"{index} needs a weight_map that names files in its own folder")
     return sorted(set(places.values()))
 

@@ -5,14 +5,17 @@ The seal shows damage and edits; it is not a signature.
 """
 
 import json
+import math
 from collections.abc import Iterable
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 
 from recall.errors import InputError, ProofError
 from recall.provenance.durable import write_bytes
+from recall.provenance.fields import DOCUMENTS, ROWS, Fields
 from recall.provenance.hashing import data_sha256, file_sha256
 from recall.provenance.old_rules import fill_in_old_rules
+from recall.provenance.parsing import parse_json
 
 Document = dict[str, Any]
 
@@ -35,23 +38,42 @@ def seal(kind: str, body: Document) -> str:
     return json.dumps({**document, "seal": data_sha256(document)}, indent=1, allow_nan=False) + "\n"
 
 
+def _finite(text: str) -> float:
+    if not math.isfinite(number := float(text)):
+        raise ValueError(f"{text:.40} is not a finite number")
+    return number
+
+
+def _parsed(text: str | bytes) -> Any:
+    """Nothing that Recall stores is NaN or infinite, so such a value could not be written again."""
+    return parse_json(text, parse_float=_finite, parse_constant=_finite)
+
+
+def _require_fields(fields: type[Fields], stored: Any, place: str) -> None:
+    try:
+        fields.parse(stored, f"{place} is not as Recall writes it")
+    except InputError as error:
+        raise ProofError(str(error)) from None
+
+
 def unseal(kind: str, text: str | bytes, source: Path) -> Document:
     try:
-        document = json.loads(text)
+        document = _parsed(text)
     except ValueError as error:
         raise ProofError(f"{source} is damaged: it is not JSON ({error})") from error
     if not isinstance(document, dict) or document.get("format") != f"recall.{kind}":
         raise InputError(f"{source} is not a Recall {kind}")
     if document.get("format_version") not in range(1, VERSIONS[kind] + 1):
         raise InputError(
-            f"{source} has format version {document.get('format_version')}, and this release reads "
+            f"{source} has format version {document.get('format_version')!r:.40}, and this release reads "
             f"versions up to {VERSIONS[kind]}; upgrade Recall"
         )
     if document.pop("seal", None) != data_sha256(document):
         raise ProofError(f"{source} has changed since it was written: it no longer matches its seal")
     del document["format"], document["format_version"]
+    _require_fields(DOCUMENTS[kind], document, str(source))
     if kind == "report":
-        fill_in_old_rules(document.get("settings", {}))
+        fill_in_old_rules(document["settings"])
     return document
 
 
@@ -80,8 +102,6 @@ def read_manifest(path: Path, kind: str) -> Document:
     """Returns the document, once every file that it lists has been found unchanged."""
     manifest = read_document(path, kind)
     for name, expected in manifest["files"].items():
-        if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
-            raise ProofError(f"{path} lists {name}, which lies outside its folder")
         file = path.parent / name
         if not file.is_file():
             raise ProofError(f"{file} is missing, though {path.name} lists it")
@@ -99,7 +119,8 @@ def read_rows(path: Path, count: int | None = None) -> list[Document]:
     rows = []
     for number, line in enumerate(read_bytes(path).splitlines()[:count], start=1):
         try:
-            rows.append(json.loads(line))
+            rows.append(_parsed(line))
         except ValueError as error:
             raise ProofError(f"{path}, line {number}, is damaged: {error}") from error
+        _require_fields(ROWS.get(path.name, Fields), rows[-1], f"{path}, line {number},")
     return rows

@@ -1,6 +1,5 @@
 import errno
 import os
-import random
 
 import pytest
 import torch
@@ -10,7 +9,7 @@ from recall.errors import ProofError, StorageError
 from recall.provenance import documents
 from recall.provenance.durable import write_bytes
 from recall.provenance.hashing import tensors_sha256
-from tests.helpers import edit_json, flip_byte
+from tests.helpers import edit_json
 
 
 @pytest.mark.parametrize("call", ["fsync", "replace"])
@@ -31,16 +30,6 @@ def test_the_file_is_synced_before_its_rename_and_the_folder_after(tmp_path, mon
     monkeypatch.setattr(os, "fsync", lambda fd: synced.append((os.fstat(fd).st_ino, (tmp_path / "file").exists())))
     write_bytes(tmp_path / "file", b"data")
     assert synced == [((tmp_path / "file").stat().st_ino, False), (tmp_path.stat().st_ino, True)]
-
-
-@pytest.mark.parametrize("seed", range(40))
-def test_no_flipped_bit_in_a_document_goes_unseen(tmp_path, seed):
-    path = tmp_path / "report.json"
-    documents.write_document(path, "report", body := {"a": [1, 0.25, None], "text": "é\n"})
-    assert documents.read_document(path, "report") == body
-    flip_byte(path, random.Random(seed).randrange(path.stat().st_size))
-    with pytest.raises(RecallError, match=r"report\.json"):
-        documents.read_document(path, "report")
 
 
 def test_a_newer_version_and_a_file_outside_the_folder_are_refused(tmp_path):

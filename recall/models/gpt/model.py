@@ -7,7 +7,7 @@ from typing import Literal
 
 import torch
 import torch.nn.functional as F
-from pydantic import PositiveInt, model_validator
+from pydantic import Field, PositiveInt, model_validator
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 from recall.errors import InputError
 from recall.models.head import Head
 from recall.models.interface import LanguageModel, Output
-from recall.models.tensors import assign, read_safetensors
+from recall.models.tensors import MAX_LAYERS, MAX_WIDTH, assign, read_safetensors, require_fp32
 from recall.models.tokenizer import Tokenizer, open_tokenizer
 from recall.models.variant import EXACT, Variant
 from recall.models.weight_files import WEIGHTS, write_tokenizer_config, write_weights
@@ -34,9 +34,9 @@ _BACKENDS = {
 
 
 class GptShape(Schema):
-    layers: PositiveInt
+    layers: int = Field(gt=0, le=MAX_LAYERS)
     heads: PositiveInt
-    width: PositiveInt
+    width: int = Field(gt=0, le=MAX_WIDTH)
     swiglu: bool = False
     convolution: bool = False
     residual_convolution: bool = True  # false puts it inside each normed branch, as the first release did
@@ -145,5 +145,6 @@ def read_gpt(folder: Path) -> tuple[Gpt, Tokenizer]:
     with torch.device("meta"):
         shape = GptShape.parse({"residual_convolution": False} | manifest["shape"], str(folder / GPT_MANIFEST))
         model = Gpt(shape, manifest["vocabulary"], "head_bias" in tensors)
+    require_fp32(tensors, str(folder))
     assign(model, tensors, str(folder))
     return model, open_tokenizer(folder / manifest["tokenizer"])

@@ -1,0 +1,331 @@
+"""The fields that readers rely on in each stored document and row, with their types. Any other field passes unread.
+
+A field with a default may be absent, as it is in earlier versions. The default itself is never used.
+"""
+
+from pathlib import PurePosixPath
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, ConfigDict, Field, model_validator
+
+from recall.schema import Schema
+
+_LONGEST_NAME = 255  # bytes, on every common file system
+
+
+def is_inner_path(name: str) -> bool:
+    """Returns whether `name` can name something beneath a folder."""
+    path, fits = PurePosixPath(name), len(name) < 4 * _LONGEST_NAME and "\0" not in name
+    named = all(part != ".." and len(part.encode(errors="replace")) <= _LONGEST_NAME for part in path.parts)
+    return fits and named and not path.is_absolute()
+
+
+def _inner_path(name: str) -> str:
+    if not is_inner_path(name):
+        raise ValueError("it lies outside its folder")
+    return name
+
+
+Count = Annotated[int, Field(ge=0, lt=2**53)]
+Positive = Annotated[int, Field(gt=0, lt=2**53)]
+Number = Annotated[float, Field(gt=-1e300, lt=1e300)]  # so that sums of them stay finite
+Amount = Annotated[float, Field(ge=0, lt=1e300)]
+Hash = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
+InnerPath = Annotated[str, Field(min_length=1), AfterValidator(_inner_path)]
+Interval = Annotated[list[Number], Field(min_length=2, max_length=2)]
+
+
+class Fields(Schema):
+    model_config = ConfigDict(extra="ignore", strict=True, defer_build=True)
+
+
+class _Upgrade(Fields):
+    changes: dict[str, Annotated[list[Any], Field(min_length=2, max_length=2)]] = Field(alias="changed")
+    at: "_Place | None"
+    reproduced: list[str]
+    differs: str | None
+
+
+class _Place(Fields):
+    stage: str
+    update: Count
+
+
+class _Binding(Fields):
+    upgrades: list[_Upgrade] = Field([])
+    device: str = Field("", alias="numerics.device")
+    dtype: str = Field("", alias="numerics.dtype")
+    bits: Amount | None = Field(None, alias="state.bits")
+
+    @model_validator(mode="after")
+    def _a_device_has_a_type(self) -> Self:
+        if self.device and not self.dtype:
+            raise ValueError("numerics.dtype is missing")
+        return self
+
+
+class _Manifest(Fields):
+    files: dict[InnerPath, Hash]
+
+
+class _Receipt(Fields):
+    passed: bool
+    binding: str = ""
+
+
+class _Scaler(Fields):
+    scale: Annotated[float, Field(gt=0, lt=2.0**128)]
+    counter: Annotated[int, Field(ge=0, lt=2**31)]
+
+
+class _Progress(Fields):
+    model_config = ConfigDict(extra="forbid")
+
+    attempts: Count
+    updates: Count
+    skipped: Count = 0
+    streak: Count = 0
+    targets: Count = 0
+
+
+class _Lineage(Fields):
+    ancestors: list[Hash]
+    totals: dict[str, Count]
+
+
+class _Totals(Fields):
+    model_config = ConfigDict(extra="allow")
+    __pydantic_extra__: dict[str, Count]
+
+    updates: Count
+
+
+class _Measurement(Fields):
+    model_config = ConfigDict(extra="allow")
+    __pydantic_extra__: dict[str, Number | bool | None]
+
+    update: Count
+
+
+class _Replanned(Fields):
+    update: Count
+    schedule: dict[str, Any]
+
+
+class _Notes(Fields):
+    measurements: list[_Measurement] = Field([])
+    laps: list[Amount] = Field([])
+    replanned: _Replanned | None = None
+    ended: str | None = None
+
+
+class _Trained(Fields):
+    binding: _Binding
+    progress: _Progress
+    lineage: _Lineage
+    totals: _Totals
+    receipts: dict[str, _Receipt]
+    notes: _Notes = Field(None)  # type: ignore[assignment]
+
+
+class _Stage(_Trained, _Manifest):
+    name: InnerPath
+    schedule: dict[str, Any]
+    masters_file: InnerPath
+
+
+class _Group(Fields):
+    name: str
+    params: list[str]
+    lr: Amount
+    hand_over: Count | None = None
+
+
+class _Checkpoint(_Trained):
+    stage: InnerPath
+    groups: list[_Group]
+    scaler: _Scaler
+    tensors_sha256: Hash
+
+
+class _Tally(Fields):
+    correct: Count
+    count: Count
+
+
+class _Arm(Fields):
+    perplexity: Annotated[float, Field(gt=0)]
+    targets: Count
+    recall: _Tally
+    removed: _Tally
+    cache_bytes: Positive
+    sequence_bytes: Positive = 1
+    state_bytes: Positive = 1
+    table_bytes: Count = 0
+    prompt_bytes: Count = 0
+    convolution_bytes: Count = 0
+    attention_token_bytes: Count = 0
+    window_token_bytes: Count = 0
+    window_tokens: Count = 0
+    crossover_tokens: Count | None = None
+    payback_batch: Count | None = None
+    bits: Amount = 0
+    overflows: Count = 0
+    recall_by: dict[str, dict[str, _Tally]] = Field({})
+
+
+class _Scores(_Arm, _Manifest):
+    pass
+
+
+class _Comparison(Fields):
+    candidate: str
+    reference: str
+    gains: Count
+    regressions: Count
+    difference: Number
+    interval: Interval
+    perplexity_ratio: Amount
+
+
+class _Gate(Fields):
+    passed: bool
+    recall_rose: bool
+    perplexity_held: bool
+
+
+class _Settings(Fields):
+    """The whole of them is checked where a job takes them over."""
+
+    data: dict[str, Any]
+    model: dict[str, Any]
+    state: dict[str, Any]
+
+
+class _Report(_Manifest):
+    complete: bool
+    error: str | None
+    job: str
+    binding: _Binding
+    settings: _Settings
+    checks: dict[str, _Receipt]
+    stages: list[InnerPath]
+    exports: dict[InnerPath, InnerPath]
+    arms: dict[InnerPath, _Arm] = Field({})
+    comparisons: dict[str, _Comparison] = Field({})
+    gates: dict[str, _Gate] = Field({})
+    summary: dict[str, Any] = Field({})
+
+
+class _Origin(Fields):
+    sha256: Hash
+    tokenizer_sha256: Hash
+    source: str | None
+    revision: str | None
+    tokenizer: str | None
+
+
+class _Export(_Manifest):
+    base: _Origin
+    binding: _Binding
+    geometry: dict[str, Any]
+    state: dict[str, Any]
+    layers: list[list[Any]] | None = None
+
+
+class _Targets(_Manifest):
+    fingerprint: dict[str, Any]
+
+
+class _Gpt(_Manifest):
+    shape: dict[str, Any]
+    vocabulary: Annotated[int, Field(gt=0, lt=2**31)]
+    tokenizer: InnerPath
+
+
+class _PluginState(Fields):
+    name: str = Field(alias="class")
+    state: str
+
+
+class _Callbacks(Fields):
+    states: dict[str, _PluginState]
+
+
+class _Cache(Fields):
+    model: dict[str, str]
+    tensors: Hash
+
+
+class _Attempt(Fields):
+    attempt: Count
+    update: Count
+    overflow: bool
+    losses: dict[str, Number | None]
+    grad_norm: Number | None
+    lr_factor: Number
+    rates: dict[str, Number]
+    scaler_before: _Scaler
+    scaler_after: _Scaler
+    tokens: Count
+    targets: Count = 0
+    seconds: Annotated[Amount, Field(gt=0)]
+
+
+class _Case(Fields):
+    id: str
+    prompt: str
+    answer: str
+    output: str
+    removed: bool
+    correct: bool
+    groups: Annotated[dict[str, int | str], Field(min_length=1)] = Field({})
+    others: list[str] = Field([])
+    verdict: Literal["prefix", "exact", "contains", "last_number"] = "prefix"
+
+
+class _Window(Fields):
+    targets: Positive
+    nll: Amount
+
+
+_Summed = Annotated[tuple[Number, Positive], Field(strict=False)]  # a sum, and of how many
+
+
+class _Drift(Fields):
+    text: str
+    overflowed: bool = False
+    kl: dict[Annotated[str, Field(pattern="^[0-9]{1,18}$")], _Summed] = Field({})
+    error: list[Amount] = Field([])
+    energy: list[Amount] = Field([])
+    start: Count = Field(0, alias="from")
+    blocks: Annotated[list[_Summed], Field(min_length=1)] = Field([])
+
+    @model_validator(mode="after")
+    def _is_whole(self) -> Self:
+        needed = {"kl", *(("start", "blocks") if self.text == "long" else ("error", "energy"))}
+        if "overflowed" not in self.model_fields_set and not needed <= self.model_fields_set:
+            raise ValueError("a measurement is missing")
+        if len(self.error) != len(self.energy):
+            raise ValueError("error and energy are of different layers")
+        return self
+
+
+DOCUMENTS: dict[str, type[Fields]] = {
+    "report": _Report,
+    "stage": _Stage,
+    "checkpoint": _Checkpoint,
+    "export": _Export,
+    "scores": _Scores,
+    "targets": _Targets,
+    "gpt": _Gpt,
+    "callbacks": _Callbacks,
+    "cache": _Cache,
+}
+ROWS: dict[str, type[Fields]] = {  # by the name of their file
+    "attempts.jsonl": _Attempt,
+    "cases.jsonl": _Case,
+    "suites.jsonl": _Case,
+    "windows.jsonl": _Window,
+    "drift.jsonl": _Drift,
+}
