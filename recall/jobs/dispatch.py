@@ -17,6 +17,7 @@ from recall.jobs.upgrade import judged_resume, stored_report, with_stored_defaul
 from recall.provenance.binding import differences, flatten, under
 from recall.reports.figures import SECTIONS
 from recall.runs.context import Context, Launch, open_context
+from recall.runs.fitting import fitted, model_shape
 from recall.runs.folder import check_out
 from recall.runs.job import Recipe
 from recall.runs.memory import MemoryEstimate
@@ -98,6 +99,7 @@ def _unread(context: Context[Settings]) -> list[str]:
 def run_job(request: Request, plugins: Plugins) -> None:
     settings = request.settings()
     if settings.dry_run:  # for the device that is asked for, whether or not this machine has it
+        settings = fitted(settings, request.launch.given, model_shape(settings))
         estimate = MemoryEstimate.make(settings, torch.device(settings.trainer.device_type))
         JOBS[settings.job].dry_run(settings, estimate)
         return

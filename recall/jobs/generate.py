@@ -21,6 +21,7 @@ from recall.provenance.documents import Document, write_rows
 from recall.provenance.hashing import data_sha256, file_sha256
 from recall.runs.context import Context
 from recall.runs.earlier import Earlier
+from recall.runs.fitting import fit_to_model
 from recall.runs.folder import open_run_folder
 from recall.runs.inputs import open_base
 from recall.runs.job import Job
@@ -59,7 +60,8 @@ def run(context: Context[Settings]) -> None:
     file = Path(str(settings.prompts)).expanduser()
     prompts: list[Prompt] = [settings.prompt] if settings.prompt else [*read_prompts(file)]
     if settings.run is None:
-        base, export = open_base(context), None
+        context = fit_to_model(context)
+        settings, base, export = context.settings, open_base(context), None
         N, layers = base.model.geometry.state_size, base.model.geometry.layers
         format, sizes = settings.state.format(N), settings.state.layer_sizes(N, layers)
         variant = uncalibrated(format, base.model.geometry.table_shape, base.model.head.device, sizes)

@@ -157,7 +157,9 @@ def load_base(
     words = open_vocabulary(layout, tokenizer)
     place = (device, compute_dtype(dtype, device, hybrid=layout.geometry.wrapped))
     model, paths = (
-        load_mamba2(layout, source.name, *place, own_sums) if isinstance(layout, Layout) else layout.load(*place)
+        load_mamba2(layout, source.name, *place, own_sums)
+        if isinstance(layout, Layout)
+        else layout.load(*place, tokenizer is None)
     )
     return Base(
         model,

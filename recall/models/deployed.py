@@ -142,7 +142,7 @@ class Model:
         self._require_own(cache)
         if cache.batch_size != len(ids):
             raise InputError(f"the cache holds {cache.batch_size} sequences, but ids has {len(ids)}")
-        if prompt_end is not None:
+        if prompt_end is not None and cache.geometry.recurrent:
             cache.states[0].require_prompt_end(prompt_end)
         logits, done = torch.empty(*ids.shape, model.geometry.vocabulary, device=ids.device), 0
         for hidden in self._advance(ids, cache):
@@ -176,7 +176,7 @@ class Model:
         self._require_own(cache)
         if cache.batch_size != 1:
             raise InputError(f"prefill reads one sequence, and the cache holds {cache.batch_size}; select one")
-        if prompt_end is not None:
+        if prompt_end is not None and cache.geometry.recurrent:
             cache.states[0].require_prompt_end(prompt_end)
         ids, cache = self._ids_after(prefix, cache.trails[0], "the prefix", open_turn=False), cache.fork()
         for _ in self._advance(torch.tensor([ids], device=cache.device), cache):
@@ -197,7 +197,8 @@ class Model:
             raise InputError(f"{name} does not carry on from the cache's {before.length} tokens; give the whole chat")
         return ids[before.length :] if is_chat(prompt) else ids
 
-    def _asked(self, prompts: Iterable[Prompt], cache: Cache | None) -> list[_Asked]:
+    def _asked(self, prompts: Iterable[Prompt], cache: Cache | None, most: int) -> list[_Asked]:
+        """`most` tokens may follow each prompt, of which the last is never read."""
         if (listed := items(prompts)) is None or is_chat(listed):
             raise InputError("prompts must be a list of strings, of id lists or of chats; put a single one in a list")
         asked = []
@@ -209,6 +210,8 @@ class Model:
             row = 0 if cache is None or cache.batch_size == 1 else index
             before = Trail() if cache is None else cache.trails[row]
             asked.append(_Asked(self._ids_after(prompt, before, f"prompt {index + 1}"), row, before))
+            read = before.length + len(asked[-1].ids) + most - 1
+            self._base.model.geometry.require_positions(read, f"with max_new_tokens={most}, prompt {index + 1}")
         return asked
 
     def _pieces(
@@ -259,7 +262,7 @@ class Model:
         """
         most, size = whole_number("max_new_tokens", max_new_tokens, 0), whole_number("batch_size", batch_size, 1)
         sampling, stops = Sampling.given(temperature, top_k, top_p, seed), checked_stops(stop)
-        asked = self._asked(prompts, cache)
+        asked = self._asked(prompts, cache, most)
         if draft is not None:
             if not isinstance(draft, Model):
                 raise InputError(f"draft must be a model from recall.load; got {type(draft).__name__}")
@@ -292,7 +295,7 @@ class Model:
         The arguments are checked at once. No piece is empty, or holds half a character or a part of a stop string.
         """
         most, stops = whole_number("max_new_tokens", max_new_tokens, 0), checked_stops(stop)
-        sampling, asked = Sampling.given(temperature, top_k, top_p, seed), self._asked([prompt], cache)
+        sampling, asked = Sampling.given(temperature, top_k, top_p, seed), self._asked([prompt], cache, most)
         with default_modes():
             own = None if cache is None else cache.fork()  # the caller may advance theirs before the first piece
         return (piece for _, piece in in_default_modes(self._pieces(asked, own, most, sampling, stops)) if piece)

@@ -13,6 +13,7 @@ from safetensors.torch import save
 from torch import Tensor
 
 from recall.errors import InputError
+from recall.models import peft
 from recall.models.adapter import Adapter
 from recall.models.base import Base, load_base
 from recall.models.fingerprint import Fingerprint
@@ -22,6 +23,7 @@ from recall.models.shape import Shape
 from recall.models.source import Source
 from recall.models.tensors import exported_part, read_safetensors
 from recall.models.variant import Variant
+from recall.models.wrapped.causal_shape import CausalShape
 from recall.models.wrapped.shape import HybridShape
 from recall.provenance.binding import Binding
 from recall.provenance.documents import Document, read_document, read_manifest, write_manifest
@@ -47,6 +49,9 @@ def write_export(folder: Path, base: Base, variant: Variant, binding: Binding, f
             files[folder / name] = save(exported_part(module.state_dict()))
     if variant.tables is not None:
         files[folder / TABLES] = save({table_name(variant.tables): variant.tables.cpu()})
+    if variant.lora is not None and (portable := peft.peft_files(base.model, variant.lora, base.origin)):
+        files |= {folder / name: data for name, data in portable.items()}
+        base.model.save_tokenizer(folder, base.tokenizer, next(iter(base.eos), None))
     for path, data in files.items():
         write_bytes(path, data)
     body = {
@@ -69,7 +74,14 @@ def find_export(place: Source) -> Path | None:
     # Each question is one that the cache can answer, so what was loaded once loads again without the hub.
     if (not place.cached(MANIFEST) and place.find("config.json")) or (manifest := place.find(MANIFEST)) is None:
         return None
-    for name in read_document(manifest, "export")["files"].keys() & {ADAPTER, TABLES, LORA, CONFIDENCE}:
+    for name in read_document(manifest, "export")["files"].keys() & {
+        ADAPTER,
+        TABLES,
+        LORA,
+        CONFIDENCE,
+        peft.CONFIG,
+        peft.WEIGHTS,
+    }:
         place.require(name)
     return manifest.parent
 
@@ -87,7 +99,8 @@ def base_origin(folder: Path, manifest: Document) -> Document:
 
 def export_shape(manifest: Document) -> Shape:
     """Returns the shape of the base that an export was made for."""
-    return (HybridShape if "family" in manifest["geometry"] else Geometry)(**manifest["geometry"])
+    stored = manifest["geometry"]
+    return (CausalShape if "model_type" in stored else HybridShape if "family" in stored else Geometry)(**stored)
 
 
 def base_fingerprint(folder: Path, manifest: Document) -> Fingerprint:

@@ -10,12 +10,13 @@ from recall.kernels import ordered
 
 
 class Head(NamedTuple):
-    """The logits are `(hidden @ weight.T + bias) * scale`, in FP32."""
+    """The logits are `(hidden @ weight.T + bias) * scale`, in FP32. A `cap` makes them `cap * tanh(logits / cap)`."""
 
     weight: Tensor  # [vocabulary, d_model]
     bias: Tensor | None = None
     scale: float = 1.0
     own_sums: bool = False  # the product is that of `kernels.ordered`, and the weight may be narrower than FP32
+    cap: float | None = None
 
     @property
     def device(self) -> torch.device:
@@ -34,7 +35,8 @@ class Head(NamedTuple):
     def finish(self, products: Tensor) -> Tensor:
         """Returns the logits, given the products of hidden states and the weight."""
         logits = products.float() if self.bias is None else products.float() + self.bias
-        return logits if self.scale == 1 else logits * self.scale
+        logits = logits if self.scale == 1 else logits * self.scale
+        return logits if self.cap is None else (logits / self.cap).tanh() * self.cap
 
     def of(self, tokens: slice | Tensor) -> "Head":
         """Returns the head of some tokens alone."""

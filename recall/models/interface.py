@@ -11,9 +11,12 @@ from torch import Tensor, nn
 from recall.kernels import rowwise
 from recall.models.cache import Cache
 from recall.models.head import Head
+from recall.models.lora import Lora, mamba2_sizes
 from recall.models.shape import Shape
 from recall.models.tokenizer import Tokenizer
 from recall.models.variant import Variant
+from recall.models.weight_files import write_tokenizer_config
+from recall.provenance.durable import write_bytes
 from recall.state.formats import StateFormat
 from recall.state.packing import PromptEnd, State
 
@@ -89,9 +92,26 @@ class LanguageModel(nn.Module, ABC):
 
 
 class RecurrentModel(LanguageModel):
-    """A model with a recurrent state, which can be quantized, calibrated, adapted and decoded on a cache."""
+    """A model that decodes on a cache. Any recurrent layers of it can be quantized, calibrated and adapted."""
 
     geometry: Shape
+
+    def new_lora(self, rank: int, seed: int = 0, portable: bool = False) -> Lora:
+        """Returns a fresh LoRA, on the CPU. A `portable` one leaves out what PEFT refuses: a Mamba's `out_proj`."""
+        return Lora(self.geometry, rank, seed, mamba2_sizes(self.geometry, ("in_proj",)) if portable else None)
+
+    def peft_targets(self, lora: Lora) -> tuple[dict[str, str], bool]:
+        """Returns transformers' name for each layer that `lora` changes, and whether their weights are transposed.
+
+        There are no names if PEFT would refuse one.
+        """
+        names = {key: "backbone.layers.{}.mixer.{}".format(*key.split("_", 1)) for key in lora.sizes}
+        return {} if "0_out_proj" in names else names, False
+
+    def save_tokenizer(self, folder: Path, tokenizer: Tokenizer, eos: int | None) -> None:
+        """Writes the tokenizer, its chat template and the generation config, for transformers to open."""
+        write_bytes(folder / tokenizer.file_name, tokenizer.serialized())
+        write_tokenizer_config(folder, tokenizer, eos)
 
     @abstractmethod
     def text_tensors(self) -> Iterator[tuple[str, Tensor]]:

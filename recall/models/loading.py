@@ -7,7 +7,7 @@ import torch
 
 from recall.errors import InputError
 from recall.models.arguments import place as checked_place
-from recall.models.base import Base, checked_device, load_base
+from recall.models.base import Base, checked_device, describe, load_base
 from recall.models.deployed import Model
 from recall.models.export import (
     MANIFEST,
@@ -20,10 +20,12 @@ from recall.models.export import (
     trained_dtype,
 )
 from recall.models.modes import default_modes
+from recall.models.shape import Shape
 from recall.models.source import Source
 from recall.models.variant import uncalibrated
+from recall.models.wrapped.causal_shape import CausalShape
 from recall.state.formats import StateFormat
-from recall.state.presets import resolve
+from recall.state.presets import StatePreset, presets, resolve
 
 
 @default_modes()
@@ -51,6 +53,7 @@ def load(
     if (folder := find_export(place)) is not None:
         loaded = _base_of(folder, base, revision if place.folder else None, device, dtype, tokenizer)
         variant = read_export(folder, loaded)
+        _require_packable(loaded.model.geometry, state, str(loaded.origin["source"]))
         require_format(folder, variant, state, loaded.model.geometry.state_size)
         return Model(loaded, variant)
     if (folder := place.folder) is not None and (folder / "report.json").exists():
@@ -58,9 +61,17 @@ def load(
         raise InputError(f"{folder} is a run; load one of the models in it: {exports or folder / 'export'}")
     if base is not None:
         raise InputError(f"base= says where an export's base is, but {place.name} is not an export")
+    if state is not None:
+        _require_packable(describe(place).geometry, state, place.name)
     loaded = load_base(place, device, dtype, tokenizer, own_sums=True)
     format = resolve("s16" if state is None else state, loaded.model.geometry.state_size)
     return Model(loaded, uncalibrated(format, loaded.model.geometry.table_shape, loaded.model.head.device))
+
+
+def _require_packable(shape: Shape, state: str | StateFormat | None, source: str) -> None:
+    named = presets().get(state) if isinstance(state, str) else state
+    if isinstance(shape, CausalShape) and isinstance(named, StatePreset | StateFormat) and named.dense is None:
+        shape.refuse_packing(f"state={state!r}", source)
 
 
 def _base_of(

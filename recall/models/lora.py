@@ -1,4 +1,6 @@
-"""What makes a base a drafter: low-rank changes to its projections, and a head that rates its own picks."""
+"""Low-rank changes to a base's projections, and the head with which a drafter rates its own picks."""
+
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor, nn
@@ -8,35 +10,56 @@ from recall.kernels import rowwise
 from recall.models.shape import Shape
 from recall.models.tensors import assign
 
+Sizes = Mapping[str, tuple[int, int]]  # the outputs and inputs of each projection, by its key
+
+
+def stock_key(name: str) -> str:
+    """Returns the key of a layer of a transformers model. torch allows no dot in it."""
+    return name.replace(".", "/")
+
+
+def mamba2_sizes(g: Shape, projections: tuple[str, ...] = ("in_proj", "out_proj")) -> Sizes:
+    """Returns those of Recall's own Mamba-2, whose keys are `{layer}_{projection}`."""
+    sizes = {"in_proj": (g.inner + g.conv_channels + g.heads, g.d_model), "out_proj": (g.d_model, g.inner)}
+    return {f"{layer}_{name}": sizes[name] for layer in range(g.layers) for name in projections}
+
 
 class Lora(nn.Module):
-    """Tensors are FP32, and named `down.{layer}_{projection}` and `up.…`. A fresh one changes no bit."""
+    """Tensors are FP32, and named `down.{key}` and `up.{key}`. A fresh one changes no bit."""
 
-    def __init__(self, geometry: Shape, rank: int, seed: int = 0) -> None:
+    def __init__(self, geometry: Shape, rank: int, seed: int = 0, sizes: Sizes | None = None) -> None:
+        """A model's `new_lora` knows its `sizes`. Without them, `geometry` is that of Recall's own Mamba-2."""
         super().__init__()
-        if geometry.wrapped:
-            raise InputError("a hybrid or gated-delta model cannot be a drafter; name a pure Mamba-2 as drafter.model=")
-        g, generator = geometry, torch.Generator().manual_seed(seed)
-        shapes = {"in_proj": (g.inner + g.conv_channels + g.heads, g.d_model), "out_proj": (g.d_model, g.inner)}
+        self.sizes, generator = dict(sizes or mamba2_sizes(geometry)), torch.Generator().manual_seed(seed)
         self.down, self.up = nn.ParameterDict(), nn.ParameterDict()
-        for layer in range(g.layers):
-            for name, (outputs, inputs) in shapes.items():
-                self.down[f"{layer}_{name}"] = torch.randn(rank, inputs, generator=generator) / inputs**0.5
-                self.up[f"{layer}_{name}"] = torch.zeros(outputs, rank)
+        for key, (outputs, inputs) in self.sizes.items():
+            self.down[key] = torch.randn(rank, inputs, generator=generator) / inputs**0.5
+            self.up[key] = torch.zeros(outputs, rank)
 
     @classmethod
     def frozen(cls, geometry: Shape, tensors: dict[str, Tensor], source: str) -> "Lora":
-        lora = cls(geometry, len(tensors.get("down.0_in_proj", [None])))
-        assign(lora, tensors, source)
+        """The sizes for a transformers model are the file's own, and are checked as the LoRA is applied."""
+        down = {name.removeprefix("down."): x for name, x in tensors.items() if name.startswith("down.")}
+        if not down or any("." in key for key in down) or any(x.ndim != 2 or not x.numel() for x in tensors.values()):
+            raise InputError(f"{source} does not hold the matrices of a LoRA")
+        sizes: Sizes = {key: (len(tensors.get(f"up.{key}", x)), x.shape[1]) for key, x in down.items()}
+        if not geometry.wrapped:
+            sizes = mamba2_sizes(geometry) if "0_out_proj" in down else mamba2_sizes(geometry, ("in_proj",))
+        assign(lora := cls(geometry, len(next(iter(down.values()))), sizes=sizes), tensors, source)
         return lora
 
     @property
     def rank(self) -> int:
-        return len(self.down["0_in_proj"])
+        return len(next(iter(self.down.values())))
+
+    def change(self, key: str, x: Tensor) -> Tensor:
+        """Returns what it adds to a projection of `x`."""
+        return rowwise.linear(rowwise.linear(x, self.down[key].to(x.dtype)), self.up[key].to(x.dtype))
 
     def forward(self, layer: int, projection: str, x: Tensor) -> Tensor:
-        down, up = (side[f"{layer}_{projection}"].to(x.dtype) for side in (self.down, self.up))
-        return rowwise.linear(rowwise.linear(x, down), up)
+        """Returns what it adds in Recall's own Mamba-2, which is zero for a projection that it leaves alone."""
+        key = f"{layer}_{projection}"
+        return self.change(key, x) if key in self.sizes else x.new_zeros(())
 
 
 class Confidence(nn.Module):

@@ -62,6 +62,7 @@ class Shape(ABC):
     vocabulary: int
     conv_width: int = 4
     wrapped: ClassVar[bool] = False  # whether transformers runs everything but the recurrence
+    recurrent: ClassVar[bool] = True  # whether it has a state that Recall can pack
 
     def __post_init__(self) -> None:
         for name in _SIZES:
@@ -84,6 +85,15 @@ class Shape(ABC):
     @abstractmethod
     def sequence_bytes(self, variant: "Variant", dtype: torch.dtype) -> SequenceBytes:
         """Returns what a sequence will hold outside an exact prompt, when the model computes in `dtype`."""
+
+    @property
+    def positions(self) -> int | None:
+        """How many tokens a sequence may have, or None if there is no limit."""
+        return None
+
+    def require_positions(self, tokens: int, what: str) -> None:
+        if self.positions is not None and tokens > self.positions:
+            raise InputError(f"{what} has {tokens:,} tokens, beyond the model's limit of {self.positions:,} positions")
 
     def state_bytes(self, format: StateFormat) -> int:
         """Returns what one sequence's state takes in a layer of this format."""

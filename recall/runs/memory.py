@@ -19,7 +19,9 @@ from recall.models.mamba2.loaders.layout import Layout
 from recall.models.shape import SequenceBytes, Shape
 from recall.models.source import Source
 from recall.models.variant import Variant
+from recall.models.wrapped.causal_shape import CausalShape
 from recall.models.wrapped.shape import HybridShape
+from recall.runs.fitting import require_suited
 from recall.runs.settings import RunSettings
 from recall.state.formats import FP32, S16
 from recall.state.presets import StatePreset, presets
@@ -81,6 +83,7 @@ class MemoryEstimate:
         if (geometry := model.geometry) is None:
             layout = describe(Source(model.source, model.revision))
             geometry, bits = layout.geometry, layout.stored_bits if isinstance(layout, Layout) else 32
+        require_suited(settings, geometry)
         estimate = cls(settings, geometry, device, model.stored_bits or bits)
         estimate.variant(settings.state)
         return estimate
@@ -100,7 +103,12 @@ class MemoryEstimate:
 
     @property
     def _hybrid(self) -> bool:
-        return isinstance(self.geometry, HybridShape)
+        return self.geometry.wrapped
+
+    @property
+    def _layers(self) -> int:
+        """How many keep activations for backward."""
+        return self.geometry.blocks if isinstance(self.geometry, CausalShape) else self.geometry.layers
 
     @property
     def dtype(self) -> torch.dtype:
@@ -120,30 +128,34 @@ class MemoryEstimate:
     def tokens(self) -> int:
         """The longest row that training reads."""
         s = self.settings
-        return max(s.training.order.segment, s.task.longest)
+        longest = max(s.training.order.segment, s.task.longest)
+        return min(longest, self.geometry.positions or longest)
 
     @property
     def layer_bytes(self) -> float:
-        """What one recurrent layer keeps for backward. The scan keeps a state every 32 tokens."""
+        """What one layer keeps for backward. The scan keeps a state every 32 tokens."""
         g = self.geometry
+        if isinstance(g, CausalShape):
+            return 4 * self.tokens * g.block_width
         numbers = 3 * g.d_model + 3 * g.conv_channels + (8 + g.state_size / 32) * g.inner
         return 4 * self.tokens * numbers * (_HYBRID_ACTIVATIONS if self._hybrid else 1)
 
     @property
     def recompute(self) -> bool:
         chosen = self.settings.training.recompute
-        return self.geometry.layers * self.layer_bytes > _KEEP_ACTIVATIONS if chosen is None else chosen
+        return self._layers * self.layer_bytes > _KEEP_ACTIVATIONS if chosen is None else chosen
 
     def needed_bytes(self, training: bool) -> int:
         g, s = self.geometry, self.settings
         logits = 8 * 4 * s.training.logit_chunk * g.vocabulary
         longest = s.task.longest + max(s.evaluation.distances, default=0) + (s.evaluation.max_new_tokens or 0)
+        longest = min(longest, g.positions or longest)
         caches = s.evaluation.batch_size * self.sizes(Variant(FP32 if s.state.exact_prompt else S16)).at(longest)
         caches = max(caches, 2 * self.sizes(Variant(FP32)).at(s.evaluation.long or 0))
         working = caches + 2 * self.layer_bytes
         if training:
             kept = 4 * self.tokens * g.d_model if self.recompute else self.layer_bytes
-            working = max(working, g.layers * kept + 2 * self.layer_bytes) + s.kept_bytes(g.d_model)
+            working = max(working, self._layers * kept + 2 * self.layer_bytes) + s.kept_bytes(g.d_model)
         return int(_RUNTIME + self.weight_bytes + logits + max(working, self.calibration_bytes))
 
     @property
@@ -167,7 +179,14 @@ class MemoryEstimate:
         needed = self.needed_bytes(training) + (copies - 1) * self.geometry.parameters * self.dtype.itemsize
         require_room(self.settings, self.device, self.settings.model.source, needed)
 
-    def show(self) -> None:
+    def _show_causal(self, g: CausalShape) -> None:
+        limit = "no limit on" if g.positions is None else f"{g.positions:,}"
+        say(
+            f"{self.settings.model.source}: {g.model_type}, {g.blocks} layers, d_model {g.d_model}, {limit} positions; "
+            f"{g.parameters:,} parameters. Attention adds {self.sizes(Variant(FP32)).attention(1):,} bytes a token."
+        )
+
+    def _show_recurrent(self) -> None:
         g, s = self.geometry, self.settings
         with torch.device("meta"):
             adapter = sum(parameter.numel() for parameter in Adapter(g, 0).parameters())
@@ -179,6 +198,12 @@ class MemoryEstimate:
         variants = {name: self.variant(preset) for name, preset in (presets() | {s.state.name: s.state}).items()}
         costs = [_Cost(name, self.sizes(x), 0 if x.tables is None else x.tables.nbytes) for name, x in variants.items()]
         _show_caches(costs, self.dtype)
+
+    def show(self) -> None:
+        if isinstance(self.geometry, CausalShape):
+            self._show_causal(self.geometry)
+        else:
+            self._show_recurrent()
         say(
             f"Estimated memory on {self.device.type}: {self.needed_bytes(True) / GIB:.1f} GiB for training and "
             f"{self.needed_bytes(False) / GIB:.1f} GiB for evaluation, of which {self.weight_bytes / GIB:.1f} GiB "

@@ -217,6 +217,11 @@ class RunSettings(Schema):
     def task(self) -> Task:
         return self.data.opened
 
+    def lengths(self) -> dict[str, int]:
+        """Returns each key that is a number of tokens in one sequence, with the positions that it needs besides."""
+        windows = ("data.window", "evaluation.window", "evaluation.long")
+        return dict.fromkeys((*windows, "training.order.segment", "training.probe_tokens", "calibration.tokens"), 0)
+
     def kept_bytes(self, d_model: int) -> int:
         """Returns the memory that training keeps from one update to the next, beside weights and moments."""
         return 0

@@ -184,7 +184,7 @@ def refused(folder, message):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "mamba"}, "Mamba-1"),
+        ({"model_type": "mamba"}, "lacks the tensor"),
         ({"model_type": "nemotron_h"}, "but its config describes"),
         ({"hidden_act": "gelu"}, "hidden_act='gelu' is not implemented"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),

@@ -55,7 +55,7 @@ def transformers() -> ModuleType:
     try:
         package = import_module("transformers")
     except ModuleNotFoundError as error:
-        raise InputError(f"hybrid and gated-delta models need the transformers package: {wanted}") from error
+        raise InputError(f"models other than a pure Mamba-2 need the transformers package: {wanted}") from error
     if not OLDEST <= tuple(map(int, re.findall(r"\d+", package.__version__)[:2])) < FIRST_UNTESTED:
         raise InputError(f"Recall has not been tested with transformers {package.__version__}: {wanted}")
     return package
@@ -86,6 +86,13 @@ def require_handled_mixers(model_type: object, name: str) -> None:
         )
 
 
+def lacking_state(model_type: str) -> str:
+    """Returns the predicate of a sentence about a model that has none of the families' layers."""
+    if model_type in _OTHER_MIXERS:
+        return f"(model_type={model_type!r}) has {_OTHER_MIXERS[model_type]}, and Recall packs no such state"
+    return f"(model_type={model_type!r}) has no recurrent layer that Recall handles"
+
+
 def _module_name(family: str) -> str:
     return f"transformers.models.{family}.modeling_{family}"
 
@@ -96,6 +103,10 @@ _BY_CLASS = {(_module_name(name), family.mixer): name for name, family in FAMILI
 def _family_of(module: nn.Module) -> str | None:
     names = (_BY_CLASS.get((kind.__module__, kind.__name__)) for kind in type(module).__mro__)
     return next(filter(None, names), None)
+
+
+def is_hybrid(model: nn.Module) -> bool:
+    return any(map(_family_of, model.modules()))
 
 
 def modeling_module(family: str) -> ModuleType:

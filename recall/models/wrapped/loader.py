@@ -1,4 +1,4 @@
-"""Making a hybrid from a folder, a hub id or a config alone. No code of the checkpoint's is ever run."""
+"""Making a transformers model from a folder, a hub id or a config alone. No code of the checkpoint's is ever run."""
 
 import json
 from dataclasses import dataclass
@@ -11,25 +11,39 @@ from recall.errors import InputError
 from recall.models.source import Source
 from recall.models.tensors import DTYPES, listed, require_finite_weight
 from recall.models.variant import EXACT
-from recall.models.weight_files import Weights, read_weights, tokenizer_file
-from recall.models.wrapped.families import Parts, find_parts, quietly, require_handled_mixers, transformers
+from recall.models.weight_files import (
+    CHAT_TEMPLATE,
+    GENERATION_CONFIG,
+    TOKENIZER_CONFIG,
+    Weights,
+    read_json,
+    read_weights,
+    tokenizer_file,
+)
+from recall.models.wrapped.causal import Causal
+from recall.models.wrapped.causal_shape import CausalShape, causal_shape
+from recall.models.wrapped.families import find_parts, is_hybrid, quietly, transformers
 from recall.models.wrapped.model import Hybrid
 from recall.models.wrapped.passes import PASS, Pass
 from recall.models.wrapped.scans import changed
 from recall.models.wrapped.shape import HybridShape, shape_of
+from recall.models.wrapped.stock import StockModel
+from recall.provenance.documents import read_bytes
 
 _LOCAL_KERNELS = {  # transformers would fetch any other from the hub, and run it
     "attn_implementation": ("eager", "sdpa", "paged|eager"),
     "experts_implementation": ("eager", "grouped_mm", "batched_mm"),
 }
+_TOKENIZER_FILES = (TOKENIZER_CONFIG, CHAT_TEMPLATE, "special_tokens_map.json")
+_STORED_MASKS = (".bias", ".causal_mask")  # older checkpoints hold attention's mask, which transformers ignores
 
 
 @dataclass(frozen=True)
 class HybridLayout:
-    """What a hybrid's config tells, and the way to its weights."""
+    """What the config of a transformers model tells, and the way to its weights."""
 
     source: Source
-    geometry: HybridShape
+    geometry: HybridShape | CausalShape
     config: dict[str, Any]  # which the base's hash covers
     eos: tuple[int, ...] | None
     kind: Any  # the transformers class
@@ -41,7 +55,14 @@ class HybridLayout:
     def read(self) -> Weights:
         return read_weights(self.source)
 
-    def load(self, device: torch.device, dtype: torch.dtype) -> tuple[Hybrid, list[Path]]:
+    def _companions(self, own_tokenizer: bool) -> dict[str, bytes]:
+        """Returns the generation config, and the tokenizer's files if it is the model's own and needs no code."""
+        described = self.source.optional(TOKENIZER_CONFIG) if own_tokenizer else None
+        usable = described is not None and "auto_map" not in read_json(described)
+        found = {name: self.source.optional(name) for name in (GENERATION_CONFIG, *_TOKENIZER_FILES * usable)}
+        return {name: read_bytes(path) for name, path in found.items() if path is not None}
+
+    def load(self, device: torch.device, dtype: torch.dtype, own_tokenizer: bool) -> tuple[StockModel, list[Path]]:
         """transformers is handed the tensors, so that it opens no file but those that are hashed."""
         name = self.source.name
         tensors, paths = self.read()
@@ -49,7 +70,8 @@ class HybridLayout:
         if 2 * stored < described:  # transformers would allocate all that is missing before naming it
             raise InputError(f"{name} holds {stored:,} parameters, but its config describes {described:,}")
         for key, tensor in tensors.items():
-            if tensor.dtype not in (*DTYPES.values(), torch.int32, torch.int64):  # a few models store indices
+            mask = tensor.dtype in (torch.bool, torch.uint8) and key.endswith(_STORED_MASKS)
+            if not mask and tensor.dtype not in (*DTYPES.values(), torch.int32, torch.int64):  # or a few, indices
                 raise InputError(f"{name}: {key} is {tensor.dtype}, not FP32, FP16 or BF16")
         with quietly():
             stock, found = self.kind.from_pretrained(
@@ -67,10 +89,11 @@ class HybridLayout:
         ):
             if names:
                 raise InputError(f"{name} {problem} {listed(names)}")
-        model = Hybrid(stock.requires_grad_(False).to(device))
-        for key, tensor in stock.named_parameters():
+        for key, tensor in stock.requires_grad_(False).to(device).named_parameters():
             require_finite_weight(tensor, key, name)
-        _require_known_head(model)
+        if isinstance(self.geometry, CausalShape):
+            return Causal(stock, self._companions(own_tokenizer)), paths
+        _require_known_head(model := Hybrid(stock, self._companions(own_tokenizer)))
         return model, paths
 
 
@@ -104,10 +127,27 @@ def _with_special_floats(options: dict[str, Any]) -> dict[str, Any]:
     return json.loads(json.dumps(options), object_hook=lambda x: float(x["__float__"]) if "__float__" in x else x)
 
 
+def _require_decoder(config: Any, name: str) -> None:
+    """transformers would also build a causal class from an encoder, or from the decoder of an encoder-decoder."""
+    package = transformers()
+    masked = type(config) in package.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
+    if config.is_encoder_decoder or masked:
+        kind = "an encoder-decoder" if config.is_encoder_decoder else "an encoder"
+        raise InputError(f"{name} (model_type={config.model_type!r}) describes {kind}, not a causal language model")
+
+
+def _require_stock_class(model: Any, options: dict[str, Any], name: str) -> None:
+    """A known `model_type` may be declared beside a class that only the checkpoint's own code defines."""
+    declared = options.get("architectures") or []
+    if options.get("auto_map") and not all(hasattr(transformers(), str(each)) for each in declared):
+        raise InputError(f"{name} needs remote code for {declared[0]}, and Recall never runs a checkpoint's own code")
+    if not isinstance(model.get_output_embeddings(), torch.nn.Linear):
+        raise InputError(f"{name}: the output layer of {type(model).__name__} is not one linear layer")
+
+
 def _build(options: dict[str, Any], name: str) -> Any:
     """Returns a model with random weights. A multimodal config gives its text model, if transformers has one."""
     model_type = options.get("model_type")
-    require_handled_mixers(model_type, name)
     _require_plain(options, name)
     package = transformers()
     if not isinstance(model_type, str) or model_type not in package.CONFIG_MAPPING:
@@ -118,9 +158,12 @@ def _build(options: dict[str, Any], name: str) -> Any:
     try:
         with quietly():
             config = package.CONFIG_MAPPING[model_type].from_dict(_with_special_floats(options))
+            _require_decoder(config, name)
             causal = type(config) in package.MODEL_FOR_CAUSAL_LM_MAPPING
             auto = package.AutoModelForCausalLM if causal else package.AutoModelForImageTextToText
             return auto.from_config(config, trust_remote_code=False, dtype=torch.float32)
+    except InputError:
+        raise
     except Exception as error:  # a config's validators and a model's constructor raise what they like
         reason = " ".join(str(error).split())[:300]
         raise InputError(f"{name} does not describe a language model that transformers can build: {reason}") from error
@@ -133,24 +176,28 @@ def fresh_hybrid(options: dict[str, Any], seed: int, name: str = "the config") -
         return Hybrid(_build(options, name))
 
 
-def _skeleton(options: dict[str, Any], name: str) -> tuple[Any, Parts]:
+def _skeleton(options: dict[str, Any], name: str) -> Any:
     with torch.device("meta"):
-        model = _build(options, name)
-    return model, find_parts(model, name)
+        return _build(options, name)
+
+
+def _hybrid_shape(model: Any, name: str) -> HybridShape:
+    return shape_of(find_parts(model, name), model.get_output_embeddings())
 
 
 def config_shape(options: dict[str, Any], name: str = "the config") -> HybridShape:
-    """Returns the shape that the options of a config.json describe, without allocating any weight."""
-    model, parts = _skeleton(options, name)
-    return shape_of(parts, model.get_output_embeddings())
+    """Returns the shape of the hybrid that the options of a config.json describe, without allocating any weight."""
+    return _hybrid_shape(_skeleton(options, name), name)
 
 
 def layout(source: Source, options: dict[str, Any], path: Path) -> HybridLayout:
-    model, parts = _skeleton(options, str(path))
-    eos = parts.decoder.config.eos_token_id
+    model = _skeleton(options, str(path))
+    if not (hybrid := is_hybrid(model)):
+        _require_stock_class(model, options, str(path))
+    eos = getattr(model.config.get_text_config(decoder=True), "eos_token_id", None)
     return HybridLayout(
         source,
-        shape_of(parts, model.get_output_embeddings()),
+        _hybrid_shape(model, str(path)) if hybrid else causal_shape(model),
         config={key: value for key, value in options.items() if key != "transformers_version"},
         eos=None if eos is None else (eos,) if isinstance(eos, int) else tuple(eos),
         kind=type(model),

@@ -1,10 +1,10 @@
 """A transformers model behind Recall's model interface, so that every job runs on the path that `wrap` deploys."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from functools import partial
-from pathlib import Path
-from tempfile import TemporaryDirectory
-from typing import Any, Self
+from types import MappingProxyType
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,18 +12,16 @@ from torch.utils.checkpoint import checkpoint
 
 from recall.models.cache import Cache
 from recall.models.head import Head
-from recall.models.interface import Output, RecurrentModel
-from recall.models.tokenizer import Tokenizer
+from recall.models.interface import Output
 from recall.models.variant import Variant
-from recall.models.weight_files import read_json, write_json, write_tokenizer_config
 from recall.models.wrapped.cache import HybridCache
 from recall.models.wrapped.families import find_parts, quietly, transformers
 from recall.models.wrapped.hooks import attach
 from recall.models.wrapped.passes import PASS, Pass
 from recall.models.wrapped.selfcheck import check_against_stock
 from recall.models.wrapped.shape import HybridShape, shape_of
+from recall.models.wrapped.stock import StockModel
 from recall.models.wrapped.weights import text_tensors
-from recall.provenance.durable import write_bytes
 from recall.state.packing import PromptEnd, new_clock
 
 
@@ -33,25 +31,19 @@ def _maybe_recomputed(layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
     return checkpoint(run, *args, use_reentrant=False) if kwargs[PASS].recompute else run(*args)
 
 
-class Hybrid(RecurrentModel):
-    """It takes over `stock`, a causal model of any family. Each forward pass brings its own variant."""
+class Hybrid(StockModel):
+    """A model with recurrent layers of a family that Recall packs. Each forward pass brings its own variant."""
 
     geometry: HybridShape
 
-    def __init__(self, stock: Any) -> None:
-        super().__init__()
-        self.stock, self.parts = stock.eval(), find_parts(stock)
+    def __init__(self, stock: Any, companions: Mapping[str, bytes] = MappingProxyType({})) -> None:
+        super().__init__(stock, companions)
+        self.parts = find_parts(stock)
         self.geometry = shape_of(self.parts, stock.get_output_embeddings())
         check_against_stock(self.parts)
         attach(self.parts)
         for layer in self.parts.decoder.layers:
             layer.forward = partial(_maybe_recomputed, layer)
-
-    def train(self, mode: bool = True) -> Self:
-        """Stock stays in evaluation mode. Dropout and a router's noise draw numbers that no checkpoint would hold."""
-        super().train(mode)
-        self.stock.eval()
-        return self
 
     @property
     def _logit_factors(self) -> tuple[float, float]:
@@ -95,6 +87,9 @@ class Hybrid(RecurrentModel):
         prompt_end: PromptEnd = 0,
         traced: bool = False,
     ) -> Output:
+        if variant.lora is not None:
+            plain = replace(variant, lora=None)
+            return self.adapted(variant.lora)(ids, plain, cache, mask, recompute, prompt_end, traced)
         inputs: dict[str, Any] = {"input_ids": ids, "use_cache": cache is not None}
         if cache is not None:
             assert isinstance(cache, HybridCache)
@@ -108,16 +103,3 @@ class Hybrid(RecurrentModel):
         if cache is not None:
             cache.torn = False
         return Output(hidden.to(self.head.dtype), list(whole.gate_logits.values()), list(whole.traces.values()))
-
-    def save(self, folder: Path, tokenizer: Tokenizer, eos: int | None = None) -> None:
-        """Writes a folder that transformers opens by itself."""
-        eos = tokenizer.eos if eos is None else eos
-        with TemporaryDirectory() as draft, quietly():  # transformers' own writes are not durable
-            self.stock.save_pretrained(draft)
-            for file in Path(draft).glob("model*"):
-                write_bytes(folder / file.name, file.read_bytes())
-            config = read_json(Path(draft) / "config.json")
-        config.get("text_config", config)["eos_token_id"] = eos
-        write_bytes(folder / tokenizer.file_name, tokenizer.serialized())
-        write_tokenizer_config(folder, tokenizer, eos)
-        write_json(folder / "config.json", config)

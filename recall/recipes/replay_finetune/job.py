@@ -36,6 +36,7 @@ from recall.runs.cases import answered, unseen, with_lengths
 from recall.runs.claims import bound_claims
 from recall.runs.context import Context
 from recall.runs.eval_set import evaluation_cases, own_suite
+from recall.runs.fitting import fit_to_model
 from recall.runs.folder import RunFolder, open_run_folder
 from recall.runs.inputs import RunInputs, open_corpus, require_preset
 from recall.runs.job import RESUMABLE, SCORING, TRAINING, Rebuild, Recipe
@@ -194,7 +195,7 @@ class FinetuneRun:
 
     @classmethod
     def prepare(cls, context: Context[FinetuneRunSettings]) -> "FinetuneRun":
-        context = context.with_settings(_in_fp32(context.settings))
+        context = fit_to_model(context.with_settings(_in_fp32(context.settings)))
         inputs = RunInputs.prepare(context, training=True, copies=WEIGHT_COPIES, all_prose=True)
         task = FinetuneData.prepare(
             context.settings, inputs.base.tokenizer, inputs.base.eos, Prose(inputs.prose, inputs.held_out), inputs.base

@@ -46,3 +46,6 @@ class FinetuneSettings(Schema):
 
 class FinetuneRunSettings(PretrainRunSettings):
     replay_finetune: FinetuneSettings
+
+    def lengths(self) -> dict[str, int]:
+        return super().lengths() | {"replay_finetune.max_tokens": 0, "replay_finetune.language.window": 0}

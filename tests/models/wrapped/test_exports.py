@@ -144,8 +144,7 @@ def test_a_folder_with_wrong_tensors_is_refused(hybrid_folder, tmp_path, edit, p
         ({"quantization_config": {"quant_method": "fp8"}}, "describes quantized weights"),
         ({"attn_implementation": "someone/kernel"}, "could run code from the hub"),
         ({"model_type": "novel", "auto_map": {"AutoConfig": "own.Config"}}, "never runs a checkpoint's own code"),
-        ({"model_type": "jamba"}, "Mamba-1 layers"),
-        ({"layer_types": ["full_attention"] * 3}, "no recurrent layer"),
+        ({"layer_types": ["full_attention"] * 3}, "lacks the tensor model.layers.0.self_attn"),
         ({"hidden_size": "wide"}, "does not describe a language model"),
     ],
 )

@@ -12,7 +12,7 @@ from recall.models.wrapped.model import Hybrid
 from recall.provenance.documents import read_rows
 from recall.recipes.resurface.module import Student
 from recall.runs import arms
-from tests.helpers import TINY_DRAFTER, TINY_REPLAY, assert_same_result, random_ids, report, reseal
+from tests.helpers import TINY_REPLAY, assert_same_result, random_ids, report, reseal
 
 ARMS = ["s16", "quantized", "resurface", "resurface_more"]
 
@@ -152,9 +152,6 @@ def test_all_weights_of_a_hybrid_are_fine_tuned(hybrid_job, hybrid_folder, recal
     recall_cli("+experiment=audit", "run=out").ok()
 
 
-@pytest.mark.parametrize(
-    ("overrides", "phrase"), [(TINY_DRAFTER, "cannot be a drafter"), (["+model.device_map=auto"], "device_map")]
-)
-def test_what_a_hybrid_cannot_do_is_refused_before_any_work(hybrid_job, tmp_path, overrides, phrase):
-    hybrid_job("qwen3_5_text", "out=out", *overrides).refused(phrase)
+def test_what_a_hybrid_cannot_do_is_refused_before_any_work(hybrid_job, tmp_path):
+    hybrid_job("qwen3_5_text", "out=out", "+model.device_map=auto").refused("device_map")
     assert not (tmp_path / "out").exists()
