@@ -66,23 +66,27 @@ class DeployParity(Hook):
     """Prefill must be equal. Decoding is measured too, but a platform's matmul or a stock model's may break it.
 
     `before` is the export that training starts from: the parent's, or the calibration, which a fresh
-    adapter must not change. `required` is the hash that its output must have, if the code has changed.
+    adapter must not change. It may be a variant that no folder holds. `required` is the hash that its output must have,
+    if the code has changed.
     """
 
-    def __init__(self, base: Base, probe: list[int], before: Path, after: Path, required: str | None = None) -> None:
+    def __init__(
+        self, base: Base, probe: list[int], before: Path | Variant, after: Path, required: str | None = None
+    ) -> None:
         self.base, self.probe, self.before, self.after, self.required = base, probe, before, after, required
 
-    def _measure(self, module: TrainingModule[Any], export: Path) -> dict[str, Any]:
+    def _measure(self, module: TrainingModule[Any], export: Path | Variant) -> dict[str, Any]:
         ids = torch.tensor([self.probe], device=module.ranks.device)
         prompt_end = len(self.probe) // 2  # so that an exact prompt is checked on both sides of its end
         trained = self.base.model.logits(module(ids, prompt_end).hidden).detach()
-        variant, model = read_export(export, self.base), self.base.model
+        variant, model = read_export(export, self.base) if isinstance(export, Path) else export, self.base.model
         deployed = Model(self.base, variant)
         whole, stepped = (deployed.new_cache(1, prompt_end=prompt_end) for _ in range(2))
         size, expected = whole.fixed_bytes, _sha256(trained)
         if _sha256(prefilled := deployed.logits(ids, whole)) != expected:
             gap = float((prefilled - trained).abs().max())
-            raise ProofError(f"deploy parity: {export} differs from the training forward by up to {gap:.3g}")
+            what = export if isinstance(export, Path) else "the base"
+            raise ProofError(f"deploy parity: {what} differs from the training forward by up to {gap:.3g}")
         decoded = torch.cat([deployed.logits(token, stepped) for token in ids.split(1, dim=1)], dim=1)
         if {whole.fixed_bytes, stepped.fixed_bytes} != {size}:
             raise ProofError(f"deploy parity: the cache grew from {size} to {stepped.fixed_bytes} bytes")

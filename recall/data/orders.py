@@ -23,7 +23,7 @@ def shuffled(count: int, seed: int, turn: int) -> np.ndarray:
 
 
 class Epochs(Schema):
-    """Every example once an epoch, in batches of at least `size`.
+    """Every example once an epoch, in even batches of at most `size` if they are `capped`, and else of at least that.
 
     Examples are numbered by length, so sorting a `pool` of batches together buckets them. The batches are then
     shuffled again.
@@ -34,10 +34,11 @@ class Epochs(Schema):
     count: int
     size: int
     pool: int
+    capped: bool = False
 
     @property
     def per_epoch(self) -> int:
-        return max(self.count // self.size, 1)
+        return -(-self.count // self.size) if self.capped else max(self.count // self.size, 1)
 
     def examples(self, index: int) -> list[int]:
         epoch, step = divmod(index, self.per_epoch)

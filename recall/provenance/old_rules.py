@@ -7,6 +7,8 @@ _BEFORE_THEY_EXISTED = {
     "evaluation.long": None,
     "pretrain.gpt.residual_convolution": False,
     "pretrain.loss.shaping.normalized": False,
+    "replay_finetune.capped_batch": False,
+    "replay_finetune.start_competes": False,
 }
 
 

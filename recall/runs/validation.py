@@ -8,7 +8,9 @@ from typing import Any
 
 import torch
 
+from recall.callbacks.deploy_parity import DeployParity
 from recall.callbacks.finite_masters import FiniteMasters
+from recall.callbacks.frozen_base import FrozenBase
 from recall.callbacks.provenance import Provenance
 from recall.data.corpus import Corpus
 from recall.data.examples import Example
@@ -16,8 +18,10 @@ from recall.data.tokens import Tokens
 from recall.data.windows import evaluation_windows, sliding_windows, tokenize
 from recall.errors import InputError
 from recall.evaluation.likelihood import Score, batches, score_rows
+from recall.models.base import Base
 from recall.models.interface import LanguageModel
 from recall.models.tokenizer import Tokenizer
+from recall.models.variant import Variant
 from recall.provenance.binding import Binding
 from recall.runs.settings import RunSettings
 from recall.training.module import Hook
@@ -44,6 +48,16 @@ class Prose:
 
     def guards(self, files: dict[Path, str]) -> list[Hook]:
         return [Provenance(self.files | files, dict), FiniteMasters(torch.float32)]
+
+
+def weight_copies(rank: int | None) -> int:
+    """A LoRA, of this `rank`, is too small to count beside its base."""
+    return WEIGHT_COPIES if rank is None else 1
+
+
+def lora_guards(base: Base, probe: list[int], before: Path | Variant, export: Path) -> list[Hook]:
+    """Returns the proofs that a LoRA leaves its base alone, and deploys as it trained. It starts as `before`."""
+    return [FrozenBase(lambda: dict(base.model.named_parameters())), DeployParity(base, probe, before, export)]
 
 
 def overflow_rule(settings: RunSettings, fp16: bool) -> dict[str, Any]:

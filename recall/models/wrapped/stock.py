@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from recall.errors import InputError
+from recall.kernels.launch import untraced
 from recall.models.interface import RecurrentModel
 from recall.models.lora import Lora, stock_key
 from recall.models.tokenizer import Tokenizer
@@ -78,10 +79,12 @@ class StockModel(RecurrentModel):
     def new_lora(self, rank: int, seed: int = 0, portable: bool = False) -> Lora:
         """It changes the linear layers that text passes through: not an image tower's, nor one whose weight is read."""
         layers, called = self._linear_layers(), set()
-        handles = [
-            layer.register_forward_hook(lambda module, _, out: called.add(module) if torch.is_tensor(out) else None)
-            for layer in layers.values()
-        ]
+
+        def note(layer: nn.Module, inputs: tuple[Any, ...], out: Any) -> None:
+            if inputs and isinstance(out, Tensor) and (out.shape[-1], inputs[0].shape[-1]) == self._sizes(layer):
+                called.add(layer)
+
+        handles = [layer.register_forward_hook(note) for layer in layers.values()]
         try:
             self(torch.zeros(1, 2, dtype=torch.long, device=self.head.device), EXACT)
         finally:
@@ -95,6 +98,7 @@ class StockModel(RecurrentModel):
         names = {key: layers[key] for key in lora.down}
         return names, any(_is_transposed(self.stock.get_submodule(name)) for name in names.values())
 
+    @untraced
     def adapted(self, lora: Lora) -> Self:
         """Returns a model that shares these weights, and whose linear layers add `lora`. This one is not changed."""
         twins = _ADAPTED.setdefault(lora, weakref.WeakKeyDictionary())

@@ -1,1 +1,1 @@
-"""Teaching a task to all weights without forgetting the language."""
+"""Teaching a task to all weights, or to a LoRA, without forgetting the language."""

@@ -1,4 +1,4 @@
-"""`+experiment=replay_finetune`: teach a task to all of a base's weights, without forgetting its language."""
+"""`+experiment=replay_finetune`: teach a task to a base's weights or to a LoRA, without forgetting its language."""
 
 import math
 from collections.abc import Iterable
@@ -19,8 +19,8 @@ from recall.evaluation.likelihood import characters
 from recall.models.base import Base, describe, load_base, open_vocabulary
 from recall.models.export import MANIFEST, open_export, read_export, write_export
 from recall.models.source import Source
+from recall.models.tensors import DTYPES
 from recall.models.tokenizer import Tokenizer
-from recall.models.weight_files import WEIGHTS
 from recall.provenance.binding import Binding, flatten
 from recall.provenance.documents import Document
 from recall.provenance.hashing import file_sha256, joint_sha256, require_pin
@@ -28,7 +28,7 @@ from recall.recipes.replay_finetune.module import Finetuning
 from recall.recipes.replay_finetune.pairs import ReplayStream, split_pairs
 from recall.recipes.replay_finetune.patience import Patience, epoch_folder
 from recall.recipes.replay_finetune.retention import best_epochs, counters, reason_to_stop
-from recall.recipes.replay_finetune.settings import FinetuneRunSettings
+from recall.recipes.replay_finetune.settings import FinetuneRunSettings, FinetuneSettings
 from recall.reports.tables import Table, figures_table
 from recall.runs.arms import report_arms
 from recall.runs.calibration import CALIBRATION, Calibration
@@ -42,12 +42,13 @@ from recall.runs.inputs import RunInputs, open_corpus, require_preset
 from recall.runs.job import RESUMABLE, SCORING, TRAINING, Rebuild, Recipe
 from recall.runs.memory import GIB, MemoryEstimate
 from recall.runs.stage import EXPORT, KEPT, FinishedStage, Stage, run_stage
-from recall.runs.validation import WEIGHT_COPIES, Prose, overflow_rule, score, validation_windows
+from recall.runs.validation import Prose, lora_guards, overflow_rule, score, validation_windows, weight_copies
 from recall.tasks.encoding import encode_pairs
 from recall.tasks.interface import Case
+from recall.training.module import Hook
 from recall.training.schedule import Schedule
 from recall.training.spec import StageSpec
-from recall.training.whole_model import Compute, trainable_copy
+from recall.training.whole_model import PRECISIONS, Compute, masters_file, trainable
 
 NAME, DEPLOYED = "replay_finetune", "deployed"
 _BENCHMARK_CASES = 384
@@ -85,7 +86,8 @@ def _unscored_windows(settings: FinetuneRunSettings, held_out: Tokens) -> list[E
     if settings.data.reading == 1:
         return []
     spare = Spare.beside_evaluation(held_out, options.window, options.windows)
-    return [Example(x, 1) for x in spare.windows(s.language.window, math.ceil(s.language_tokens / s.language.window))]
+    count = math.ceil((s.language_tokens or len(held_out)) / s.language.window)
+    return [Example(x, 1) for x in spare.windows(s.language.window, count)]
 
 
 @dataclass(frozen=True)
@@ -118,15 +120,17 @@ class FinetuneData:
         if len(prose.train) <= s.language.window or prose.validation is None:
             raise InputError(f"the corpus is too short: {len(prose.train)} training tokens do not fill one window")
         spare = _unscored_windows(settings, prose.validation)
-        language = spare or validation_windows(prose.validation, s.language_tokens, *[s.language.window] * 2)
-        order = Epochs(seed=settings.seed, count=len(train), size=s.batch, pool=s.pool)
+        wanted = s.language_tokens or len(prose.validation)
+        language = spare or validation_windows(prose.validation, wanted, *[s.language.window] * 2)
+        order = Epochs(seed=settings.seed, count=len(train), size=s.batch, pool=s.pool, capped=s.capped_batch)
         return cls(settings, train, held, prose, language, characters(language, tokenizer), order, bool(spare))
 
     @property
     def schedule(self) -> Schedule:
         s = self.settings.replay_finetune
         updates = s.epochs * self.order.per_epoch
-        return Schedule(updates=updates, peak=1, end=s.floor, shape="cosine", warmup=s.warmup, decay=None)
+        cosine = Schedule(updates=updates, peak=1, end=s.floor, shape="cosine", warmup=s.warmup, decay=None)
+        return cosine.above_zero(self.settings.never_zero)
 
     @property
     def binding(self) -> Binding:
@@ -161,10 +165,16 @@ class FinetuneData:
         return row | counters([*module.notes.having("epoch"), row], s.plateau, s.retention)
 
 
-def _in_fp32(settings: FinetuneRunSettings) -> FinetuneRunSettings:
-    if settings.model.dtype not in ("auto", "float32"):
+def _with_its_dtype(settings: FinetuneRunSettings) -> FinetuneRunSettings:
+    """The weights are FP32, unless they are frozen under a LoRA and given the type of its forward pass."""
+    s, dtype = settings.replay_finetune, settings.model.dtype
+    if dtype == "auto":
+        return settings.model_copy(update={"model": settings.model.model_copy(update={"dtype": "float32"})})
+    if dtype != "float32" and s.lora is None:
         raise InputError(f"the masters are FP32; choose the type of the forward pass with {NAME}.precision")
-    return settings.model_copy(update={"model": settings.model.model_copy(update={"dtype": "float32"})})
+    if dtype != "float32" and DTYPES[dtype] != PRECISIONS[s.precision]:
+        raise InputError(f"a LoRA on model.dtype={dtype} needs the same type in {NAME}.precision, not {s.precision}")
+    return settings
 
 
 def dry_run(settings: FinetuneRunSettings, estimate: MemoryEstimate) -> None:
@@ -174,9 +184,10 @@ def dry_run(settings: FinetuneRunSettings, estimate: MemoryEstimate) -> None:
     weights = joint_sha256(map(file_sha256, layout.read()[1]))
     require_preset(settings.model, layout.geometry, weights, file_sha256(words.file))
     task = FinetuneData.prepare(
-        _in_fp32(settings), words.tokenizer, words.eos, Prose.of(open_corpus(settings), words.tokenizer), None
+        _with_its_dtype(settings), words.tokenizer, words.eos, Prose.of(open_corpus(settings), words.tokenizer), None
     )
-    memory = (estimate.needed_bytes(training=True) + (WEIGHT_COPIES - 1) * 4 * estimate.geometry.parameters) / GIB
+    estimate, copies = replace(estimate, settings=task.settings), weight_copies(settings.replay_finetune.lora)
+    memory = (estimate.needed_bytes(training=True) + (copies - 1) * 4 * estimate.geometry.parameters) / GIB
     pairs = settings.replay_finetune.pairs
     hashes = {"weights_sha256": weights, "pairs_sha256": pairs and file_sha256(Path(pairs).expanduser())}
     show_table(
@@ -195,8 +206,9 @@ class FinetuneRun:
 
     @classmethod
     def prepare(cls, context: Context[FinetuneRunSettings]) -> "FinetuneRun":
-        context = fit_to_model(context.with_settings(_in_fp32(context.settings)))
-        inputs = RunInputs.prepare(context, training=True, copies=WEIGHT_COPIES, all_prose=True)
+        context = fit_to_model(context.with_settings(_with_its_dtype(context.settings)))
+        copies = weight_copies(context.settings.replay_finetune.lora)
+        inputs = RunInputs.prepare(context, training=True, copies=copies, all_prose=True)
         task = FinetuneData.prepare(
             context.settings, inputs.base.tokenizer, inputs.base.eos, Prose(inputs.prose, inputs.held_out), inputs.base
         )
@@ -208,12 +220,8 @@ class FinetuneRun:
         return self.inputs.binding | self.calibration.binding | self.task.binding | chunk
 
     def stage(self, root: Path) -> Stage:
-        settings, s, task, base = (
-            self.context.settings,
-            self.context.settings.replay_finetune,
-            self.task,
-            self.inputs.base,
-        )
+        settings, s = self.context.settings, self.context.settings.replay_finetune
+        task, base = self.task, self.inputs.base
         ranks, tables = self.context.ranks, root / CALIBRATION
         binding = self.binding | {"calibration": file_sha256(tables / MANIFEST)}
         rule = overflow_rule(settings, s.precision == "fp16")
@@ -223,20 +231,23 @@ class FinetuneRun:
             read_export(tables, base),
         )
         recompute = MemoryEstimate(settings, base.model.geometry, ranks.device).recompute
-        compute = Compute(precision=s.precision, logit_chunk=settings.pretrain.logit_chunk, recompute=recompute)
+        chunk, probe = settings.pretrain.logit_chunk, self.inputs.windows[0, : settings.training.probe_tokens].tolist()
+        compute = Compute(precision=s.precision, logit_chunk=chunk, compile=s.compile, recompute=recompute)
+
+        def build() -> Finetuning:
+            model = trainable(base, ranks.device, s.lora, settings.seed)
+            return Finetuning(spec, stream, model, variant, s, compute, ranks)
+
+        def guards(export: Path) -> list[Hook]:
+            return task.prose.guards(base.files) + (lora_guards(base, probe, tables, export) if s.lora else [])
 
         def write(module: Finetuning, folder: Path) -> None:
-            module.model.save(folder, base.tokenizer, next(iter(base.eos), None))
+            module.export(folder, base.tokenizer, next(iter(base.eos), None))
 
-        return Stage(
-            spec,
-            lambda: Finetuning(spec, stream, trainable_copy(base.model, ranks.device), variant, s, compute, ranks),
-            lambda _: task.prose.guards(base.files),
-            write,
-            WEIGHTS,
-            None,
-            lambda at: [Patience(at / KEPT, write, s.plateau, s.retention), Measuring(task.measure), ProgressFile(at)],
-        )
+        def watchers(folder: Path) -> list[Hook]:
+            return [Patience(folder / KEPT, write, s), Measuring(task.measure), ProgressFile(folder)]
+
+        return Stage(spec, build, guards, write, masters_file(s.lora), None, watchers)
 
 
 def rebuild(context: Context[FinetuneRunSettings], root: Path) -> Rebuild:
@@ -253,7 +264,7 @@ def summary(root: Path, settings: FinetuneRunSettings, stages: list[FinishedStag
         "bits_per_character": last["bits_per_character"],
         "language_retained": s.retention.holds(first, last),
         "stopped": reason_to_stop(last, s.plateau, s.retention),
-        **{name: epoch_folder(epoch) for name, epoch in best_epochs(epochs, s.retention).items()},
+        **{name: epoch_folder(epoch) for name, epoch in best_epochs(epochs, s.retention, s.start_competes).items()},
     }
 
 
@@ -285,31 +296,48 @@ def _report_ceiling(
     say(f"Both arms have the fine-tuned weights. {folder} loads them with their state tables.")
 
 
+def _advise(stage: FinishedStage, s: FinetuneSettings, figures: Document) -> None:
+    """Names the most accurate epoch of those that kept the language, which need not be the last, nor a trained one."""
+    best = figures.get("best_accuracy")
+    if best in (None, epoch_folder(0)):
+        say("No epoch did better than the start within the limit on forgetting, so keep the model that you had.")
+        say(f"A lower {NAME}.rate or a higher {NAME}.language.weight may help. The epochs: {stage.folder / KEPT}")
+    else:
+        say(f"Use it with: {'model.source' if s.lora is None else 'run'}={stage.folder / KEPT / str(best)}")
+    say(
+        "By the last epoch, the task went from {accuracy_before:.1%} to {accuracy:.1%} right, and prose from "
+        "{bits_per_character_before:.3f} to {bits_per_character:.3f} bits a character, ".format(**figures)
+        + f"which is {'within' if figures['language_retained'] else 'past'} the limit on forgetting."
+    )
+
+
 def run(context: Context[FinetuneRunSettings]) -> None:
-    job = FinetuneRun.prepare(context)
+    job, s = FinetuneRun.prepare(context), context.settings.replay_finetune
     show_table(*figures_table("Plan", job.task.sizes()))
     with open_run_folder(job.context, job.binding | job.inputs.eval_set.binding) as run_folder:
+        root, inputs = run_folder.root, job.inputs
         job.calibration.store(run_folder)
-        run_folder.exports.clear()  # those tables name the base that it started from
-        stage = run_stage(run_folder, job.stage(run_folder.root))
-        figures = summary(run_folder.root, context.settings, [stage])
+        if s.lora is None:
+            run_folder.exports.clear()  # those tables name the base that it started from
+        stage = run_stage(run_folder, job.stage(root))
+        figures = summary(root, context.settings, [stage])
         tables = [_epochs_table(stage), figures_table("Fine-tuning", figures)]
-        if job.inputs.format.tiered:
+        if s.lora is not None:
+            run_folder.exports[NAME] = f"{NAME}/{EXPORT}"
+        if not inputs.format.tiered:
+            run_folder.finish(tables, summary=figures)
+        elif s.lora is None:
             _report_ceiling(run_folder, job, stage, tables, figures)
         else:
-            run_folder.finish(tables, summary=figures)
-        say(f"Use it with: model.source={stage.export}, or a folder in {stage.folder / KEPT}")
-        say(
-            "The task went from {accuracy_before:.1%} to {accuracy:.1%} right, and prose from "
-            "{bits_per_character_before:.3f} to {bits_per_character:.3f} bits a character, ".format(**figures)
-            + f"which is {'within' if figures['language_retained'] else 'past'} the limit on forgetting."
-        )
+            arms = {arm: root / folder for arm, folder in run_folder.exports.items()}
+            report_arms(run_folder, inputs.base, inputs.eval_set, arms, tables, lambda: figures)
+        _advise(stage, s, figures)
 
 
 RECIPE = Recipe(
     run=run,
     takes=(*RESUMABLE, "dry_run"),
-    reads=(*SCORING, *TRAINING, NAME, "pretrain.logit_chunk", "max_skips"),
+    reads=(*SCORING, *TRAINING, NAME, "pretrain.logit_chunk", "training.probe_tokens", "max_skips", "never_zero"),
     dry_run=dry_run,
     rebuild=rebuild,
     claims=lambda settings, stage, parent: bound_claims(stage, Epochs),

@@ -50,6 +50,12 @@ class Portion(NamedTuple):
 
     examples: list[Example]
     targets: int  # over all ranks
+    idle: bool = False  # a short batch leaves it no example, so it reads another rank's at no weight
+
+    @classmethod
+    def of(cls, examples: list[Example], rank: int, ranks: int) -> "Portion":
+        own = examples[rank::ranks]
+        return cls(own or examples[:1], sum(x.targets for x in examples), idle=not own)
 
 
 @dataclass(frozen=True)
@@ -76,4 +82,4 @@ class ReplayStream:
         parts = {"task_ce": [self.task[number] for number in self.order.examples(index)]}
         if self.settings.weight:
             parts["language_ce"] = self._language(index)
-        return {name: Portion(x[rank :: self.ranks], sum(each.targets for each in x)) for name, x in parts.items()}
+        return {name: Portion.of(examples, rank, self.ranks) for name, examples in parts.items()}

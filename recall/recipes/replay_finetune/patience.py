@@ -1,11 +1,13 @@
 """After each epoch: keeps its weights, moves the links to the best ones, and stops a run that stalls or forgets."""
 
+import shutil
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from recall.provenance.durable import write_link
-from recall.recipes.replay_finetune.retention import Plateau, Retention, best_epochs, reason_to_stop
+from recall.provenance.durable import write_link, writing
+from recall.recipes.replay_finetune.retention import best_epochs, reason_to_stop
+from recall.recipes.replay_finetune.settings import FinetuneSettings
 from recall.training.module import Hook, Row, TrainingModule
 
 
@@ -17,17 +19,29 @@ class Patience(Hook):
     """Files come before the checkpoint that counts the epoch. After a crash between the two, the epoch is
     measured again from an earlier checkpoint, and gives the same files."""
 
-    def __init__(
-        self, folder: Path, write: Callable[[Any, Path], None], plateau: Plateau, retention: Retention
-    ) -> None:
-        self.folder, self.write, self.plateau, self.retention = folder, write, plateau, retention
+    def __init__(self, folder: Path, write: Callable[[Any, Path], None], settings: FinetuneSettings) -> None:
+        self.folder, self.write, self.settings = folder, write, settings
+
+    def _link(self, module: TrainingModule[Any]) -> None:
+        s = self.settings
+        for name, epoch in best_epochs(module.notes.having("epoch"), s.retention, s.start_competes).items():
+            if (link := self.folder / name).is_dir() and not link.is_symlink():  # a copy of the run followed it
+                with writing(link):
+                    shutil.rmtree(link)
+            write_link(link, epoch_folder(epoch))
+
+    def start(self, module: TrainingModule[Any]) -> None:
+        if module.progress.attempts:
+            module.ranks.on_rank0(lambda: self._link(module))
 
     def on_measurement(self, module: TrainingModule[Any], row: Row) -> None:
         def keep() -> None:
             self.write(module, self.folder / epoch_folder(row["epoch"]))
-            for name, epoch in best_epochs(module.notes.having("epoch"), self.retention).items():
-                write_link(self.folder / name, epoch_folder(epoch))
+            self._link(module)
 
         if row.get("epoch"):
             module.ranks.on_rank0(keep)
-            module.notes.ended, module.save_due = reason_to_stop(row, self.plateau, self.retention), True
+            module.notes.ended = reason_to_stop(row, self.settings.plateau, self.settings.retention)
+            module.save_due = True
+        elif "epoch" in row and self.settings.start_competes:
+            module.ranks.on_rank0(keep)

@@ -40,13 +40,17 @@ def reason_to_stop(epoch: Document, plateau: Plateau, retention: Retention) -> s
     return None
 
 
-def best_epochs(epochs: list[Document], retention: Retention) -> dict[str, int]:
-    """Ties go to the earliest. There is no `best_accuracy` if every epoch forgot."""
-    baseline, *trained = epochs
+def best_epochs(epochs: list[Document], retention: Retention, start_competes: bool) -> dict[str, int]:
+    """Ties go to the earliest. Without the start, there is no `best_accuracy` if every epoch forgot.
+
+    With it, equal accuracies are told apart by the task loss, or it would win every task that has no exact match.
+    """
+    candidates = epochs if start_competes else epochs[1:]
+    retained = [x for x in candidates if retention.holds(epochs[0], x)]
     choices = {
-        "best_task": sorted(trained, key=lambda x: x["task_loss"]),
-        "best_language": sorted(trained, key=lambda x: x["bits_per_character"]),
-        "best_accuracy": sorted((x for x in trained if retention.holds(baseline, x)), key=lambda x: -x["accuracy"]),
-        "last": trained[-1:],
+        "best_task": sorted(candidates, key=lambda x: x["task_loss"]),
+        "best_language": sorted(candidates, key=lambda x: x["bits_per_character"]),
+        "best_accuracy": sorted(retained, key=lambda x: (-x["accuracy"], x["task_loss"] * start_competes)),
+        "last": candidates[-1:],
     }
     return {name: ranked[0]["epoch"] for name, ranked in choices.items() if ranked}

@@ -6,7 +6,7 @@ from recall.recipes.pretrain.settings import PretrainRunSettings
 from recall.recipes.replay_finetune.pairs import ReplaySettings
 from recall.recipes.replay_finetune.retention import Plateau, Retention
 from recall.schema import Beta, Schema, Share
-from recall.training.whole_model import Precision
+from recall.training.whole_model import Backend, Precision
 
 
 class Subset(Schema):
@@ -20,12 +20,14 @@ class FinetuneSettings(Schema):
     pairs_sha256: str | None
     cases: PositiveInt | None
     max_tokens: PositiveInt
+    lora: PositiveInt | None
     epochs: PositiveInt
     batch: PositiveInt
+    capped_batch: bool
     microbatch: PositiveInt
     pool: PositiveInt
     language: ReplaySettings
-    language_tokens: PositiveInt
+    language_tokens: PositiveInt | None
     rate: PositiveFloat
     betas: tuple[Beta, Beta]
     weight_decay: NonNegativeFloat
@@ -33,9 +35,11 @@ class FinetuneSettings(Schema):
     floor: Share
     clip: PositiveFloat
     precision: Precision
+    compile: Backend | None
     subset: Subset
     plateau: Plateau
     retention: Retention
+    start_competes: bool
 
     @model_validator(mode="after")
     def _nothing_is_ignored(self) -> "FinetuneSettings":
