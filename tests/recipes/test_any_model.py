@@ -1,10 +1,16 @@
 """Jobs on a causal model that has no recurrent state."""
 
+import shutil
+
+import peft
 import pytest
+import torch
+import transformers
 
 import recall
+from recall.callbacks.saving import Saving
 from recall.models.wrapped import loader
-from tests.helpers import TINY_REPLAY, report
+from tests.helpers import TINY_REPLAY, kill, random_ids, relative_error, report, weights
 from tests.models.wrapped.causal import POSITIONS, save
 
 NAME = "replay_finetune"
@@ -20,11 +26,22 @@ def tune(tiny, gpt2):
     return lambda *more: tiny(*TINY_REPLAY, f"model.source={gpt2}", f"{NAME}.epochs=2", *more)
 
 
-def test_all_weights_are_tuned_and_audited(tune, recall_cli, tmp_path):
-    tune("out=run").ok()
-    recall_cli("+experiment=audit", "run=run", "audit.replay=true").ok()
+@pytest.mark.parametrize("lora", ["null", 2])
+def test_a_run_resumes_exactly_from_a_copy_and_passes_its_audit(tune, recall_cli, tmp_path, monkeypatch, lora):
+    options = [f"{NAME}.lora={lora}", "training.recompute=true"]
+    tune("out=run", *options).ok()
+    kill(monkeypatch, lambda: tune("out=stopped", *options), Saving, "settled", 8)
+    shutil.copytree("stopped", "copy")  # which follows the links in kept/
+    assert "resuming after update 6" in tune("out=copy", "resume=true", *options).ok().out
+    assert torch.equal(weights(tmp_path / "copy", NAME), weights(tmp_path / "run", NAME))
+    assert (tmp_path / "copy" / NAME / "kept/best_task").is_symlink()
+    recall_cli("+experiment=audit", "run=copy").ok()
     assert report(tmp_path / "run")["settings"][NAME]["max_tokens"] == POSITIONS
-    assert len(recall.load(f"run/{NAME}/export").generate(["ban"], 2)) == 1
+    assert (f"{NAME}.frozen_base" in report(tmp_path / "run")["checks"]) == (lora == 2)
+    export, ids = f"run/{NAME}/export", random_ids(1, 9)
+    opened = (peft.AutoPeftModelForCausalLM if lora == 2 else transformers.AutoModelForCausalLM).from_pretrained(export)
+    assert relative_error(recall.load(export).logits(ids), opened(ids).logits) < 1e-5
+    assert relative_error(recall.load(f"run/{NAME}/kept/epoch-000").logits(ids), opened(ids).logits) > 0.01
 
 
 def test_defaults_shrink_to_the_limit_and_a_dry_run_needs_no_override(recall_cli, gpt2, corpus):

@@ -12,7 +12,7 @@ from recall.data.windows import tokenize
 from recall.models import base as bases
 from recall.recipes.replay_finetune.retention import Plateau, Retention, best_epochs, counters
 from recall.runs import inputs
-from tests.helpers import TINY_REPLAY, journal, record, relative_error, report, weights
+from tests.helpers import TINY_REPLAY, journal, random_ids, record, relative_error, report, weights
 
 NAME = "replay_finetune"
 
@@ -59,7 +59,7 @@ def test_own_pairs_are_learnt_and_each_kept_model_loads(tune, fluent, corpus, tm
     assert [epochs(run)[index]["accuracy"] for index in (0, -1)] == [0, 1]
     assert recall.load(run / NAME / "kept/best_task", "fp32").generate(["109:"]) == [" ban"]
     names = {path.name for path in (run / NAME / "kept").iterdir()}
-    assert names - {"best_accuracy"} == {"epoch-001", "epoch-002", "epoch-003", "best_task", "best_language", "last"}
+    assert names == {*(f"epoch-00{n}" for n in range(4)), "best_task", "best_language", "best_accuracy", "last"}
     progress = json.loads((run / NAME / "progress.json").read_text())
     assert (progress["updates"], progress["of"], progress["eta_seconds"]) == (27, 27, 0)
     model = recall.load(fluent, "fp32")
@@ -85,7 +85,9 @@ def test_counters_and_best_epochs():
     rows = [{"epoch": n, "task_loss": a, "bits_per_character": b, "accuracy": c} for n, (a, b, c) in enumerate(table)]
     found = [tuple(counters(rows[: n + 1], plateau, retention).values()) for n in range(5)]
     assert found == [(0, 0), (1, 1), (0, 0), (1, 1), (2, 2)]
-    assert best_epochs(rows, retention) == {"best_task": 3, "best_language": 2, "best_accuracy": 2, "last": 4}
+    assert best_epochs(rows, retention, False) == {"best_task": 3, "best_language": 2, "best_accuracy": 2, "last": 4}
+    assert best_epochs(rows, retention, True) == {"best_task": 3, "best_language": 0, "best_accuracy": 2, "last": 4}
+    assert best_epochs([row | {"accuracy": 0} for row in rows], retention, True)["best_accuracy"] == 2
 
 
 def test_a_dry_run_checks_and_plans_without_a_model(tiny, tmp_path, monkeypatch):
@@ -100,3 +102,23 @@ def test_a_dry_run_checks_and_plans_without_a_model(tiny, tmp_path, monkeypatch)
     tiny(*dry, "model.weights_sha256=ab").refused("model.weights_sha256 was ab")
     tiny(*dry, f"{NAME}.max_tokens=2").refused("pairs.csv, line 2: the pair has")
     assert [path.name for path in tmp_path.iterdir()] == ["pairs.csv"]
+
+
+def test_a_run_that_only_harms_recommends_the_start_and_no_batch_is_too_large(tiny, fluent, tmp_path):
+    options = (f"{NAME}.{x}" for x in ("rate=3", "epochs=1", "batch=7", "language_tokens=null"))
+    said = tiny(*TINY_REPLAY, f"model.source={fluent}", "out=run", *options).ok().out
+    run, ids = tmp_path / "run", random_ids(1, 5)
+    assert [len(row["examples"]) for row in journal(run, NAME)] == [6, 6]
+    assert [report(run)["summary"][name] for name in ("best_task", "best_accuracy")] == ["epoch-000"] * 2
+    assert ("keep the model that you had" in said, "Use it with" in said) == (True, False)
+    assert torch.equal(recall.load(run / NAME / "kept/best_task").logits(ids), recall.load(fluent).logits(ids))
+
+
+def test_a_lora_trains_through_a_quantized_state_and_is_scored_beside_its_base(tune, tiny, recall_cli):
+    run = tune("out", "epochs=1", "lora=2", more=["state=sq3p25"])
+    assert list(report(run)["arms"]) == ["s16", "quantized", NAME]
+    assert record(run, NAME)["receipts"]["parity_end"]["decode_equal"]
+    assert recall.load(run / NAME / "export").state == recall.StateFormat(4, 16, 12)
+    recall_cli("+experiment=audit", "run=out").ok()
+    tiny(*TINY_REPLAY, f"{NAME}.lora=2", "model.dtype=bfloat16").refused("needs the same type")
+    tiny(*TINY_REPLAY, f"{NAME}.compile=nothing").refused("compile='nothing': it is not a back end")

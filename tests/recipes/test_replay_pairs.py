@@ -74,3 +74,12 @@ def test_a_cropped_window_keeps_its_end_and_eight_tokens():
     assert {len(tokens) for tokens in windows} == set(range(8, 14))
     assert all(torch.equal(tokens, torch.arange(tokens[0], tokens[-1] + 1)) for tokens in windows)
     assert portions[0].targets == portions[1].targets == sum(len(tokens) - 1 for tokens in windows)
+
+
+@pytest.mark.parametrize("size", [1, 8, 128])
+def test_a_capped_batch_has_at_most_its_size_and_an_epoch_has_every_pair(size):
+    for count in (1, size, size + 1, 2 * size - 1, 5 * size + 3):
+        order = Epochs(seed=0, count=count, size=size, pool=2, capped=True)
+        batches = [order.examples(index) for index in range(order.per_epoch)]
+        assert all(0 < len(batch) <= size for batch in batches)
+        assert sorted(x for batch in batches for x in batch) == list(range(count))

@@ -72,10 +72,14 @@ def blocks_of(stock: nn.Module) -> list[nn.Module]:
 
 
 def _first(config: Any, *names: str) -> int | None:
-    """Returns the first of these sizes that a config has. Of a list, one for each layer, it takes the largest."""
-    found = (getattr(config, name, None) for name in names)
-    sizes = (max(x, default=0) if isinstance(x, list | tuple) else x for x in found)
-    return next((size for size in sizes if isinstance(size, int) and size > 0), None)
+    """Returns the first of these sizes that a config has. Where the layers differ, it takes the largest."""
+    for name in names:
+        layers = config.per_layer_config if name in (config.per_layer_attributes or ()) else [config]
+        found = (getattr(layer, name, None) for layer in layers)
+        sizes = [size for x in found for size in (x if isinstance(x, list | tuple) else [x]) if isinstance(size, int)]
+        if max(sizes, default=0) > 0:
+            return max(sizes)
+    return None
 
 
 def _windows(stock: Any, blocks: int) -> list[int]:

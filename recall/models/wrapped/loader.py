@@ -1,13 +1,15 @@
 """Making a transformers model from a folder, a hub id or a config alone. No code of the checkpoint's is ever run."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from recall.errors import InputError
+from recall.errors import InputError, RecallError
 from recall.models.source import Source
 from recall.models.tensors import DTYPES, listed, require_finite_weight
 from recall.models.variant import EXACT
@@ -36,6 +38,17 @@ _LOCAL_KERNELS = {  # transformers would fetch any other from the hub, and run i
 }
 _TOKENIZER_FILES = (TOKENIZER_CONFIG, CHAT_TEMPLATE, "special_tokens_map.json")
 _STORED_MASKS = (".bias", ".causal_mask")  # older checkpoints hold attention's mask, which transformers ignores
+
+
+@contextmanager
+def _blaming(what: str) -> Iterator[None]:
+    """Turns an error of stock code into one line: a config's validators and a model raise what they like."""
+    try:
+        yield
+    except RecallError:
+        raise
+    except Exception as error:
+        raise InputError(f"{what}: {' '.join(str(error).split())[:300]}") from error
 
 
 @dataclass(frozen=True)
@@ -92,7 +105,8 @@ class HybridLayout:
         for key, tensor in stock.requires_grad_(False).to(device).named_parameters():
             require_finite_weight(tensor, key, name)
         if isinstance(self.geometry, CausalShape):
-            return Causal(stock, self._companions(own_tokenizer)), paths
+            with _blaming(f"{name} does not run on token ids alone, as a causal language model does"):
+                return Causal(stock, self._companions(own_tokenizer)), paths
         _require_known_head(model := Hybrid(stock, self._companions(own_tokenizer)))
         return model, paths
 
@@ -136,13 +150,15 @@ def _require_decoder(config: Any, name: str) -> None:
         raise InputError(f"{name} (model_type={config.model_type!r}) describes {kind}, not a causal language model")
 
 
-def _require_stock_class(model: Any, options: dict[str, Any], name: str) -> None:
+def _causal_shape(model: Any, options: dict[str, Any], name: str) -> CausalShape:
     """A known `model_type` may be declared beside a class that only the checkpoint's own code defines."""
     declared = options.get("architectures") or []
     if options.get("auto_map") and not all(hasattr(transformers(), str(each)) for each in declared):
         raise InputError(f"{name} needs remote code for {declared[0]}, and Recall never runs a checkpoint's own code")
     if not isinstance(model.get_output_embeddings(), torch.nn.Linear):
         raise InputError(f"{name}: the output layer of {type(model).__name__} is not one linear layer")
+    with _blaming(f"{name} does not describe one stack of layers"):
+        return causal_shape(model)
 
 
 def _build(options: dict[str, Any], name: str) -> Any:
@@ -155,18 +171,12 @@ def _build(options: dict[str, Any], name: str) -> Any:
             f"{name} has model_type={model_type!r}, which transformers {package.__version__} does not know; "
             "Recall never runs a checkpoint's own code"
         )
-    try:
-        with quietly():
-            config = package.CONFIG_MAPPING[model_type].from_dict(_with_special_floats(options))
-            _require_decoder(config, name)
-            causal = type(config) in package.MODEL_FOR_CAUSAL_LM_MAPPING
-            auto = package.AutoModelForCausalLM if causal else package.AutoModelForImageTextToText
-            return auto.from_config(config, trust_remote_code=False, dtype=torch.float32)
-    except InputError:
-        raise
-    except Exception as error:  # a config's validators and a model's constructor raise what they like
-        reason = " ".join(str(error).split())[:300]
-        raise InputError(f"{name} does not describe a language model that transformers can build: {reason}") from error
+    with _blaming(f"{name} does not describe a language model that transformers can build"), quietly():
+        config = package.CONFIG_MAPPING[model_type].from_dict(_with_special_floats(options))
+        _require_decoder(config, name)
+        causal = type(config) in package.MODEL_FOR_CAUSAL_LM_MAPPING
+        auto = package.AutoModelForCausalLM if causal else package.AutoModelForImageTextToText
+        return auto.from_config(config, trust_remote_code=False, dtype=torch.float32)
 
 
 def fresh_hybrid(options: dict[str, Any], seed: int, name: str = "the config") -> Hybrid:
@@ -192,12 +202,11 @@ def config_shape(options: dict[str, Any], name: str = "the config") -> HybridSha
 
 def layout(source: Source, options: dict[str, Any], path: Path) -> HybridLayout:
     model = _skeleton(options, str(path))
-    if not (hybrid := is_hybrid(model)):
-        _require_stock_class(model, options, str(path))
+    geometry = _hybrid_shape(model, str(path)) if is_hybrid(model) else _causal_shape(model, options, str(path))
     eos = getattr(model.config.get_text_config(decoder=True), "eos_token_id", None)
     return HybridLayout(
         source,
-        _hybrid_shape(model, str(path)) if hybrid else causal_shape(model),
+        geometry,
         config={key: value for key, value in options.items() if key != "transformers_version"},
         eos=None if eos is None else (eos,) if isinstance(eos, int) else tuple(eos),
         kind=type(model),

@@ -129,8 +129,7 @@ class FinetuneData:
     def schedule(self) -> Schedule:
         s = self.settings.replay_finetune
         updates = s.epochs * self.order.per_epoch
-        cosine = Schedule(updates=updates, peak=1, end=s.floor, shape="cosine", warmup=s.warmup, decay=None)
-        return cosine.above_zero(self.settings.never_zero)
+        return Schedule(updates=updates, peak=1, end=s.floor, shape="cosine", warmup=s.warmup, decay=None)
 
     @property
     def binding(self) -> Binding:
@@ -337,7 +336,7 @@ def run(context: Context[FinetuneRunSettings]) -> None:
 RECIPE = Recipe(
     run=run,
     takes=(*RESUMABLE, "dry_run"),
-    reads=(*SCORING, *TRAINING, NAME, "pretrain.logit_chunk", "training.probe_tokens", "max_skips", "never_zero"),
+    reads=(*SCORING, *TRAINING, NAME, "pretrain.logit_chunk", "training.probe_tokens", "max_skips"),
     dry_run=dry_run,
     rebuild=rebuild,
     claims=lambda settings, stage, parent: bound_claims(stage, Epochs),
