@@ -80,7 +80,8 @@ class MemoryEstimate:
     def make(cls, settings: RunSettings, device: torch.device) -> "MemoryEstimate":
         """A preset carries its geometry, so it needs no download."""
         model, bits = settings.model, 32
-        if (geometry := model.geometry) is None:
+        geometry: Shape | None = model.geometry
+        if geometry is None:
             layout = describe(Source(model.source, model.revision))
             geometry, bits = layout.geometry, layout.stored_bits if isinstance(layout, Layout) else 32
         require_suited(settings, geometry)

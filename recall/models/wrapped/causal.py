@@ -71,7 +71,7 @@ class Causal(StockModel):
             stock.get_output_embeddings().register_forward_pre_hook(_stop_at_the_head)
             self._require_understood(expected)
         for block in blocks_of(stock):
-            block.forward = partial(_maybe_recomputed, self._backward, block)  # type: ignore[method-assign]
+            block.forward = partial(_maybe_recomputed, self._backward, block)
 
     def _trial_ids(self) -> Tensor:
         """Two rows that differ in their second halves alone."""
@@ -104,7 +104,7 @@ class Causal(StockModel):
     @property
     def head(self) -> Head:
         linear = self.stock.get_output_embeddings()
-        return Head(linear.weight, linear.bias, self._scale, self._cap)
+        return Head(linear.weight, linear.bias, self._scale, cap=self._cap)
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Stock code sums in its own order anyway, so the rows are not padded."""

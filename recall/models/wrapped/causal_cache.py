@@ -43,10 +43,10 @@ class CausalCache(HybridCache):
         own = {name: layers[place].recurrent_states[key] for name, (place, key) in self._own_states().items()}
         return super()._others() | own
 
-    def _holding(self, states: list[State], others: Tensors) -> HybridCache:
-        if not self.length:
-            return replace(self.fork(), padding=torch.zeros_like(others["tokens"]))
-        made = super()._holding(states, others)
+    def _holding(self, states: list[State], others: Tensors) -> "CausalCache":
+        empty = torch.zeros_like(others["tokens"])
+        made = super()._holding(states, others) if self.length else replace(self.fork(), padding=empty)
+        assert isinstance(made, CausalCache)
         for name, (place, key) in self._own_states().items():
             made.stock.layers[place].recurrent_states[key] = others[name]
         return made
