@@ -31,6 +31,7 @@ check_memory: true
 control: false # also train the same adapter on the unquantized model
 report_html: true
 max_skips: 25 # overflows in a row, where an overflow skips its batch
+never_zero: true # a schedule that falls to 0 gets there after its last update; runs of earlier releases keep false
 
 state: # a preset sets name, and shares or dense
   bits: null # a budget for each element, in place of a preset; it implies calibration=best

@@ -5,10 +5,12 @@ from typing import Any
 _BEFORE_THEY_EXISTED = {
     "data.reading": 1,
     "evaluation.long": None,
+    "never_zero": False,
     "pretrain.gpt.residual_convolution": False,
     "pretrain.loss.shaping.normalized": False,
     "replay_finetune.capped_batch": False,
     "replay_finetune.start_competes": False,
+    "timed_continue.plain_loss": False,
 }
 
 

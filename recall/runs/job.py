@@ -17,7 +17,7 @@ S_contra = TypeVar("S_contra", bound=RunSettings, contravariant=True)
 # Config keys that many jobs have in common.
 RESUMABLE = ("out", "resume", "trainer.devices", "trainer.num_nodes")
 SCORING = ("model", "state", "calibration", "data", "evaluation", "training.logit_chunk", "training.recompute")
-TRAINING = ("seed", "checkpoint", "training.scaler")
+TRAINING = ("seed", "never_zero", "checkpoint", "training.scaler")
 
 # Builds a stage again from its record (or a checkpoint's), and from the stage before it if there is one.
 Rebuild = Callable[[Document, FinishedStage | None], Stage]

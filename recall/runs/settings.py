@@ -204,6 +204,7 @@ class RunSettings(Schema):
     control: bool
     report_html: bool
     max_skips: PositiveInt
+    never_zero: bool
     trainer: TrainerSettings
     checkpoint: CheckpointSettings
     model: ModelSettings

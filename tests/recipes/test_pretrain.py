@@ -220,6 +220,7 @@ def test_a_speed_run_reads_its_shards_in_order_and_validates_on_their_first_toke
     # The first two microbatches are the smoke run's. The corpus holds 12 rows, and then begins again.
     assert torch.cat(seen[2:]).tolist() == [ids[8 * row : 8 * row + 9] for row in (*range(12), *range(4))]
     rows = journal(run := Path("out"), "pretrain")
+    assert [row["lr_factor"] for row in rows] == [1, 0.75, 0.5, 0.25]
     assert all(row["losses"] == dict.fromkeys(("total", "prose_ce"), row["losses"]["total"]) for row in rows)
     groups = last_checkpoint(run, "pretrain").record["groups"]
     assert [(x["name"], x["weight_decay"]) for x in groups] == [("embeddings", 0.1), ("matrices", 0.1)]
