@@ -1,6 +1,6 @@
 seconds: 180 # from the launch to the deadline
 until: null # or the deadline itself, such as 2027-01-31T18:00:00+01:00
-reserve: 15 # seconds for the last save, the export and the report
+reserve: 15 # seconds for the report and the exit; the last score, save and export are timed, and come on top
 safety: 1.15
 measure_after: 12 # updates, after which the length is fixed
 max_updates: null
@@ -8,7 +8,9 @@ parent_sha256: null # pins of the parent's last checkpoint
 parent_bytes: null
 parent_updates: 48 # of the short pretraining that stands in for a parent
 from_base: false # start from the weights of model=; giving model= or model.source= says so too
-train: null # a file of uint16 windows, in place of data.prose
+base_rate: 0.1 # divided by such a model's width, this is the default of pretrain.adam.rate
+plain_loss: true # runs of earlier releases keep false, which multiplies the loss by pretrain.weights.prose_ce
+train: null # llm.c shards or files of uint16 windows, in place of data.prose
 validation: null
 window: 2048 # targets; a window holds one token more
 windows: 2 # in an update, over all ranks

@@ -33,7 +33,7 @@ _STYLE = {
 _COLOURS = ("#555555", "#D55E00", "#0072B2", "#009E73", "#CC79A7", "#E69F00", "#56B4E9")  # safe for colour blindness
 _MARKERS = "osD^vP*X<>"
 _COLUMNS, _POINTS, _LABEL, _MOST_GROUPS = 3, 64, 60, 12
-_COUNTERS = ("update", "epoch", "stale", "forgetting")
+_COUNTERS = ("update", "epoch", "stale", "forgetting", "saving_seconds", "closing_seconds", "scoring_seconds")
 _PLAIN = FuncFormatter(lambda value, _: f"{value:g}")
 
 

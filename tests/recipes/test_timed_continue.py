@@ -1,13 +1,29 @@
 import math
+import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import recall
+from recall.callbacks.exporting import Exporting
 from recall.provenance.documents import read_rows, write_rows
 from recall.recipes.pretrain.module import Pretraining
+from recall.recipes.timed_continue import job as timed_continue
 from recall.training.checkpoint import Checkpoint, checkpoint_path
-from tests.helpers import TINY_PRETRAIN, TINY_TIMED, flip_byte, journal, record, report, reseal
+from tests.helpers import (
+    TINY_GPT,
+    TINY_PRETRAIN,
+    TINY_TIMED,
+    flip_byte,
+    journal,
+    prose,
+    random_ids,
+    record,
+    report,
+    reseal,
+    write_shard,
+)
 
 NAME = "timed_continue"
 
@@ -53,6 +69,7 @@ def test_the_length_is_fixed_once_from_the_median_and_the_cosine_completes(timed
         Checkpoint.read(checkpoint_path(tmp_path / "out" / NAME, 5)).record["notes"]["replanned"]["schedule"]["updates"]
         == 21
     )
+    assert all(row["losses"]["total"] == row["losses"]["prose_ce"] for row in journal(tmp_path / "out", NAME))
     recall.load(tmp_path / "out" / NAME / "export")
     rows = read_rows(path := tmp_path / "out" / NAME / "attempts.jsonl")
     write_rows(path, [*rows[:2], rows[2] | {"windows": [0, 0]}, *rows[3:]])
@@ -61,19 +78,100 @@ def test_the_length_is_fixed_once_from_the_median_and_the_cosine_completes(timed
     recall_cli("+experiment=audit", "run=out").refused("line 3: windows")
 
 
-def test_a_run_that_slows_down_ends_in_time_and_says_so(timed, clock, recall_cli, tmp_path):
-    clock.lap = lambda update: 1 if update < 5 else 2
-    timed().ok()
-    found = report(tmp_path / "out")["summary"]
+def test_a_run_that_slows_down_ends_in_time_and_a_later_deadline_finishes_it(
+    timed, pretrained, clock, recall_cli, tmp_path
+):
+    clock.lap, out = lambda update: 1 if update < 5 else 2, tmp_path / "out"
+    arguments = f"parent={shutil.copytree(pretrained, 'parent')}", "timed_continue.end=0"
+    assert "a later one finishes it" in timed(*arguments).ok().out
+    found = report(out)["summary"]
     assert (found["length"], found["updates"], found["schedule_finished"]) == (15, 12, False)
     recall_cli("+experiment=audit", "run=out", "audit.replay=true").ok()
+    shutil.rmtree("parent")
+    assert "finished already" in timed(*arguments, "resume=true", "timed_continue.until=1970-01-01T00:00:02Z").ok().out
+    timed(*arguments, "resume=true", "timed_continue.until=1970-01-01T00:01:00Z").ok()
+    assert report(out)["summary"]["schedule_finished"]
+    fall = [0.5 * (1 + math.cos(math.pi * (u - 3) / (15 - 3))) / 2 for u in range(5, 15)]
+    assert [row["lr_factor"] for row in journal(out, NAME)][5:] == pytest.approx(fall)
+    recall_cli("+experiment=audit", "run=out").ok()
 
 
-def test_the_data_caps_the_length(timed, tmp_path):
+def test_the_deadline_leaves_room_for_what_scoring_saving_and_exporting_took(timed, clock, monkeypatch, tmp_path):
+    spent, tick = [], timed_continue.clock
+    monkeypatch.setattr(timed_continue, "clock", lambda: tick() + sum(spent))
+    for owner, name, seconds in (
+        (Checkpoint, "write", 4),
+        (Exporting, "end", 6),
+        (timed_continue, "write_evidence", 3),
+    ):
+        work = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *args, s=seconds, f=work: spent.append(s) or f(*args))
+    late = ["checkpoint.every=8", "checkpoint.seconds=1e9", "pretrain.validation.every=6"]
+    timed("timed_continue.until=1970-01-01T00:01:10Z", *late).ok()
+    first = record(tmp_path / "out", NAME)["notes"]["measurements"][0]
+    assert [first[f"{name}_seconds"] for name in ("saving", "closing", "scoring")] == [4, 10, 3]
+    # After 5 updates 18 seconds have gone. The end needs 2 + 1.25 * 17 and the next save 4, and an update costs 2.
+    found = report(tmp_path / "out")["summary"]
+    assert (found["length"], found["schedule_finished"]) == (5 + int(24.75 / 2 / 1.25), True)
+    assert timed_continue.clock() < 70 - 2
+
+
+def test_the_change_of_the_loss_has_an_interval_that_the_audit_derives(timed, recall_cli, tmp_path):
+    timed("timed_continue.max_updates=6").ok()
+    found = report(tmp_path / "out")["summary"]
+    assert found["validation_change"] == pytest.approx(found["validation_loss"] - found["validation_loss_before"])
+    assert found["validation_change_low"] < found["validation_change"] < found["validation_change_high"] < 0
+    rows = read_rows(path := tmp_path / "out" / NAME / "validation/after/windows.jsonl")
+    write_rows(path, [rows[0] | {"nll": 0.0}, *rows[1:]])
+    reseal(tmp_path / "out/report.json", "report")
+    recall_cli("+experiment=audit", "run=out").refused("summary: validation_change")
+
+
+def windows_read(run):
+    return [window for row in journal(run, NAME) for window in row["windows"]]
+
+
+def test_new_data_starts_at_its_beginning_and_caps_the_length(timed, tmp_path):
+    timed("timed_continue.max_updates=6", "out=first").ok()
     np.arange(15 * 33, dtype="<u2").tofile(tmp_path / "windows.bin")
-    timed("timed_continue.train=windows.bin").ok()
+    assert "starts at the beginning" in timed("parent=first", "timed_continue.train=windows.bin").ok().out
     assert report(tmp_path / "out")["summary"]["length"] == 7
-    assert len({window for row in journal(tmp_path / "out", NAME) for window in row["windows"]}) == 14
+    assert len(set(windows_read(tmp_path / "out"))) == 14
+    shutil.copy("windows.bin", "twin.bin")
+    timed("timed_continue.train=windows.bin", "timed_continue.validation=twin.bin", "out=other").refused(
+        "twin.bin is among the train"
+    )
+
+
+@pytest.mark.parametrize("source", ["shards", "prose", "prose alone"])
+def test_a_lineage_stays_on_its_data_unless_told_otherwise(
+    source, tiny, tiny_arguments, recall_cli, base_folder, clock
+):
+    for name, seed in (("train", 0), ("valid", 1)):
+        write_shard(Path(f"{name}.bin"), random_ids(1, 30 * 33, seed)[0].tolist())
+        Path(f"text/{name}.txt").parent.mkdir(exist_ok=True)
+        Path(f"text/{name}.txt").write_text(prose(seed, 12))
+    data = ["pretrain.data.train=train.bin", "pretrain.data.validation=valid.bin"]
+    if source != "shards":
+        data = ["data.prose=text", f"pretrain.data.train_only={source == 'prose alone'}"]
+    first = [*TINY_GPT, "pretrain.schedule.updates=1", f"model.tokenizer={base_folder}", "seed=3"]
+    tiny(*first, *data, "out=0").ok()
+
+    def continued(parent, *more):
+        clock.updates = 0
+        given = tiny_arguments(*TINY_TIMED, f"parent={parent}", "timed_continue.max_updates=6", f"out={parent + 1}")
+        return recall_cli(*(x for x in given if not x.startswith("data.prose")), *more)
+
+    continued(0).ok()
+    continued(1).ok()
+    began = report(Path("0"))["binding"]
+    for bound in (report(Path(name))["binding"] for name in "12"):
+        assert [bound[f"{NAME}.tokens.{x}"] for x in ("train", "validation")] == [
+            began[f"data.tokens.{x}"] for x in ("train", "validation")
+        ]
+    assert len(set(windows_read(Path("1")) + windows_read(Path("2")))) == 24
+    Path("train.bin" if source == "shards" else "text").rename("moved")
+    continued(2).refused("names no file", "that is the parent's data")
 
 
 def test_lineage_across_two_continuations_a_skip_an_abort_and_a_resume(

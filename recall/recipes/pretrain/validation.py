@@ -2,17 +2,22 @@
 
 from collections.abc import Callable
 from copy import deepcopy
+from functools import partial
 from typing import Any
 
 from pydantic import PositiveInt, model_validator
 
-from recall.data.examples import Example
+from recall.data.examples import Example, Rows
 from recall.data.tokens import Tokens
 from recall.data.windows import sliding_windows
+from recall.evaluation.likelihood import Score, score_rows
 from recall.models.interface import LanguageModel
-from recall.runs.validation import score, validation_windows
+from recall.runs.validation import validation_windows
 from recall.schema import Beta, Schema, Share
 from recall.training.whole_model import WholeModelModule
+
+_DISJOINT = "validation_loss"
+Record = Callable[[WholeModelModule[Any], list[Score]], None]
 
 
 class ValidationSettings(Schema):
@@ -42,18 +47,25 @@ def averaged(module: WholeModelModule[Any]) -> LanguageModel:
     return model
 
 
-def validator(tokens: Tokens | None, s: ValidationSettings) -> Callable[[WholeModelModule[Any]], dict[str, float]]:
-    """Measures before the first update, after the last, and every so often."""
-    strides = {"validation_loss": s.window} | ({"sliding_loss": s.stride} if s.stride else {})
+def validator(
+    tokens: Tokens | None, s: ValidationSettings, record: Record | None = None
+) -> Callable[[WholeModelModule[Any]], dict[str, float]]:
+    """Measures before the first update, after the last, and every so often. `record` gets each window's score."""
+    strides = {_DISJOINT: s.window} | ({"sliding_loss": s.stride} if s.stride else {})
     windows = {name: s.windows(tokens, stride) for name, stride in strides.items() if tokens is not None}
+
+    def loss(module: WholeModelModule[Any], name: str, model: LanguageModel) -> float:
+        work = partial(score_rows, model, module.variant, module.compute.logit_chunk)
+        each = module.ranks.deal(work, [Rows.of([window]) for window in windows[name]])
+        if record is not None and name == _DISJOINT:
+            record(module, each)
+        return Score.of(each).loss
 
     def measure(module: WholeModelModule[Any]) -> dict[str, float]:
         done = module.progress.updates
         if done not in (0, module.stop_at) and (s.every is None or done % s.every):
             return {}
         models = {"": module.model} | ({"ema_": averaged(module)} if module.averages else {})
-        return {
-            kind + name: score(module, x, model).loss for kind, model in models.items() for name, x in windows.items()
-        }
+        return {kind + name: loss(module, name, model) for kind, model in models.items() for name in windows}
 
     return measure

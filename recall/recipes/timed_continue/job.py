@@ -2,103 +2,73 @@
 
 import time
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-
-import torch
 
 from recall.callbacks.measuring import Measuring
 from recall.callbacks.progress_file import ProgressFile
-from recall.data.shards import read_windows
 from recall.display import say
 from recall.errors import InputError
-from recall.models.base import load_base
-from recall.models.gpt.model import GPT_MANIFEST, read_gpt
-from recall.models.interface import LanguageModel
-from recall.models.source import BUNDLED, Source
-from recall.models.tokenizer import Tokenizer
 from recall.models.weight_files import WEIGHTS
-from recall.provenance.binding import Binding, binding_sha256, flatten, group
-from recall.provenance.documents import Document
-from recall.provenance.hashing import data_sha256, require_pin
+from recall.provenance.binding import Binding, binding_sha256, flatten
+from recall.provenance.documents import Document, read_document
+from recall.provenance.durable import writing
 from recall.recipes.pretrain import job as pretrain
-from recall.recipes.pretrain.delta_model import DeltaNet
 from recall.recipes.pretrain.module import Pretraining
 from recall.recipes.pretrain.validation import validator
-from recall.recipes.timed_continue.deadline import Deadline
-from recall.recipes.timed_continue.settings import TimedRunSettings
-from recall.recipes.timed_continue.windows import Passes, WindowStream
+from recall.recipes.timed_continue.deadline import Deadline, Rehearsal
+from recall.recipes.timed_continue.evidence import change, evidence_files, write_evidence
+from recall.recipes.timed_continue.origin import TimedContext, adopt, starts_from_base
+from recall.recipes.timed_continue.settings import NAME, TimedRunSettings
+from recall.recipes.timed_continue.start import Start
+from recall.recipes.timed_continue.windows import Passes, Reading, WindowStream, read_data
 from recall.reports.tables import figures_table
 from recall.runs.claims import Claims, bound_claims
-from recall.runs.context import Context
-from recall.runs.folder import finished_report, open_run_folder
-from recall.runs.inputs import open_base, open_corpus
+from recall.runs.folder import open_run_folder
 from recall.runs.job import RESUMABLE, TRAINING, Rebuild, Recipe
-from recall.runs.stage import PARENT, FinishedStage, Stage, run_stage
-from recall.runs.validation import WEIGHT_COPIES, Prose, overflow_rule
-from recall.schema import overlaid
+from recall.runs.stage import PARENT, RECORD, FinishedStage, Stage, run_stage
+from recall.runs.validation import overflow_rule
+from recall.training.module import Hook
+from recall.training.notes import Notes
 from recall.training.schedule import Schedule
 from recall.training.spec import StageSpec
 from recall.training.whole_model import trainable_copy
 
-NAME = "timed_continue"
-_UNBOUND = {"seconds", "until", "reserve", "train", "validation", "parent_sha256", "parent_bytes"}
+_UNBOUND = {"seconds", "until", "reserve", "train", "validation", "parent_sha256", "parent_bytes", "base_rate"}
 
 clock = time.time
 
 
-def _read_export(folder: Path, settings: TimedRunSettings) -> tuple[LanguageModel, Tokenizer, int | None]:
-    if settings.pretrain.delta is not None:
-        return *DeltaNet.read(folder, settings.pretrain.delta), None
-    if (folder / GPT_MANIFEST).exists():
-        return *read_gpt(folder), None
-    base = load_base(Source(folder), torch.device("cpu"), "float32")
-    return base.model, base.tokenizer, next(iter(base.eos), None)
-
-
-def _read_data(settings: TimedRunSettings, tokenizer: Tokenizer) -> Prose:
-    options = settings.timed_continue
-    if options.train is None:
-        return Prose.of(open_corpus(settings), tokenizer)
-    train, files = read_windows(options.train, options.window + 1, tokenizer.size)
-    if options.validation is None:
-        return Prose(train, None, files)
-    held, more = read_windows(options.validation, options.window + 1, tokenizer.size)
-    return Prose(train, held, files | more)
-
-
 @dataclass(frozen=True)
 class TimedRun:
-    context: Context[TimedRunSettings]
-    first: Stage | None  # the short pretraining that makes a parent
-    warm: tuple[LanguageModel, Tokenizer, int | None] | None  # or a base, which has no optimizer state
-    prose: Prose
+    context: TimedContext
+    origin: Stage | Start  # the short pretraining that makes a parent, or else the weights of a parent or a base
+    reading: Reading
     schedule: Schedule  # until the length is fixed
     binding: Binding
 
     @classmethod
-    def prepare(cls, context: Context[TimedRunSettings], parent: FinishedStage | None) -> "TimedRun":
-        settings, options, first, warm = context.settings, context.settings.timed_continue, None, None
+    def prepare(cls, context: TimedContext, parent: FinishedStage | None) -> "TimedRun":
+        settings, options = context.settings, context.settings.timed_continue
         if options.windows % (context.ranks.size * options.microbatch):
             raise InputError(
                 f"timed_continue.windows={options.windows} does not divide over {context.ranks.size} rank(s) "
                 f"and microbatches of {options.microbatch}"
             )
-        if parent is not None:
-            start = parent.files[parent.checkpoint]
-            prose = _read_data(settings, _read_export(parent.export, settings)[1])
-        elif options.from_base:
-            base = open_base(context, training=True, copies=WEIGHT_COPIES)
-            warm = (base.model, base.tokenizer, next(iter(base.eos), None))
-            start, prose = data_sha256([base.sha256, base.tokenizer_sha256]), _read_data(settings, base.tokenizer)
+        origin: Stage | Start
+        if parent is not None or options.from_base:
+            origin = Start.of_parent(context, parent) if parent else Start.of_base(context)
+            start, numerics, prose = origin.sha256, origin.numerics, read_data(context, origin.tokenizer)
         else:
             made = pretrain.prepare(context)
             if options.train is not None and settings.model.tokenizer is None:
                 raise InputError("a file of windows needs parent=, model.source= or model.tokenizer= for its tokenizer")
-            first, start = made.stage, binding_sha256(made.stage.spec.binding)
+            origin, start, numerics = made.stage, binding_sha256(made.stage.spec.binding), {}
             if context.resumed:  # a later release may bind more keys; the first stage compares its binding itself
                 start = context.resumed["binding"][f"{NAME}.start"]
-            prose = made.prose if options.train is None else _read_data(settings, made.tokenizer)
-        count = len(prose.train) // (options.window + 1)
+            prose = made.prose if options.train is None else read_data(context, made.tokenizer)
+        reading = Reading.of(context, prose, parent)
+        count = reading.order.count
         most = min(count // options.windows, options.max_updates or count)
         if most <= (least := max(options.warmup, options.measure_after)):
             raise InputError(
@@ -109,85 +79,51 @@ class TimedRun:
             updates=most, peak=options.peak, end=options.peak, shape="cosine", warmup=options.warmup, decay=None
         )
         bound = options.model_dump(mode="json", exclude=_UNBOUND) | {"start": start}
-        inherited = settings.pretrain.bound()
-        binding = flatten({NAME: bound, "pretrain": inherited, "seed": settings.seed}) | prose.binding(f"{NAME}.tokens")
-        return cls(context, first, warm, prose, held, binding | settings.data.binding | context.numerics())
+        own = {NAME: bound, "pretrain": settings.pretrain.bound(), "seed": settings.seed}
+        binding = flatten(own | {"never_zero": settings.never_zero}) | reading.binding | settings.data.binding
+        return cls(context, origin, reading, held, binding | context.numerics(numerics))
 
     def stage(self, parent: FinishedStage | None, deadline: float) -> Stage:
         settings, options, ranks = self.context.settings, self.context.settings.timed_continue, self.context.ranks
-        model, tokenizer, eos = _read_export(parent.export, settings) if parent else self.warm  # type: ignore[misc]
-        length, before = options.window + 1, group(parent.record["binding"], "order") if parent else {}
-        read = (
-            before["first"] + before["size"] * parent.record["progress"]["updates"]
-            if parent and "size" in before
-            else 0
-        )
-        order = Passes(seed=settings.seed, count=len(self.prose.train) // length, size=options.windows, first=read)
+        if not isinstance(start := self.origin, Start):
+            assert parent is not None
+            start = Start.of_parent(self.context, parent)
+        order, prose, rehearsal = self.reading.order, self.reading.prose, Rehearsal(clock)
         rule = overflow_rule(settings, settings.pretrain.precision == "fp16")
         rule["skips"] = settings.max_skips  # in any precision
         lineage = parent.lineage if parent else None
         spec = StageSpec.bound(
             NAME, self.binding, self.schedule, order, settings.pretrain.clip, lineage=lineage, **rule
         )
-        stream = WindowStream(order, ranks.size, options.microbatch, self.prose.train, length)
+        stream = WindowStream(order, ranks.size, options.microbatch, prose.train, options.window + 1)
         # What is timed as a share of the parent's run has run its course.
         over = {"loss": {"shaping": {"enabled": False}, "next_but_one": {"weight": 0}}}
-        plain = settings.pretrain.changed(over)
+        plain = settings.pretrain.changed(over | ({"weights": {"prose_ce": 1}} if options.plain_loss else {}))
 
         def build() -> Pretraining:
-            copy = pretrain.with_auxiliary(trainable_copy(model, ranks.device), settings.pretrain, settings.seed)
+            copy = pretrain.with_auxiliary(trainable_copy(start.model, ranks.device), settings.pretrain, settings.seed)
             return Pretraining(spec, stream, copy, plain, ranks)
 
-        validate = validator(self.prose.validation, settings.pretrain.validation)
+        def watchers(folder: Path) -> list[Hook]:
+            scored = settings.pretrain.validation
+            validate = validator(prose.validation, scored, partial(write_evidence, folder))
+            timing = options, options.end, settings.never_zero, settings.checkpoint, scored.every
+            return [Deadline(deadline, clock, *timing), Measuring(rehearsal.with_times(validate)), ProgressFile(folder)]
+
         return Stage(
             spec,
             build,
-            lambda _: self.prose.guards(parent.files if parent else {}),
-            lambda module, folder: module.model.save(folder, tokenizer, eos),
+            lambda _: [*prose.guards(start.files | (parent.files if parent else {})), rehearsal],
+            lambda module, folder: module.model.save(folder, start.tokenizer, start.eos),
             WEIGHTS,
             parent,
-            lambda folder: [Deadline(deadline, options, options.end, clock), Measuring(validate), ProgressFile(folder)],
+            watchers,
         )
 
 
-def _from_base(context: Context[TimedRunSettings]) -> bool:
-    named = context.settings.model.source != BUNDLED or not {"model", "model.source"}.isdisjoint(context.given)
-    return context.settings.timed_continue.from_base or named
-
-
-def _adopt(context: Context[TimedRunSettings]) -> tuple[Context[TimedRunSettings], FinishedStage | None]:
-    """Returns the settings that the run really has: a parent's, or those of a short pretraining."""
-    settings, options, parent = context.settings.plain(), context.settings.timed_continue, None
-    based = _from_base(context)
-    if context.gave("state"):
-        raise InputError("timed_continue trains on an exact state, so state= does not apply")
-    if context.settings.parent.run is not None:
-        root = Path(context.settings.parent.run).expanduser()
-        report = finished_report(root)
-        if report["job"] not in (pretrain.NAME, NAME):
-            raise InputError(f"{root} is a {report['job']} run; timed_continue continues pretrain or itself")
-        if based or any(key.startswith("pretrain") and "pretrain.validation" not in key for key in context.given):
-            raise InputError("the model and pretrain.* come from the parent; only pretrain.validation may be set")
-        parent = FinishedStage.open(root / report["stages"][-1])
-        require_pin("timed_continue.parent_bytes", options.parent_bytes, parent.checkpoint.stat().st_size)
-        require_pin("timed_continue.parent_sha256", options.parent_sha256, parent.files[parent.checkpoint])
-        own = {"validation": settings["pretrain"]["validation"]}
-        settings["pretrain"] = overlaid(settings["pretrain"], report["settings"]["pretrain"]) | own
-        stored = report["settings"]["data"]
-        if stored["prose"] == settings["data"]["prose"] and not context.gave("data.reading"):
-            settings["data"]["reading"] = stored["reading"]  # so that the parent's corpus is split as it was
-    elif options.parent_sha256 is not None or options.parent_bytes is not None:
-        raise InputError("timed_continue.parent_sha256 and parent_bytes need parent=DIR")
-    elif based:
-        settings[NAME]["from_base"], settings["model"]["dtype"] = True, "float32"
-    elif not context.gave("pretrain.schedule"):
-        settings["pretrain"]["schedule"] |= {"updates": options.parent_updates, "warmup": options.parent_updates // 4}
-    return context.with_settings(context.settings.changed(settings)), parent
-
-
-def rebuild(context: Context[TimedRunSettings], root: Path) -> Rebuild:
+def rebuild(context: TimedContext, root: Path) -> Rebuild:
     job = TimedRun.prepare(context, FinishedStage.open(root / PARENT) if (root / PARENT).exists() else None)
-    return lambda record, parent: job.first if job.first and parent is None else job.stage(parent, 0)
+    return lambda record, parent: job.origin if isinstance(job.origin, Stage) and not parent else job.stage(parent, 0)
 
 
 def summary(root: Path, settings: TimedRunSettings, stages: list[FinishedStage]) -> Document:
@@ -200,31 +136,68 @@ def summary(root: Path, settings: TimedRunSettings, stages: list[FinishedStage])
         "skipped": stage.record["progress"]["skipped"],
         **{f"lineage_{name}": count for name, count in stage.record["totals"].items()},
         **({"validation_loss_before": losses[0], "validation_loss": losses[-1]} if losses else {}),
+        **change(stage.folder, settings.evaluation.statistics),
     }
 
 
-def run(context: Context[TimedRunSettings]) -> None:
+def _deadline(context: TimedContext) -> float:
     options = context.settings.timed_continue
-    deadline = context.launch.started + options.seconds if options.until is None else options.until.timestamp()
-    if not context.settings.resume and context.ranks.on_rank0(clock) > deadline - options.reserve:
+    return context.launch.started + options.seconds if options.until is None else options.until.timestamp()
+
+
+def _goes_on(context: TimedContext) -> bool:
+    """Returns whether an earlier deadline has cut the resumed run's schedule short, and this one leaves it time."""
+    path = Path(str(context.settings.out)).expanduser() / NAME / RECORD
+    if context.resumed is None or not path.exists():
+        return False
+    record = read_document(path, "stage")
+    notes, done = Notes(**record["notes"]), record["progress"]["updates"]
+    short = done < notes.schedule_at(done, Schedule(**record["schedule"])).updates
+    return short and clock() < _deadline(context) - context.settings.timed_continue.ending(notes)
+
+
+def _forget_the_end(folder: Path) -> None:
+    with writing(folder):
+        (folder / RECORD).unlink()
+
+
+def run(context: TimedContext) -> None:
+    options, deadline, ranks = context.settings.timed_continue, _deadline(context), context.ranks
+    if not context.settings.resume and ranks.on_rank0(clock) > deadline - options.reserve:
         raise InputError(f"the deadline, less {options.reserve:g} seconds of reserve, has passed already")
-    context, parent = _adopt(context)
+    goes_on = ranks.on_rank0(lambda: _goes_on(context))
+    context, parent = adopt(context)
     job = TimedRun.prepare(context, parent)
-    with open_run_folder(context, job.binding) as run_folder:
-        parent = run_stage(run_folder, job.first) if job.first else parent and parent.copied_into(run_folder, PARENT)
+    with open_run_folder(context, job.binding, reopen=goes_on) as run_folder:
+        if isinstance(job.origin, Stage):
+            parent = run_stage(run_folder, job.origin)
+        elif parent is not None and parent.folder == run_folder.root / PARENT:
+            parent.add_to(run_folder)
+        elif parent is not None:
+            parent = parent.copied_into(run_folder, PARENT)
+        if goes_on:
+            ranks.on_rank0(lambda: _forget_the_end(run_folder.root / NAME))
         stage = run_stage(run_folder, job.stage(parent, deadline))
+        for path in evidence_files(stage.folder):
+            run_folder.keep(path)
         figures = summary(run_folder.root, context.settings, [stage])
         run_folder.finish([figures_table("Timed continuation", figures)], summary=figures)
         size, sha256 = stage.checkpoint.stat().st_size, stage.files[stage.checkpoint]
         say(f"Weights: {stage.export}. The deadline is in {deadline - clock():.0f} seconds.")
+        if not figures["schedule_finished"]:
+            say("The deadline came before the end of the cosine. resume=true with a later one finishes it.")
         say(f"Continue with: parent={run_folder.root} {NAME}.parent_sha256={sha256} {NAME}.parent_bytes={size}")
 
 
-def _ignores(context: Context[TimedRunSettings]) -> list[str]:
+def _ignores(context: TimedContext) -> list[str]:
     """A run that starts from a base or a parent does no pretraining, and so reads none of its own keys."""
-    own = ("geometry", "gpt", "delta", "start", "init", "data", "mixture", "syllabus", "schedule", "loss.shaping")
-    started = _from_base(context) or context.settings.parent.run is not None
-    return [f"{NAME}.parent_updates", *(f"pretrain.{key}" for key in own)] if started else []
+    settings = context.settings
+    if settings.parent.run is None and not starts_from_base(context):
+        return [f"{NAME}.base_rate"]
+    own = ["geometry", "gpt", "delta", "start", "init", "data", "mixture", "syllabus", "schedule", "loss.shaping"]
+    own += ["accumulate", "validation.ema", "validation.ema_start", *["weights"] * settings.timed_continue.plain_loss]
+    unread = [f"{NAME}.parent_updates", "model.dtype", *[f"{NAME}.base_rate"] * (settings.parent.run is not None)]
+    return unread + [f"pretrain.{key}" for key in own]
 
 
 def _claims(settings: TimedRunSettings, stage: FinishedStage, parent: FinishedStage | None) -> Claims:
@@ -236,8 +209,13 @@ def _claims(settings: TimedRunSettings, stage: FinishedStage, parent: FinishedSt
 RECIPE = Recipe(
     run=run,
     takes=(*RESUMABLE, "parent.run"),
-    reads=(*TRAINING, NAME, "pretrain", "model", "state", "data.prose", "data.reading", "max_skips"),
+    reads=(
+        *(*TRAINING, NAME, "pretrain", "model", "state"),
+        *("data.prose", "data.reading", "evaluation.statistics", "max_skips"),
+    ),
     ignores=_ignores,
+    derives_settings=True,
+    goes_on=_goes_on,
     rebuild=rebuild,
     claims=_claims,
     summary=summary,

@@ -7,6 +7,8 @@ from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveIn
 from recall.recipes.pretrain.settings import PretrainRunSettings
 from recall.recipes.timed_continue.deadline import Pace
 
+NAME = "timed_continue"
+
 
 class TimedSettings(Pace):
     seconds: PositiveFloat
@@ -15,6 +17,8 @@ class TimedSettings(Pace):
     parent_bytes: PositiveInt | None
     parent_updates: PositiveInt
     from_base: bool
+    base_rate: PositiveFloat
+    plain_loss: bool
     train: str | None
     validation: str | None
     window: PositiveInt
