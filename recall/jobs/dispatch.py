@@ -16,6 +16,7 @@ from recall.jobs.settings import Settings
 from recall.jobs.upgrade import judged_resume, stored_report, with_stored_defaults, with_stored_keep
 from recall.provenance.binding import differences, flatten, under
 from recall.reports.figures import SECTIONS
+from recall.runs.allocator import keep_freed_memory
 from recall.runs.context import Context, Launch, open_context
 from recall.runs.fitting import fitted, model_shape
 from recall.runs.folder import check_out
@@ -103,6 +104,7 @@ def run_job(request: Request, plugins: Plugins) -> None:
         estimate = MemoryEstimate.make(settings, torch.device(settings.trainer.device_type))
         JOBS[settings.job].dry_run(settings, estimate)
         return
+    keep_freed_memory()
     asked, job = settings, JOBS[settings.job]
     if (report := stored_report(settings)) is not None:
         settings = with_stored_defaults(settings, request.launch.given, report, job.derives_settings)
