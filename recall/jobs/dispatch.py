@@ -23,6 +23,7 @@ from recall.runs.folder import check_out
 from recall.runs.job import Recipe
 from recall.runs.memory import MemoryEstimate
 from recall.training.plugins import Plugins
+from recall.training.ranks import Ranks
 
 # Keys that only some jobs act on, with the value that asks for nothing. Elsewhere they are refused.
 _OPTIONAL: dict[str, Any] = {
@@ -97,12 +98,20 @@ def _unread(context: Context[Settings]) -> list[str]:
     ]
 
 
+def _plan(context: Context[Settings]) -> None:
+    """Plans for the device that is asked for, whether or not this machine has it."""
+    job, settings = JOBS[context.settings.job], context.settings
+    if job.dry_run is not None:
+        settings = fitted(settings, context.given, model_shape(settings))
+        job.dry_run(settings, MemoryEstimate.make(settings, torch.device(settings.trainer.device_type)))
+    if job.disk is not None:
+        job.disk(context.with_settings(settings)).show(settings)
+
+
 def run_job(request: Request, plugins: Plugins) -> None:
     settings = request.settings()
-    if settings.dry_run:  # for the device that is asked for, whether or not this machine has it
-        settings = fitted(settings, request.launch.given, model_shape(settings))
-        estimate = MemoryEstimate.make(settings, torch.device(settings.trainer.device_type))
-        JOBS[settings.job].dry_run(settings, estimate)
+    if settings.dry_run:
+        _plan(Context(settings, Ranks.alone(torch.device("cpu")), request.launch, None, plugins))
         return
     keep_freed_memory()
     asked, job = settings, JOBS[settings.job]

@@ -13,6 +13,7 @@ from recall.provenance.hashing import file_sha256
 from recall.runs.arms import report_arms
 from recall.runs.cases import check_task
 from recall.runs.context import Context
+from recall.runs.disk import scoring_disk
 from recall.runs.earlier import Earlier
 from recall.runs.eval_set import EvalSet
 from recall.runs.folder import open_run_folder
@@ -84,6 +85,7 @@ def run(context: Context[RunSettings]) -> None:
 JOB = Job(
     run=run,
     takes=(*RESUMABLE, "dry_run", "run"),
+    disk=scoring_disk,
     reads=SCORING,
     ignores=lambda context: ("calibration", "data.window", "data.windows") if context.settings.run else (),
 )

@@ -18,6 +18,7 @@ from recall.reports.tables import score_name
 from recall.runs.arms import report_arms, score_arm
 from recall.runs.calibration import Calibration
 from recall.runs.context import Context
+from recall.runs.disk import Disk, scoring_disk
 from recall.runs.folder import EVALUATION, RunFolder, open_run_folder
 from recall.runs.inputs import RunInputs
 from recall.runs.job import RESUMABLE, SCORING, Job
@@ -130,6 +131,13 @@ def _dry_run(settings: Settings, estimate: MemoryEstimate) -> None:
     estimate.show()
 
 
+def _disk(context: Context[Settings]) -> Disk:
+    """Every format is scored on dev, and the choice and the baseline again."""
+    settings, options = context.settings, context.settings.frontier
+    formats = len(options.bits) + len(_baselines(settings))
+    return scoring_disk(context, formats + 2, len(options.bits) + 1)
+
+
 JOB = Job(
     run=run,
     takes=(*RESUMABLE, "dry_run"),
@@ -137,4 +145,5 @@ JOB = Job(
     ignores=lambda context: ("state.bits",),
     arms=(BASELINE, QUANTIZED),
     dry_run=_dry_run,
+    disk=_disk,
 )

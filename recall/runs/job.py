@@ -8,6 +8,7 @@ from typing import Generic, TypeVar
 from recall.provenance.documents import Document
 from recall.runs.claims import Claims
 from recall.runs.context import Context
+from recall.runs.disk import Disk
 from recall.runs.memory import MemoryEstimate
 from recall.runs.settings import RunSettings
 from recall.runs.stage import FinishedStage, Stage
@@ -34,7 +35,9 @@ class Job(Generic[S_contra]):
     arms: tuple[str, ...] = ()  # those that its report can have, if they are known before it runs
     derives_settings: bool = False  # from its inputs, as a run begins; a resume then takes them from the report
     goes_on: Callable[[Context[S_contra]], bool] = lambda context: False  # whether a complete run has more to do now
-    dry_run: Callable[[S_contra, MemoryEstimate], None] = lambda settings, estimate: estimate.show()
+    # What `dry_run=true` prints: the cost of `model=`, unless the job is about another model, and then the disk.
+    dry_run: Callable[[S_contra, MemoryEstimate], None] | None = lambda settings, estimate: estimate.show()
+    disk: Callable[[Context[S_contra]], Disk] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -31,6 +31,7 @@ from recall.provenance.binding import Binding, flatten, group
 from recall.provenance.documents import Document
 from recall.provenance.hashing import file_sha256, require_pin
 from recall.recipes.pretrain.delta_model import DeltaNet
+from recall.recipes.pretrain.disk import stage_disk
 from recall.recipes.pretrain.earlier_weights import EarlierWeights
 from recall.recipes.pretrain.episodes import word_fragments
 from recall.recipes.pretrain.final_recall import case_groups, recalled
@@ -48,6 +49,7 @@ from recall.runs.arms import report_arms
 from recall.runs.cases import check_task
 from recall.runs.claims import Claims, bound_claims
 from recall.runs.context import Context
+from recall.runs.disk import Disk, StageDisk, evidence_bytes
 from recall.runs.eval_set import EvalSet
 from recall.runs.folder import open_run_folder
 from recall.runs.inputs import open_corpus
@@ -134,6 +136,19 @@ def _require_memory(context: Context[PretrainRunSettings]) -> None:
         model = _unset(options, options.geometry.vocabulary)
     count = sum(weight.numel() for weight in model.parameters())
     require_room(context.settings, context.ranks.device, f"training {count:,} parameters", _BYTES_A_PARAMETER * count)
+
+
+def planned_stage(settings: PretrainRunSettings) -> StageDisk:
+    options, name = settings.pretrain, settings.model.tokenizer
+    vocabulary = options.geometry.vocabulary if name is None else given_tokenizer(name).size
+    with torch.device("meta"):
+        model = with_auxiliary(_unset(options, vocabulary), options, 0)
+    return stage_disk(NAME, model, options, options.schedule.updates)
+
+
+def _disk(context: Context[PretrainRunSettings]) -> Disk:
+    settings = context.settings
+    return Disk([planned_stage(settings)], evidence_bytes(settings, 1) if settings.pretrain.is_mamba2 else 0)
 
 
 def _watchers(settings: PretrainRunSettings, prose: Prose, tokenizer: JsonTokenizer) -> Callable[[Path], list[Hook]]:
@@ -258,7 +273,9 @@ def _ignores(context: Context[PretrainRunSettings]) -> list[str]:
 
 RECIPE = Recipe(
     run=run,
-    takes=RESUMABLE,
+    takes=(*RESUMABLE, "dry_run"),
+    dry_run=None,
+    disk=_disk,
     reads=(*SCORING, *TRAINING, NAME, "max_skips"),
     ignores=_ignores,
     rebuild=rebuild,

@@ -35,6 +35,7 @@ from recall.runs.calibration import CALIBRATION, Calibration
 from recall.runs.cases import answered, unseen, with_lengths
 from recall.runs.claims import bound_claims
 from recall.runs.context import Context
+from recall.runs.disk import Disk, StageDisk, evidence_bytes, tables_bytes, tuning_bytes
 from recall.runs.eval_set import evaluation_cases, own_suite
 from recall.runs.fitting import fit_to_model
 from recall.runs.folder import RunFolder, open_run_folder
@@ -194,6 +195,11 @@ def dry_run(settings: FinetuneRunSettings, estimate: MemoryEstimate) -> None:
             "Plan", {"parameters": estimate.geometry.parameters, **task.sizes(), "memory_gib": memory, **hashes}
         )
     )
+    s = settings.replay_finetune
+    sizes = tuning_bytes(estimate, s.lora)
+    stage = StageDisk(NAME, task.schedule.updates, *sizes, s.lora is None, s.epochs, task.order.per_epoch)
+    scored = evidence_bytes(settings, 2) if settings.state.dense is None else 0
+    Disk([stage], tables_bytes(estimate) + scored).show(settings)
 
 
 @dataclass(frozen=True)

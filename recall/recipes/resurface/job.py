@@ -9,6 +9,7 @@ from recall.evaluation.comparison import BASELINE, CONTROL, QUANTIZED
 from recall.provenance.binding import describe, flatten
 from recall.provenance.documents import Document
 from recall.recipes.resurface.audit import claims
+from recall.recipes.resurface.disk import disk
 from recall.recipes.resurface.parent import Parent
 from recall.recipes.resurface.settings import AdapterRunSettings
 from recall.recipes.resurface.stages import BEST, FIRST, NEXT, AdapterRun
@@ -81,6 +82,7 @@ def _recipe(stages: tuple[str, ...], takes: tuple[str, ...] = ()) -> Recipe[Adap
         reads=reads,
         ignores=lambda context: (f"stages.{FIRST}",) if context.settings.parent.run else (),
         arms=(BASELINE, QUANTIZED, *stages, CONTROL, *[PARENT, BEST] * bool(takes)),
+        disk=disk,
         rebuild=rebuild,
         claims=claims,
     )
