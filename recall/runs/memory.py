@@ -1,7 +1,6 @@
 """What a model will cost, worked out from its geometry alone."""
 
 from dataclasses import dataclass
-from pathlib import Path
 from typing import NamedTuple, get_args
 
 import psutil
@@ -21,6 +20,7 @@ from recall.models.source import Source
 from recall.models.variant import Variant
 from recall.models.wrapped.causal_shape import CausalShape
 from recall.models.wrapped.shape import HybridShape
+from recall.runs.cgroups import memory_limits
 from recall.runs.fitting import require_suited
 from recall.runs.settings import RunSettings
 from recall.state.formats import FP32, S16
@@ -32,7 +32,6 @@ _RUNTIME = 0.7 * GIB  # the interpreter, torch, the compiled kernels and the cor
 _KEEP_ACTIVATIONS = 0.25 * GIB  # past this, layers are recomputed in backward
 _HYBRID_ACTIVATIONS = 2  # what a layer keeps with its share of attention, MLPs and experts, over a Mamba-2 layer
 _CONTEXTS = (256, 1024, 4096, 16384, 65536)  # tokens
-_CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
 class _Cost(NamedTuple):
@@ -227,5 +226,4 @@ def available_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device)[0]
     free = psutil.virtual_memory().available + psutil.Process().memory_info().rss
-    limit = _CGROUP_LIMIT.read_text().strip() if _CGROUP_LIMIT.exists() else "max"  # a container's own limit
-    return int(free if limit == "max" else min(free, int(limit)))
+    return int(min([free, *memory_limits()]))

@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 
 from recall.errors import InputError
+from recall.runs import cgroups
 from recall.training import ranks, stop
 from recall.training.checkpoint import saved_checkpoints, update_of
 from recall.training.launchers import Placement, external_launcher
@@ -67,6 +68,23 @@ def test_a_task_uses_the_gpu_that_it_sees(visible, index, slurm, monkeypatch):
     slurm(STEP)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: visible)
     assert ranks._device("cuda", external_launcher()) == torch.device("cuda", index)
+
+
+@pytest.mark.parametrize(
+    ("membership", "limited"),
+    [
+        ("0::/job_41/step_0/task_1", "job_41/memory.max"),
+        ("3:cpu:/\n4:memory:/job_41/step_0\n0::/", "memory/job_41/memory.limit_in_bytes"),
+        ("0::/hidden/from/a/container", "memory.max"),
+    ],
+)
+def test_a_job_is_held_to_the_memory_of_its_allocation(membership, limited, tiny, tmp_path, monkeypatch):
+    for name, text in {"cgroup": membership, "job_41/step_0/memory.max": "max", limited: 2**29}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{text}\n")
+    monkeypatch.setattr(cgroups, "_MEMBERSHIPS", tmp_path / "cgroup")
+    monkeypatch.setattr(cgroups, "_MOUNT", tmp_path)
+    tiny("out=out").refused("0.5 GiB are available")
 
 
 def test_ranks_that_share_a_gpu_are_refused(slurm, monkeypatch):
