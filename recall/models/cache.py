@@ -85,6 +85,14 @@ class Cache(ABC):
         """Returns how one of the other tensors grows, or None if its size is fixed."""
         return None
 
+    def allow_cropping(self) -> bool:
+        """Returns whether tokens can be taken back. If so, the cache keeps what that needs until the next `crop`."""
+        return False
+
+    def crop(self, tokens: int) -> None:
+        """Takes back the last `tokens`, which may be none."""
+        raise NotImplementedError
+
     def __copy__(self) -> Self:
         return self.fork()
 

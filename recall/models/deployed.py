@@ -9,14 +9,14 @@ import torch
 from torch import Tensor, nn
 
 from recall.errors import InputError
-from recall.models.arguments import file_path, items, whole_number
+from recall.models.arguments import file_path, items, number, whole_number
 from recall.models.base import Base
 from recall.models.cache import Cache
 from recall.models.cache_file import Owner, read_cache, require_owner
 from recall.models.generation import Batch, Sampling, length_sorted_batches, new_tokens, prefill
 from recall.models.modes import default_modes, in_default_modes
 from recall.models.prompts import Prompt, checked_ids, checked_text, is_chat
-from recall.models.speculation import require_same_tokenizer, speculate
+from recall.models.speculation import BLOCK, require_same_tokens, speculate
 from recall.models.trail import Trail
 from recall.models.transcript import Stop, Transcript, checked_stops
 from recall.models.variant import Variant
@@ -229,15 +229,24 @@ class Model:
             yield row, texts[row].add(token)
         yield from enumerate(text.close() for text in texts)
 
-    def _drafted(self, draft: "Model", prompt: list[int], most: int, stops: tuple[str, ...]) -> str:
+    def _text_of(self, prompt: list[int], tokens: Iterable[int], stops: tuple[str, ...]) -> str:
         text, pieces = Transcript(self._base.tokenizer, prompt, stops), []
-
-        def is_last(token: int) -> bool:
+        for token in tokens:
             pieces.append(text.add(token))
-            return text.stopped
-
-        speculate((self._base, self._variant), (draft._base, draft._variant), prompt, most, is_last=is_last)
+            if text.stopped:
+                break
         return "".join(pieces) + text.close()
+
+    def _drafted(
+        self, draft: "Model", asked: list[_Asked], most: int, stops: tuple[str, ...], tokens: int, confidence: float
+    ) -> list[str]:
+        block, least = whole_number("draft_tokens", tokens, 1), number("draft_confidence", confidence)
+        if not 0 <= least <= 1:
+            raise InputError(f"draft_confidence must be from 0 to 1, not {least}")
+        ours, theirs = self._base, draft._base
+        require_same_tokens(ours.tokenizer, theirs.tokenizer, ours.origin["source"], theirs.origin["source"])
+        pair = (ours, self._variant), (theirs, draft._variant)
+        return [self._text_of(x.ids, speculate(*pair, x.ids, most, block, least), stops) for x in asked]
 
     @default_modes()
     def generate(
@@ -253,12 +262,15 @@ class Model:
         seed: int = 0,
         batch_size: int = 32,
         draft: "Model | None" = None,
+        draft_tokens: int = BLOCK,
+        draft_confidence: float = 0.0,
     ) -> list[str]:
         """Returns the text that follows each prompt, up to EOS or a `stop` string. It is greedy unless `temperature`
         is above 0.
 
         A prompt is text, token ids or messages. It carries on from `cache`, which holds one sequence for all prompts
-        or one for each, and is not changed. A `draft` model finds the same greedy text by speculative decoding.
+        or one for each, and is not changed. A `draft` model finds the same greedy text by speculative decoding,
+        in blocks of `draft_tokens` guesses that end early where its confidence falls below `draft_confidence`.
         """
         most, size = whole_number("max_new_tokens", max_new_tokens, 0), whole_number("batch_size", batch_size, 1)
         sampling, stops = Sampling.given(temperature, top_k, top_p, seed), checked_stops(stop)
@@ -270,8 +282,9 @@ class Model:
                 raise InputError("speculative decoding is greedy, so draft= cannot go with a temperature")
             if cache is not None:
                 raise InputError("the drafter has not read what the cache holds, so draft= cannot go with cache=")
-            require_same_tokenizer(self._base, draft._base)
-            return [self._drafted(draft, x.ids, most, stops) for x in asked]
+            return self._drafted(draft, asked, most, stops, draft_tokens, draft_confidence)
+        if draft_tokens != BLOCK or draft_confidence:
+            raise InputError("draft_tokens and draft_confidence need a drafter, given as draft=")
         outputs: list[list[str]] = [[] for _ in asked]
         for batch in length_sorted_batches([x.ids for x in asked], size):
             for row, piece in self._pieces([asked[index] for index in batch], cache, most, sampling, stops):

@@ -4,6 +4,7 @@ from typing import Any
 
 _BEFORE_THEY_EXISTED = {
     "data.reading": 1,
+    "drafter.rules": 1,
     "evaluation.long": None,
     "never_zero": False,
     "pretrain.gpt.residual_convolution": False,

@@ -101,8 +101,7 @@ class RunInputs:
         binding = {
             "base": base.sha256,
             "tokenizer": base.tokenizer_sha256,
-            "state": format.plain() | ({"layers": settings.state.plain()["layers"]} if settings.state.layers else {}),
-            "state.bits": settings.state.bits,
+            **state_binding(settings, format),
             "data.prose": {"text": corpus.sha256, "count": len(windows), "length": data.window},
         }
         bound = flatten(binding) | data.binding | windows_binding(windows) | context.numerics(base.numerics)
@@ -119,6 +118,11 @@ class RunInputs:
         options = self.settings.evaluation.model_copy(update={"split": split})
         settings = self.settings.model_copy(update={"evaluation": options})  # keeps the task that has been read
         return EvalSet.on(settings, self.held_out, "the evaluation text", self.base.tokenizer, self.base, self.spare)
+
+
+def state_binding(settings: RunSettings, format: StateFormat) -> Binding:
+    layers = {"layers": settings.state.plain()["layers"]} if settings.state.layers else {}
+    return flatten({"state": format.plain() | layers, "state.bits": settings.state.bits})
 
 
 def windows_binding(windows: Tensor) -> Binding:

@@ -1,3 +1,4 @@
+import json
 import shutil
 
 import pytest
@@ -5,19 +6,18 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import recall
+from recall.errors import InputError
 from recall.models import speculation
-from recall.models.conventions import Conventions
-from recall.models.generation import Sampling, generate_ids
-from recall.models.lora import Confidence
+from recall.models.mamba2.model import Mamba2
 from recall.models.tokenizer import JsonTokenizer
-from recall.models.variant import Variant
 from recall.provenance.documents import read_rows
 from recall.recipes.drafter import admission
 from recall.recipes.drafter import module as drafting
+from recall.recipes.drafter.acceptance import require_same_text
+from recall.recipes.drafter.stages import DrafterRun
 from recall.recipes.pretrain.vocabulary import train_tokenizer
 from recall.runs import context
-from recall.state.formats import S16, StateFormat
-from tests.helpers import GEOMETRY, TINY_DRAFTER, journal, prose, random_ids, random_model, record, report, reseal
+from tests.helpers import GEOMETRY, TINY_DRAFTER, journal, prose, random_model, record, report, reseal
 
 
 @pytest.fixture(scope="module")
@@ -56,21 +56,76 @@ def test_distillation_raises_acceptance_and_the_text_stays_the_teachers(draft, f
         teacher.generate(prompts, draft=drafter, temperature=1)
 
 
-@pytest.mark.parametrize("seed", range(4))
-def test_speculation_is_greedy_decoding_whatever_the_drafter(base, seed):
-    prompt, teacher = random_ids(1, 1 + 3 * seed, seed)[0].tolist(), (base, Variant(S16))
-    (wanted,) = generate_ids(*teacher, [prompt], 18, Sampling())
-    assert speculation.speculate(teacher, teacher, prompt, 18) == (wanted, [5, 5, 5])
-    poor = (base, Variant(StateFormat(0, 2, 30, exact_prompt=True), confidence=Confidence(GEOMETRY)))
-    assert speculation.speculate(teacher, poor, prompt, 18, 1 + seed).tokens == wanted
-    assert speculation.speculate(teacher, poor, prompt, 18, least_confidence=1.0) == (wanted, [0] * 18)
-    ending = (base.following(Conventions(eos=(wanted[8],))), Variant(S16))
-    assert speculation.speculate(ending, teacher, prompt, 18).tokens == wanted[: wanted.index(wanted[8])]
-
-
 def test_speculation_that_is_not_the_teachers_text_fails_the_run(draft, monkeypatch):
-    monkeypatch.setattr(speculation._Reader, "picks", lambda self, guessed: [*guessed, 1])
-    draft("drafter.model=null").refused("is not the teacher's greedy text")
+    monkeypatch.setattr(speculation.Speculation, "_picks", lambda self, guessed: [*guessed, 1])
+    draft("drafter.model=null").refused("is not the teacher's greedy text", "behind the best logit")
+
+
+def test_a_divergence_at_a_tie_is_counted_and_reported(draft, recall_cli, monkeypatch, tmp_path):
+    """Token 9 ties with the best one, and wins by a last bit only where several rows are multiplied together."""
+    exact = Mamba2.logits
+
+    def by_rows(self, hidden):
+        logits = exact(self, hidden).clone()
+        logits[..., 9] = logits.amax(-1).nextafter(torch.tensor(torch.inf if len(hidden) > 1 else -torch.inf))
+        return logits
+
+    monkeypatch.setattr(Mamba2, "logits", by_rows)
+    assert "4 text(s) that parted from it at a tie" in draft("drafter.model=null", "out=out").ok().out
+    found, path = report(tmp_path / "out"), tmp_path / "out/speculation.jsonl"
+    assert (found["summary"]["texts_parted_at_a_tie"], found["checks"]["admission.parity"]["ties"]) == (4, 16 * 5)
+    recall_cli("+experiment=audit", "run=out").ok()
+    for edit in (lambda x: x.pop(0), lambda x: x[-1].update(gap=1.0)):
+        row = read_rows(path)[0]
+        edit(row["drafters"]["after"]["departures"])
+        with pytest.raises(recall.RecallError, match="not the teacher's greedy text"):
+            require_same_text(row)
+
+
+@pytest.mark.parametrize("rules", [1, 2])
+def test_nothing_past_the_teachers_eos_is_trained_on_or_counted(draft, base_folder, monkeypatch, tmp_path, rules):
+    ends = list(range(0, GEOMETRY.vocabulary, 3))
+    shutil.copytree(base_folder, "ending")
+    (tmp_path / "ending/generation_config.json").write_text(json.dumps({"eos_token_id": ends}))
+    monkeypatch.setattr(drafting, "bucket_losses", lambda hidden, _, taught, *rest: 0 * hidden.sum(1) + taught.sampled)
+    options = ["model=null", "training.batch=8", f"rules={rules}", "trial.prompts=4"]
+    draft(*(f"drafter.{x}" for x in options), "model.source=ending", "state=s16", "out=out").ok()
+    counted = []
+    for drawn in load_file("out/targets/part-00000.safetensors")["sampled"].tolist():
+        last = next((place for place, token in enumerate(drawn) if token in ends and rules == 2), 9)
+        counted += [([1, 0.8, 0.65, 0.5, 0.4][place % 5], token) for place, token in enumerate(drawn[: last + 1])]
+    distilled, rated = (journal(tmp_path / "out", name)[0] for name in ("drafter", "confidence"))
+    assert distilled["targets"] == rated["targets"] == len(counted)
+    assert (len(counted) < 80) == (rules == 2)
+    assert distilled["losses"]["kl"] == pytest.approx(sum(w * x for w, x in counted) / sum(w for w, _ in counted))
+    early = [row for row in read_rows(tmp_path / "out/speculation.jsonl") if len(row["teacher"]) < 4]
+    assert early
+    for row in early:  # the drafter is the teacher, so every guess is right
+        assert row["drafters"]["before"]["accepted"] == [len(row["teacher"]) + 1 if rules == 2 else 5]
+
+
+def test_the_splits_are_disjoint_and_share_their_training_prompts(draft, monkeypatch, tmp_path):
+    """The 15th prompt repeats the 10th, and the 21st the 5th."""
+    numbers = [{15: 10, 21: 5}.get(n, n) for n in range(1, 31)]
+    (tmp_path / "prompts.txt").write_text("".join(f"{n} ban\n" for n in numbers))
+
+    def prepared(*overrides):
+        def stop(run, *_):
+            seen.append(run.teaching)
+            raise InputError("seen")
+
+        seen = []
+        monkeypatch.setattr(DrafterRun, "binding", property(stop))
+        draft(*overrides).refused("seen")
+        return seen[0].prompts, [seen[0].teacher.tokenizer.decode(ids) for _, ids in seen[0].trials]
+
+    own = ["drafter.prompts=prompts.txt", "drafter.trial.prompts=9"]
+    (train, dev), (same, confirm) = prepared(*own, "drafter.pilot=true"), prepared(*own, "drafter.trial.prompts=2")
+    assert (dev, confirm, len(train), train.sha256) == (["5 ban", "25 ban"], ["10 ban", "20 ban"], 23, same.sha256)
+    assert prepared(*own, "evaluation.split=dev", "drafter.rules=1")[1] == ["10 ban", "20 ban", "30 ban"]
+    prose_only = ["drafter.cases=0", "drafter.prose_tokens=32"]
+    dev = prepared(*prose_only, "evaluation.split=dev", "drafter.trial.prompts=1000")[1]
+    assert not set(dev) & set(prepared(*prose_only, "drafter.trial.prompts=14")[1])
 
 
 def test_positions_are_weighted_within_each_block(draft, monkeypatch, tmp_path):
@@ -94,12 +149,22 @@ def test_a_batch_without_labels_is_skipped_and_a_stage_with_none_fails(draft, re
     draft("drafter.teacher.top_share=0").refused("none has a label")
 
 
-def test_a_formal_run_inherits_from_its_pilot_and_can_start_from_an_adapter(draft, pilot, tmp_path):
-    draft(f"drafter.receipts={pilot}", f"drafter.start={pilot}/drafter/export", "drafter.epochs=8", "out=out").ok()
-    found = report(tmp_path / "out")
+def test_a_formal_run_on_confirm_inherits_from_a_pilot_on_dev(draft, pilot, tmp_path):
+    draft(f"drafter.receipts={pilot}", "drafter.epochs=16", "out=out").ok()
+    found, piloted = report(tmp_path / "out"), report(pilot)
+    assert [each["settings"]["evaluation"]["split"] for each in (piloted, found)] == ["dev", "confirm"]
+    assert found["binding"]["trials"] != piloted["binding"]["trials"]
     assert found["settings"]["drafter"]["training"]["rate"] == 0.003
-    assert found["checks"]["admission.pilot"] == report(pilot)["checks"]["admission.pilot"]
-    assert found["summary"]["held_out_loss_before"] == report(pilot)["summary"]["held_out_loss"]
+    assert found["checks"]["admission.pilot"] == piloted["checks"]["admission.pilot"]
+
+
+def test_a_run_can_start_from_an_adapter_which_its_receipts_bind(draft, pilot, tmp_path):
+    start = f"drafter.start={pilot}/drafter/export"
+    draft(f"drafter.receipts={pilot}", start).refused("drafter.start was None and is now")
+    draft(start, "drafter.pilot=true", "out=out").ok()
+    assert report(tmp_path / "out")["summary"]["held_out_loss_before"] == report(pilot)["summary"]["held_out_loss"]
+    draft("drafter.receipts=out").refused("drafter.start was", "and is now None")
+    draft("drafter.receipts=out", start, "drafter.pilot=true").ok()
     draft(f"drafter.start={pilot}/drafter/export", "drafter.training.rank=8").refused("has rank 4")
     draft(f"drafter.start={pilot}/calibration").refused("has no LoRA")
 

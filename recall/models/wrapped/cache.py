@@ -82,7 +82,9 @@ class HybridCache(Cache):
             yield from found.values() if isinstance(found, dict) else [found]
 
     def fork(self) -> "HybridCache":
-        return replace(self, stock=deepcopy(self.stock))
+        """Keys and values are shared, because a layer replaces them as it grows and never writes to them."""
+        shared = {id(x): x for name in ("keys", "values") for x in self._held(name)}
+        return replace(self, stock=deepcopy(self.stock, shared))
 
     def _growth(self, name: str) -> Growth | None:
         return _GROWTH.get(name.partition(".")[0])

@@ -8,6 +8,7 @@ from torch import Tensor
 from recall.models.cache import Cache, Growth, Tensors
 from recall.models.shape import SequenceBytes
 from recall.models.wrapped.cache import HybridCache
+from recall.models.wrapped.families import transformers
 from recall.state.packing import State
 
 _OWN_STATE = "recurrent_states"  # of layers such as Mamba-1's, which transformers keeps as it likes
@@ -18,6 +19,20 @@ class CausalCache(HybridCache):
     @property
     def states(self) -> list[State]:
         return []
+
+    def allow_cropping(self) -> bool:
+        """Plain attention can be cropped, with or without a window."""
+        kinds = transformers().cache_utils
+        if any(type(layer) not in (kinds.DynamicLayer, kinds.DynamicSlidingWindowLayer) for layer in self.stock.layers):
+            return False
+        self.stock.activate_past_recording()
+        return True
+
+    def crop(self, tokens: int) -> None:
+        self.length -= tokens
+        for layer in self.stock.layers:
+            if layer.is_initialized:
+                layer.crop(-tokens)
 
     def _own_states(self) -> dict[str, tuple[int, int]]:
         """Returns the layer and the key of each, by its name."""

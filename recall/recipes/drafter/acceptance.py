@@ -1,18 +1,31 @@
 """Accepted tokens for each block of speculative decoding, from its rows of evidence."""
 
+from itertools import filterfalse, zip_longest
+
 import numpy as np
 
 from recall.errors import ProofError
 from recall.evaluation.comparison import Statistics
 from recall.provenance.documents import Document
+from recall.recipes.drafter.ties import is_tie
 
+TRIALS = "speculation.jsonl"
 BEFORE, AFTER, GATED = "before", "after", "gated"
 
 
 def require_same_text(row: Document) -> None:
+    """A speculative text may part from the teacher's own only at ties, the first of which is where they part."""
     for name, trial in row["drafters"].items():
-        if trial["tokens"] != row["teacher"]:
-            raise ProofError(f"speculative decoding ({name}) of trial {row['trial']} is not the teacher's greedy text")
+        pairs = enumerate(zip_longest(trial["tokens"], row["teacher"]))
+        parted, departures = [place for place, (a, b) in pairs if a != b], trial.get("departures", [])
+        wrong = f"speculative decoding ({name}) of trial {row['trial']} is not the teacher's greedy text"
+        if parted[:1] != [each["position"] for each in departures[:1]]:
+            raise ProofError(wrong)
+        for each in filterfalse(is_tie, departures):
+            raise ProofError(
+                f"{wrong}: its token {each['position'] + 1} is {each['gap']:.3g} behind the best logit, "
+                f"of which rounding can explain {each['rounding']:.3g}"
+            )
 
 
 def _counts(rows: list[Document], name: str) -> np.ndarray:
@@ -37,12 +50,15 @@ def acceptance(rows: list[Document], settings: Statistics) -> Document:
     for kind in kinds if len(kinds) > 1 else ():
         chosen = [row for row in rows if row["kind"] == kind]
         figures |= {f"{kind}_accepted_{name}": _rate(_counts(chosen, name)) for name in (BEFORE, AFTER)}
-    return figures
+    parted = sum("departures" in trial for row in rows for trial in row["drafters"].values())
+    return figures | ({"texts_parted_at_a_tie": parted} if parted else {})
 
 
 def in_words(figures: Document) -> str:
     verdict = "the gain is unlikely to be chance" if figures["gain_low"] > 0 else "no gain is shown beyond chance"
+    parted = figures.get("texts_parted_at_a_tie")
+    text = f"unchanged but for {parted} text(s) that parted from it at a tie within rounding" if parted else "unchanged"
     return (
         f"The teacher accepted {figures[f'accepted_{BEFORE}']:.2f} drafted tokens a block before training and "
-        f"{figures[f'accepted_{AFTER}']:.2f} after it, with its own text unchanged; {verdict}."
+        f"{figures[f'accepted_{AFTER}']:.2f} after it, with its own text {text}; {verdict}."
     )

@@ -1,5 +1,6 @@
 """The checks that come before a drafter's training, and the receipts that a formal run asks for."""
 
+import operator
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
@@ -11,7 +12,6 @@ from recall.data.windows import evenly_spaced
 from recall.errors import InputError, ProofError
 from recall.models.base import Base
 from recall.models.generation import Sampling, decode
-from recall.models.lora import Lora
 from recall.models.tensors import read_safetensors
 from recall.models.variant import Variant
 from recall.provenance.binding import UPGRADES, Binding, describe, differences, flatten, require_receipts, under
@@ -21,9 +21,11 @@ from recall.recipes.drafter.module import drafted
 from recall.recipes.drafter.settings import DrafterRunSettings
 from recall.recipes.drafter.targets import PER_FILE, Targets, Taught, part_path
 from recall.recipes.drafter.teaching import TEACHER
+from recall.recipes.drafter.ties import is_tie, shortfall
 from recall.runs.context import Context
 from recall.runs.folder import finished_report
 from recall.schema import overlaid
+from recall.state.formats import FP32
 
 CHECKS = ("parity", "data", "pilot")
 _PARITY_BLOCKS, _SAMPLED_PROMPTS = 50, 8
@@ -33,17 +35,26 @@ _TEACHER_TOLERANCE = 0.01  # of a probability: the targets may come from another
 
 @torch.no_grad()
 def check_parity(base: Base, variant: Variant, targets: Targets, block: int) -> Document:
-    """Requires the unadapted drafter to pick the same tokens in training as in deployed decoding."""
-    fresh = replace(variant, lora=Lora(base.model.geometry, 1).to(base.model.head.device))
+    """Requires the unadapted drafter to pick the same tokens in training as in deployed decoding, but for ties.
+
+    Where sums depend on the number of rows, one differing bit could flip a code, so there the state is not rounded.
+    """
+    model, ties = base.model, 0
+    if model.geometry.wrapped or model.head.device.type != "cpu":
+        variant = replace(variant, format=FP32, layers=None)
+    fresh = replace(variant, lora=model.new_lora(1).to(model.head.device))
     blocks = targets.read([0])[1].sampled.shape[1] // block
     places = evenly_spaced(len(targets.prompts) * blocks, _PARITY_BLOCKS)
     for number, index in (divmod(place, blocks) for place in places):
         context = targets.read([number])[0].tokens[0, : -(blocks - index) * block].tolist()
         deployed = [tokens[0] for _, tokens in islice(decode(base, variant, [context], Sampling()), block)]
         hidden = drafted(base, fresh, Rows.of([Example(torch.tensor(context + deployed), len(context))]))
-        if (trained := base.model.logits(hidden)[:, : base.tokenizer.size].argmax(-1).tolist()) != deployed:
+        logits = model.logits(hidden)[:, : base.tokenizer.size]
+        trained = logits.argmax(-1).tolist()
+        if not all(is_tie(shortfall(row, [x], model.head.dtype)) for row, x in zip(logits, deployed, strict=True)):
             raise ProofError(f"parity: on prompt {number}, training picks {trained} and decoding picks {deployed}")
-    return {"blocks": len(places)}
+        ties += sum(map(operator.ne, trained, deployed))
+    return {"blocks": len(places)} | ({"ties": ties} if ties else {})
 
 
 @torch.no_grad()
@@ -74,10 +85,15 @@ def check_pilot(measurements: list[Document]) -> Document:
     return {"before": before, "after": after}
 
 
-def subject(binding: Binding) -> Binding:
-    """Returns what receipts are tied to: the bases, the state, the data, and the code that computes with them."""
-    free = ["numerics", "trainer", "drafter", "seed", "code", UPGRADES]
-    return {key: x for key, x in binding.items() if computes(key) or not under(key, free)}
+def subject(settings: DrafterRunSettings, binding: Binding) -> Binding:
+    """Returns what receipts are tied to: the bases, the state, the training data, any adapter that training starts
+    from, and the code that computes with them. The held-out prompts are free, so a pilot on `dev` can vouch."""
+    s, free = settings.drafter, ["numerics", "trainer", "drafter", "seed", "code", UPGRADES]
+    tied = {key: x for key, x in binding.items() if computes(key) or not under(key, free)}
+    if not s.corrected:
+        return tied
+    start = {"drafter.rules": s.rules, "drafter.start": None if s.start is None else binding["drafter.start"]}
+    return {key: x for key, x in tied.items() if key != "trials"} | start
 
 
 def _required(settings: DrafterRunSettings) -> list[str]:
@@ -106,7 +122,7 @@ def inherit(context: Context[DrafterRunSettings]) -> tuple[Context[DrafterRunSet
 def admit(settings: DrafterRunSettings, report: Document, binding: Binding) -> dict[str, Document]:
     """Returns the receipts that were required, once each is found to be about this very run."""
     names, place = [f"admission.{name}" for name in _required(settings)], str(settings.drafter.receipts)
-    if changes := differences(report["subject"], subject(binding)):
+    if changes := differences(report["subject"], subject(settings, binding)):
         raise ProofError(f"the receipts in {place} are for another base, data or code: {describe(changes)}")
     require_receipts(report["checks"], names, report["subject"], place)
     return {name: report["checks"][name] for name in names}

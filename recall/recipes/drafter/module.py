@@ -1,5 +1,7 @@
 """The two stages of a drafter: LoRA distilled from stored targets, then a confidence head alone."""
 
+import math
+import operator
 from collections.abc import Iterator
 
 import torch
@@ -13,7 +15,7 @@ from recall.models.variant import Variant
 from recall.objectives.head import Loss
 from recall.recipes.drafter.losses import bucket_losses, pick_labels
 from recall.recipes.drafter.settings import DraftingSettings
-from recall.recipes.drafter.targets import Lesson, TargetStream
+from recall.recipes.drafter.targets import Lesson, TargetStream, Taught
 from recall.training.module import TrainingModule
 from recall.training.ranks import Ranks
 from recall.training.spec import StageSpec
@@ -51,6 +53,12 @@ class _Drafter(TrainingModule[Lesson]):
     def forward(self, ids: Tensor, prompt_end: int = 0) -> Output:
         return self.base.model(ids, self.variant, prompt_end=prompt_end)
 
+    def _counted(self, lesson: Lesson, recompute: bool = False) -> tuple[Tensor, Taught]:
+        """Returns the hidden states and the targets of the positions that count."""
+        hidden = drafted(self.base, self.variant, lesson.rows, recompute)
+        counted = lesson.counted.flatten().to(hidden.device)
+        return hidden[counted], Taught(*(x[counted] for x in lesson.taught.flat(hidden.device)))
+
 
 class Distilling(_Drafter):
     @staticmethod
@@ -58,19 +66,23 @@ class Distilling(_Drafter):
         assert variant.lora is not None
         return variant.lora, settings.rate
 
-    def loss(self, lesson: Lesson) -> Loss:
-        """Returns the weighted mean of the losses at each position of a block."""
+    def weight(self, per_place: list[int]) -> float:
+        """Returns what so many positions at each place of a block weigh, in whole blocks."""
+        return math.fsum(map(operator.mul, self.settings.positions, per_place)) / math.fsum(self.settings.positions)
+
+    def loss(self, lesson: Lesson, weight: float) -> Loss:
+        """Returns the weighted sum of the losses at the positions that count, divided by `weight`."""
         s, model, size = self.settings, self.base.model, self.base.tokenizer.size
-        hidden, taught = drafted(self.base, self.variant, lesson.rows, self.recompute), lesson.taught
-        losses = bucket_losses(
-            hidden, model.head.of(slice(size)), taught.flat(hidden.device), s.loss, s.vocabulary_chunk, s.fallback
-        )
-        weights = losses.new_tensor(s.positions)
-        total = (losses.view(-1, len(weights)).mean(0) * weights).sum() / weights.sum()
-        return Loss(total, {s.loss: total}, lesson.rows.scored[:, 1:].numel(), len(losses))
+        hidden, taught = self._counted(lesson, self.recompute)
+        found = bucket_losses(hidden, model.head.of(slice(size)), taught, s.loss, s.vocabulary_chunk, s.fallback)
+        counted, weights = lesson.counted.to(found.device).view(-1, len(s.positions)), found.new_tensor(s.positions)
+        losses = found.new_zeros(counted.shape).masked_scatter(counted, found)
+        total = (losses.mean(0) * weights).sum() / weights.sum() / ((weight or 1) / len(losses))
+        return Loss(total, {s.loss: total}, lesson.rows.scored[:, 1:].numel(), len(found))
 
     def losses(self, batch: Lesson) -> Iterator[Loss]:
-        yield self.loss(batch).shared_by(batch.prompts / len(batch.rows.tokens) / self.ranks.size)
+        over_ranks = self.ranks.total(*batch.per_place(len(self.settings.positions)))
+        yield self.loss(batch, self.weight(over_ranks) / self.ranks.size)
 
 
 class Rating(_Drafter):
@@ -82,9 +94,9 @@ class Rating(_Drafter):
     def errors(self, lesson: Lesson) -> Tensor:
         """The squared error at each position that has a label."""
         with torch.no_grad():
-            hidden = drafted(self.base, self.variant, lesson.rows)
+            hidden, taught = self._counted(lesson)
             logits = self.base.model.logits(hidden)[:, : self.base.tokenizer.size]
-        labels, known = pick_labels(logits.argmax(-1), lesson.taught.flat(hidden.device))
+        labels, known = pick_labels(logits.argmax(-1), taught)
         return (self.trained(hidden, logits) - labels)[known].square()
 
     def losses(self, batch: Lesson) -> Iterator[Loss]:

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 
 from recall.recipes.drafter.losses import Divergence
 from recall.runs.settings import RunSettings
@@ -25,6 +25,13 @@ class DraftingSettings(Schema):
     pool: PositiveInt
     vocabulary_chunk: PositiveInt
 
+    @field_validator("positions")
+    @classmethod
+    def _some_position_counts(cls, positions: list[float]) -> list[float]:
+        if not any(positions):
+            raise ValueError("at least one weight must be above 0")
+        return positions
+
 
 class TeacherSettings(Schema):
     blocks: PositiveInt
@@ -40,6 +47,7 @@ class TrialSettings(Schema):
 
 
 class DrafterSettings(Schema):
+    rules: Literal[1, 2]
     model: str | None
     prompts: str | None
     prose: NonNegativeInt
@@ -57,6 +65,17 @@ class DrafterSettings(Schema):
     pilot_updates: int = Field(ge=2)
     receipts: str | None
     require: list[Literal["parity", "data", "pilot"]]
+
+    @property
+    def corrected(self) -> bool:
+        """Whether the run has today's rules for splits, EOS and receipts, and not the first release's."""
+        return self.rules > 1
+
+    @property
+    def read_after_a_prompt(self) -> int:
+        """The most tokens that a model reads, in training or in a trial. The last one that it gives is never read."""
+        block = len(self.training.positions)
+        return max(self.teacher.blocks * block, self.trial.tokens + block) - 1
 
 
 class DrafterRunSettings(RunSettings):

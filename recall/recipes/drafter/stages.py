@@ -19,19 +19,18 @@ from recall.data.orders import Epochs
 from recall.errors import InputError
 from recall.models.export import CONFIDENCE, LORA, MANIFEST, read_export, write_export
 from recall.models.lora import Confidence, Lora
-from recall.models.speculation import require_same_tokenizer
 from recall.models.variant import Variant
 from recall.provenance.binding import Binding, flatten
 from recall.provenance.hashing import file_sha256, tensors_sha256
 from recall.recipes.drafter.module import Distilling, Rating
+from recall.recipes.drafter.pair import open_pair
 from recall.recipes.drafter.settings import DrafterRunSettings
 from recall.recipes.drafter.targets import TARGETS, Planned, Targets, TargetStream, open_targets, read_plan
 from recall.recipes.drafter.teaching import FOLDER, Teaching
 from recall.runs.calibration import CALIBRATION, Calibration
 from recall.runs.context import Context
-from recall.runs.inputs import RunInputs, open_base
+from recall.runs.inputs import RunInputs
 from recall.runs.memory import MemoryEstimate
-from recall.runs.settings import ModelSettings
 from recall.runs.stage import FinishedStage, Stage
 from recall.runs.validation import overflow_rule
 from recall.training.module import Hook
@@ -41,20 +40,6 @@ from recall.training.spec import StageSpec
 
 DISTIL, RATE, START = "drafter", "confidence", "start"
 _PLACES = {"model", "prompts", "plan", "start", "targets", "receipts"}  # files may move; their content is bound
-
-
-def _drafter_inputs(context: Context[DrafterRunSettings], teacher: RunInputs) -> RunInputs:
-    """Returns the drafter's inputs, whose base is the teacher's own or a smaller one."""
-    settings, source = context.settings, context.settings.drafter.model
-    if source is None:
-        return teacher
-    model = dict.fromkeys(ModelSettings.model_fields) | settings.model.model_dump(include={"dtype", "tokenizer"})
-    own = settings.model_copy(update={"model": ModelSettings.parse(model | {"source": source}, source)})
-    base = open_base(context.with_settings(own), training=True)
-    require_same_tokenizer(teacher.base, base)
-    format = settings.state.format(base.model.geometry.state_size)
-    binding = teacher.binding | {"base": base.sha256} | flatten({"state": format.plain()})
-    return replace(teacher, base=base, format=format, binding=binding)
 
 
 @dataclass(frozen=True)
@@ -68,9 +53,9 @@ class DrafterRun:
 
     @classmethod
     def prepare(cls, context: Context[DrafterRunSettings], start: Path | None) -> "DrafterRun":
+        context, teacher, inputs, positions = open_pair(context)
         settings, s, size = context.settings, context.settings.drafter, context.ranks.size
-        teacher = RunInputs.prepare(context, training=True)
-        inputs, teaching = _drafter_inputs(context, teacher), Teaching.prepare(settings, teacher)
+        teaching = Teaching.prepare(settings, teacher, positions)
         order: Epochs | Planned
         if s.plan is not None:
             order = read_plan(Path(s.plan).expanduser(), teaching.prompts, size)
@@ -78,7 +63,7 @@ class DrafterRun:
             order = Epochs(seed=settings.seed, count=len(teaching.prompts), size=s.training.batch, pool=s.training.pool)
         else:
             raise InputError(f"a batch needs a prompt for each of the {size} ranks")
-        lora: Lora | None = Lora(inputs.base.model.geometry, s.training.rank, settings.seed)
+        lora: Lora | None = inputs.base.model.new_lora(s.training.rank, settings.seed)
         if start is not None:
             lora = read_export(start, inputs.base).lora
         if lora is None or lora.rank != s.training.rank:
@@ -90,7 +75,8 @@ class DrafterRun:
 
     @property
     def binding(self) -> Binding:
-        own = self.context.settings.drafter.model_dump(mode="json", exclude=_PLACES)
+        s = self.context.settings.drafter
+        own = s.model_dump(mode="json", exclude=_PLACES if s.corrected else {*_PLACES, "rules"})
         own |= {"start": tensors_sha256(self.lora.state_dict()), "order": self.order.plain()}
         bound = flatten({"drafter": own, "seed": self.context.settings.seed})
         return self.inputs.binding | self.calibration.binding | self.teaching.binding | bound
@@ -136,12 +122,13 @@ class DrafterRun:
     def _spec(self, root: Path, name: str, before: Path, updates: int, **rule: Any) -> StageSpec:
         s = self.context.settings.drafter.training
         schedule = Schedule(updates=updates, peak=1, end=0, shape="cosine", warmup=s.warmup, decay=None)
+        schedule = schedule.above_zero(self.context.settings.never_zero)
         hashes = {"before": file_sha256(before / MANIFEST), "targets": file_sha256(root / FOLDER / TARGETS)}
         return StageSpec.bound(name, self.binding | hashes, schedule, self.order, s.clip, **rule)
 
     def _arguments(self, root: Path, variant: Variant) -> tuple[Any, ...]:
         settings, ranks, base = self.context.settings, self.context.ranks, self.inputs.base
-        stream = TargetStream(self.order, ranks.size, Targets(root / FOLDER, self.teaching.prompts))
+        stream = TargetStream(self.order, ranks.size, Targets(root / FOLDER, self.teaching.prompts), self.teaching.ends)
         recompute = MemoryEstimate(settings, base.model.geometry, ranks.device).recompute
         return stream, base, variant, settings.drafter.training, ranks, recompute
 
@@ -159,8 +146,10 @@ class DrafterRun:
         def measure(module: Distilling) -> dict[str, float]:
             if not self._due(module):
                 return {}
-            sums = module.ranks.deal(lambda x: float(module.loss(x).total) * x.prompts, self.teaching.held_out)
-            return {"held_out_loss": math.fsum(sums) / len(self.teaching.trials)}
+            lessons = self.teaching.held_out
+            weight = math.fsum(module.weight(x.per_place(self.teaching.block)) for x in lessons)
+            parts = module.ranks.deal(lambda x: float(module.loss(x, weight).total), lessons)
+            return {"held_out_loss": math.fsum(parts)}
 
         return self._stage(root, spec, root / START, build, LORA, measure)
 

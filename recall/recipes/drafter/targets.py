@@ -1,7 +1,7 @@
 """A teacher's stored targets: for each position that follows a prompt, its likeliest tokens and the one it drew."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -14,7 +14,7 @@ from torch import Tensor
 from recall.data.examples import Example, Examples, Rows
 from recall.data.orders import Epochs
 from recall.data.text_files import read_lines
-from recall.errors import InputError
+from recall.errors import InputError, NumericalError
 from recall.provenance.binding import Binding, describe, differences
 from recall.provenance.documents import Document, read_manifest, write_manifest
 from recall.provenance.durable import write_bytes
@@ -36,10 +36,17 @@ class Taught(NamedTuple):
     @classmethod
     def of(cls, logits: Tensor, sampled: Tensor, kept: Tensor) -> "Taught":
         """Of one position: `logits` is [prompts, vocabulary]."""
-        ranked, ids = logits.double().log_softmax(-1).sort(descending=True, stable=True)
-        top, tail = ranked[:, :TOP].float(), ranked[:, TOP:].exp().sum(-1).float()
-        ids = ids[:, :TOP].int().masked_fill(~kept[:, None], ABSENT)
-        return cls(ids, top.masked_fill(~kept[:, None], 0), tail * kept, sampled.int())
+        if logits.isnan().any():
+            raise NumericalError("the teacher's logits are not finite; try model.dtype=float32")
+        all_of, count = logits.double().log_softmax(-1), min(TOP, logits.shape[1])
+        # Sorting a whole vocabulary costs as much as a small teacher's pass, and `topk` breaks ties at will.
+        least = logits.topk(count).values[:, -1:]
+        above, level = logits > least, logits == least
+        chosen = above | (level & (level.cumsum(1) <= count - above.sum(1, keepdim=True)))
+        top, order = all_of[chosen].view(-1, count).sort(descending=True, stable=True)
+        ids = chosen.nonzero()[:, 1].view(-1, count).gather(1, order).int().masked_fill(~kept[:, None], ABSENT)
+        tail = all_of.exp().masked_fill(chosen, 0).sum(-1).float()
+        return cls(ids, top.float().masked_fill(~kept[:, None], 0), tail * kept, sampled.int())
 
     @property
     def known(self) -> Tensor:
@@ -48,6 +55,11 @@ class Taught(NamedTuple):
     def flat(self, device: torch.device) -> "Taught":
         """One row for each position, with ids that can index."""
         return Taught(*(x.flatten(0, 1).to(device, x.dtype if x.is_floating_point() else torch.long) for x in self))
+
+    def within_text(self, ends: Sequence[int]) -> Tensor:
+        """Returns which positions come no later than the first of `ends` that the teacher drew."""
+        ending = torch.isin(self.sampled, self.sampled.new_tensor(ends)).int()
+        return ending.cumsum(1) == ending
 
 
 def part_path(folder: Path, number: int) -> Path:
@@ -110,7 +122,11 @@ class Planned(Schema):
 class Lesson(NamedTuple):
     rows: Rows
     taught: Taught
-    prompts: int  # over all ranks
+    counted: Tensor  # [prompts, positions]: False after the teacher's EOS
+
+    def per_place(self, block: int) -> list[int]:
+        """Returns how many positions count at each place of a block."""
+        return self.counted.view(-1, block).sum(0).tolist()
 
 
 @dataclass(frozen=True)
@@ -118,13 +134,14 @@ class TargetStream:
     order: Epochs | Planned
     ranks: int
     targets: Targets
+    ends: tuple[int, ...]
 
     def describe(self, index: int) -> dict[str, Any]:
         return self.order.describe(index)
 
     def batch(self, index: int, rank: int) -> Lesson:
-        numbers = self.order.examples(index)
-        return Lesson(*self.targets.read(numbers[rank :: self.ranks]), len(numbers))
+        rows, taught = self.targets.read(self.order.examples(index)[rank :: self.ranks])
+        return Lesson(rows, taught, taught.within_text(self.ends))
 
 
 def read_plan(path: Path, prompts: Examples, least: int) -> Planned:

@@ -1,7 +1,8 @@
 """The prompts of a drafter's run, and what the teacher says after them."""
 
+import math
 import random
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
@@ -11,10 +12,13 @@ import torch
 
 from recall.data.examples import Example, Examples, Rows
 from recall.data.stream import derive_seed
+from recall.data.tokens import Tokens
 from recall.data.windows import spread, training_windows
+from recall.display import say
 from recall.errors import InputError
 from recall.models.base import Base
 from recall.models.generation import Sampling, decode
+from recall.models.tokenizer import Tokenizer
 from recall.models.variant import Variant
 from recall.provenance.binding import Binding, flatten
 from recall.provenance.hashing import data_sha256
@@ -35,37 +39,75 @@ from recall.runs.inputs import RunInputs
 from recall.runs.stage import copy_listed
 from recall.state.formats import S16
 from recall.tasks.encoding import prompt_ids
+from recall.tasks.interface import Case
 from recall.training.stop import stop_if
 
 FOLDER = "targets"
 TEACHER = Variant(S16)
 _HELD_OUT, _AT_ONCE = 10, 32
+_RESERVED = 512  # of a user's prompts for each split, so that a pilot with fewer trials trains on the same ones
 
 Trial = tuple[str, list[int]]  # a held-out prompt, behind its kind
 
 
-def _own_prompts(path: Path, inputs: RunInputs, most: int) -> tuple[Iterator[list[int]], list[Trial]]:
-    read, tokenizer = inputs.settings.data.reader.prompts, inputs.base.tokenizer
-    held = list(islice(read(path), _HELD_OUT - 1, _HELD_OUT * most, _HELD_OUT))
-    if not held:
+def _encoded(cases: Iterable[Case], tokenizer: Tokenizer, room: float) -> Iterator[list[int]]:
+    """Yields the prompts that have at most `room` tokens. Longer ones of the benchmark are left out."""
+    left_out = 0
+    for case in cases:
+        if len(ids := checked_prompt(case, tokenizer) if case.place else prompt_ids(case, tokenizer)) <= room:
+            yield ids
+        elif case.place:
+            raise InputError(
+                f"{case.place}: the prompt has {len(ids):,} tokens, and the models' limit on positions leaves {room:,} "
+                "beside drafter.teacher.blocks and drafter.trial.tokens"
+            )
+        else:
+            left_out += 1
+    if left_out:
+        say(f"{left_out} recall case(s) are left out, because the models' limit on positions leaves {room:,} tokens.")
+
+
+def _own_prompts(
+    path: Path, settings: DrafterRunSettings, inputs: RunInputs, room: float
+) -> tuple[Iterator[list[int]], list[Trial]]:
+    """The 10th, 20th, ... prompt is for `confirm`, and the 5th, 15th, ... for `dev`. Neither is ever trained on."""
+    s, read, tokenizer = settings.drafter, settings.data.reader.prompts, inputs.base.tokenizer
+    reserved = max(s.trial.prompts, _RESERVED) if s.corrected else s.trial.prompts
+    held = confirm = list(islice(read(path), _HELD_OUT - 1, _HELD_OUT * reserved, _HELD_OUT))
+    if not confirm:
         raise InputError(f"{path} has fewer than {_HELD_OUT} prompts, so none is left to measure on")
-    kept_out = {case.prompt for case in held}
-    train = (checked_prompt(case, tokenizer) for case in read(path) if case.prompt not in kept_out)
-    return train, [("own", checked_prompt(case, tokenizer)) for case in held]
+    kept_out = {case.prompt for case in confirm}
+    if s.corrected:
+        fifths = islice(read(path), _HELD_OUT // 2 - 1, _HELD_OUT * reserved, _HELD_OUT)
+        dev = [case for case in fifths if case.prompt not in kept_out]
+        kept_out |= {case.prompt for case in dev}
+        held = dev if settings.evaluation.split == "dev" else confirm
+    train = _encoded((case for case in read(path) if case.prompt not in kept_out), tokenizer, room)
+    return train, [("own", ids) for ids in _encoded(held[: s.trial.prompts], tokenizer, room)]
 
 
-def _default_prompts(settings: DrafterRunSettings, inputs: RunInputs) -> tuple[Iterator[list[int]], list[Trial]]:
+def _held_windows(settings: DrafterRunSettings, text: Tokens, count: int) -> list[list[int]]:
+    """`dev` has the first of two neighbouring windows and `confirm` the second, however many each of them takes."""
+    length, second = settings.drafter.prose_tokens, settings.evaluation.split == "confirm"
+    if not settings.drafter.corrected:
+        return training_windows(text, length, 2 * count)[int(second) :: 2].tolist()
+    return training_windows(text, 2 * length, count).view(-1, 2, length)[:, int(second)].tolist()
+
+
+def _default_prompts(
+    settings: DrafterRunSettings, inputs: RunInputs, room: float
+) -> tuple[Iterator[list[int]], list[Trial]]:
     """Prose windows and the task's cases. The two splits measure on different ones of each."""
     s, tokenizer = settings.drafter, inputs.base.tokenizer
-    fresh, half = settings.task.fresh(s.teacher.seed), -(-s.trial.prompts // 2)
+    kinds = 1 if s.corrected and not (s.prose and s.cases) else 2
+    fresh, each = settings.task.fresh(s.teacher.seed), -(-s.trial.prompts // kinds)
     train = training_windows(inputs.prose, s.prose_tokens, s.prose).tolist()
     cases = map(fresh, range(s.cases)) if fresh else spread(settings.task.cases("train"), s.cases)
-    train += [prompt_ids(case, tokenizer) for case in cases]
-    windows = training_windows(inputs.held_out, s.prose_tokens, 2 * half * bool(s.prose)).tolist()
+    train += _encoded(cases, tokenizer, room)
     asked = [case for case in inputs.eval_set.cases if not case.removed]
-    held = [("prose", ids) for ids in windows[settings.evaluation.split == "confirm" :: 2]]
+    held = [("prose", ids) for ids in _held_windows(settings, inputs.held_out, each * bool(s.prose))]
     kind = "recall" if settings.data.task is None else "task"
-    held += [(kind, prompt_ids(case, tokenizer)) for case in spread(asked, half * bool(s.cases))]
+    held += [(kind, ids) for ids in _encoded(spread(asked, each * bool(s.cases)), tokenizer, room)]
     return iter(train), held
 
 
@@ -77,12 +119,14 @@ class Teaching:
     trials: list[Trial]
 
     @classmethod
-    def prepare(cls, settings: DrafterRunSettings, inputs: RunInputs) -> "Teaching":
+    def prepare(cls, settings: DrafterRunSettings, inputs: RunInputs, positions: int | None) -> "Teaching":
+        """`positions` is the most tokens that both models can read."""
         s = settings.drafter
+        room = math.inf if positions is None else positions - s.read_after_a_prompt
         if s.prompts is None:
-            train, trials = _default_prompts(settings, inputs)
+            train, trials = _default_prompts(settings, inputs, room)
         else:
-            train, trials = _own_prompts(Path(s.prompts).expanduser(), inputs, s.trial.prompts)
+            train, trials = _own_prompts(Path(s.prompts).expanduser(), settings, inputs, room)
         prompts = Examples((ids, []) for ids in train)
         if not (len(prompts) and trials):
             raise InputError(f"there are {len(prompts)} prompts to train on and {len(trials)} to measure on")
@@ -93,6 +137,11 @@ class Teaching:
         return len(self.settings.drafter.training.positions)
 
     @property
+    def ends(self) -> tuple[int, ...]:
+        """The tokens after which nothing is trained on or counted."""
+        return self.teacher.eos if self.settings.drafter.corrected else ()
+
+    @property
     def fingerprint(self) -> Binding:
         """All that the stored targets follow from."""
         teacher = self.settings.drafter.teacher.plain() | {"block": self.block, "base": self.teacher.sha256}
@@ -100,7 +149,8 @@ class Teaching:
 
     @property
     def binding(self) -> Binding:
-        return self.fingerprint | {"trials": data_sha256(self.trials)}
+        ends = {"teacher.eos": list(self.ends)} if self.ends else {}
+        return self.fingerprint | {"trials": data_sha256(self.trials)} | ends
 
     def _teach(self, prompts: list[list[int]], top_share: float) -> Taught:
         s, positions = self.settings.drafter.teacher, []
@@ -117,7 +167,7 @@ class Teaching:
         for first in range(0, len(prompts), size := self.settings.drafter.training.batch):
             taught = self._teach(part := prompts[first : first + size], 1.0)
             whole = [Example(torch.tensor(x + y), len(x)) for x, y in zip(part, taught.sampled.tolist(), strict=True)]
-            lessons.append(Lesson(Rows.of(whole), taught, len(part)))
+            lessons.append(Lesson(Rows.of(whole), taught, taught.within_text(self.ends)))
         return lessons
 
     def _record(self, run_folder: RunFolder[DrafterRunSettings], folder: Path) -> None:

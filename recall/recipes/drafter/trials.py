@@ -1,0 +1,70 @@
+"""Speculative decoding of the held-out prompts, before training and after it, held to the teacher's own text."""
+
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from recall.models.base import Base
+from recall.models.export import read_export
+from recall.models.generation import Batch, Sampling, generate_ids
+from recall.models.speculation import Speculation
+from recall.models.variant import Variant
+from recall.provenance.binding import receipt
+from recall.provenance.documents import Document, write_rows
+from recall.recipes.drafter.acceptance import AFTER, BEFORE, GATED, TRIALS, require_same_text
+from recall.recipes.drafter.settings import DrafterRunSettings
+from recall.recipes.drafter.stages import START, DrafterRun
+from recall.recipes.drafter.teaching import TEACHER
+from recall.recipes.drafter.ties import shortfall
+from recall.runs.folder import RunFolder
+
+
+def _speculated(job: DrafterRun, variant: Variant, least: float, prompt: list[int]) -> Document:
+    """The last block is drafted whole, so that the end of a trial does not lower the count."""
+    teaching, length = job.teaching, job.context.settings.drafter.trial.tokens
+    speculation = Speculation((teaching.teacher, TEACHER), (job.inputs.base, variant), prompt, least)
+    tokens, accepted, end = list[int](), [], None
+    while len(tokens) < length and end is None:
+        tokens += (block := speculation.block(teaching.block, teaching.ends))
+        accepted.append(len(block) - 1)
+        end = next((place for place, token in enumerate(tokens) if token in teaching.teacher.eos), None)
+    return {"tokens": tokens[:end][:length], "accepted": accepted}
+
+
+@torch.no_grad()
+def _departures(teacher: Base, prompt: list[int], tokens: list[int], length: int) -> list[Document]:
+    """Decodes along `tokens`, and returns each place where the teacher would have picked another one."""
+    batch, found = Batch(teacher, TEACHER, [prompt]), []
+    for position, taken in enumerate([*([token] for token in tokens), list(teacher.eos)][:length]):
+        (logits,) = batch.logits()
+        if int(logits.argmax()) not in taken:
+            found.append({"position": position} | shortfall(logits, taken, teacher.model.head.dtype))
+        batch.advance(taken[:1])
+    return found
+
+
+def _trial(job: DrafterRun, drafters: dict[str, tuple[Variant, float]], number: int) -> Document:
+    teacher, (kind, prompt) = job.teaching.teacher, job.teaching.trials[number]
+    length, found = job.context.settings.drafter.trial.tokens, {}
+    (own,) = generate_ids(teacher, TEACHER, [prompt], length, Sampling())
+    for name, (variant, least) in drafters.items():
+        found[name] = trial = _speculated(job, variant, least, prompt)
+        if trial["tokens"] != own:
+            trial["departures"] = _departures(teacher, prompt, trial["tokens"], length)
+    text = teacher.tokenizer.continuation(prompt, own)
+    asked = {"prompt": teacher.tokenizer.decode(prompt)} if job.context.settings.drafter.corrected else {}
+    return {"trial": number, "kind": kind, **asked, "text": text, "teacher": own, "drafters": found}
+
+
+def decode_trials(run_folder: RunFolder[DrafterRunSettings], job: DrafterRun, trained: Path) -> None:
+    before, after = (read_export(folder, job.inputs.base) for folder in (run_folder.root / START, trained))
+    least, count = job.context.settings.drafter.trial.least_confidence, len(job.teaching.trials)
+    drafters = {BEFORE: (before, 0.0), AFTER: (after, 0.0)} | ({GATED: (after, least)} if least else {})
+    trials = [(1, partial(_trial, job, drafters, number)) for number in range(count)]
+    rows = run_folder.share_out("speculative decoding", "prompts", trials)
+    for row in rows:
+        require_same_text(row)
+    run_folder.checks["same_text"] = receipt(run_folder.binding, prompts=count)
+    run_folder.ranks.on_rank0(lambda: write_rows(run_folder.root / TRIALS, rows))
+    run_folder.keep(run_folder.root / TRIALS)
