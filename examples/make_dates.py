@@ -2,7 +2,7 @@
 
     python examples/make_dates.py FOLDER
 
-It writes train.jsonl, validation.jsonl and test.jsonl, which share no date. The files are the same every time.
+It writes train.jsonl and validation.jsonl, which share no date. The files are the same every time.
 """
 
 import json
@@ -11,7 +11,7 @@ import sys
 from datetime import date, timedelta
 from pathlib import Path
 
-SEED, SIZES = 0, {"train": 96, "validation": 32, "test": 200}
+SEED, SIZES = 0, {"train": 96, "validation": 100}
 FIRST, DAYS = date(1950, 1, 1), 36_500
 FORMS = ("{d.day} {d:%B} {d.year}", "{d:%B} {d.day}, {d.year}", "{d:%b} {d.day} {d.year}", "{d.month}/{d.day}/{d.year}")
 

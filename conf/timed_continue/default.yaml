@@ -8,7 +8,8 @@ parent_sha256: null # pins of the parent's last checkpoint
 parent_bytes: null
 parent_updates: 48 # of the short pretraining that stands in for a parent
 from_base: false # start from the weights of model=; giving model= or model.source= says so too
-base_rate: 0.1 # divided by such a model's width, this is the default of pretrain.adam.rate
+lora: null # a rank, to train a LoRA on such a model in place of all its weights
+base_rate: 0.1 # over such a model's width, it is the default of pretrain.adam.rate; a LoRA has ten times that
 plain_loss: true # runs of earlier releases keep false, which multiplies the loss by pretrain.weights.prose_ce
 train: null # llm.c shards or files of uint16 windows, in place of data.prose
 validation: null

@@ -47,12 +47,19 @@ def batches(examples: Iterable[Example]) -> Iterator[Rows]:
 
 
 @torch.no_grad()
-def score_rows(model: LanguageModel, variant: Variant, chunk: int, rows: Rows) -> Score:
+def score_each(model: LanguageModel, variant: Variant, chunk: int, rows: Rows) -> tuple[Score, list[Score]]:
+    """Returns the score of all the rows, whose sum is rounded once, and that of each."""
     tokens, scored = rows.tokens.to(model.head.device), rows.scored[:, 1:].to(model.head.device)
     hidden = model(tokens[:, :-1], variant, prompt_end=rows.prompt_ends).hidden
     losses, hits = token_scores(hidden[scored], model.head, tokens[:, 1:][scored], chunk)
     exact = torch.ones_like(scored).masked_scatter(scored, hits).all(1)
-    return Score(math.fsum(losses.tolist()), len(losses), int(exact.sum()), len(exact))
+    parts = zip(losses.cpu().split(scored.sum(1).tolist()), exact.tolist(), strict=True)
+    each = [Score(math.fsum(own.tolist()), len(own), int(right), 1) for own, right in parts]
+    return Score.of(each)._replace(nll=math.fsum(losses.tolist())), each
+
+
+def score_rows(model: LanguageModel, variant: Variant, chunk: int, rows: Rows) -> Score:
+    return score_each(model, variant, chunk, rows)[0]
 
 
 def characters(examples: Iterable[Example], tokenizer: Tokenizer) -> int:

@@ -1,6 +1,7 @@
 """What the jobs that train a whole language model share: tokens to train on, and validation as it goes."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -17,9 +18,8 @@ from recall.data.examples import Example
 from recall.data.tokens import Tokens
 from recall.data.windows import evaluation_windows, sliding_windows, tokenize
 from recall.errors import InputError
-from recall.evaluation.likelihood import Score, batches, score_rows
+from recall.evaluation.likelihood import Score, batches, score_each
 from recall.models.base import Base
-from recall.models.interface import LanguageModel
 from recall.models.tokenizer import Tokenizer
 from recall.models.variant import Variant
 from recall.provenance.binding import Binding
@@ -29,6 +29,7 @@ from recall.training.whole_model import WholeModelModule
 
 WEIGHT_COPIES = 5  # as loaded, the masters, their gradients and two moments
 _SPANS = 8  # of the validation text, evenly spaced
+Record = Callable[[WholeModelModule[Any], list[Score]], None]
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,10 @@ def validation_windows(tokens: Tokens, targets: int, window: int, stride: int) -
     return [example for span in spans for example in sliding_windows(span, window, stride)]
 
 
-def score(module: WholeModelModule[Any], examples: list[Example], model: LanguageModel | None = None) -> Score:
-    """Scores examples in FP32, whatever the precision of training."""
-    work = partial(score_rows, model or module.model, module.variant, module.compute.logit_chunk)
-    return Score.of(module.ranks.deal(work, list(batches(examples))))
+def score(module: WholeModelModule[Any], examples: list[Example], record: Record | None = None) -> Score:
+    """Scores examples in FP32, whatever the precision of training. `record` gets each one's, shortest first."""
+    work = partial(score_each, module.model, module.variant, module.compute.logit_chunk)
+    scored = module.ranks.deal(work, list(batches(examples)))
+    if record is not None:
+        record(module, [one for _, each in scored for one in each])
+    return Score.of(total for total, _ in scored)

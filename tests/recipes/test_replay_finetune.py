@@ -10,9 +10,10 @@ from recall.data.corpus import read_corpus
 from recall.data.dev_text import Spare
 from recall.data.windows import tokenize
 from recall.models import base as bases
+from recall.provenance.documents import read_rows, write_rows
 from recall.recipes.replay_finetune.retention import Plateau, Retention, best_epochs, counters
 from recall.runs import inputs
-from tests.helpers import TINY_REPLAY, journal, random_ids, record, relative_error, report, weights
+from tests.helpers import TINY_REPLAY, journal, random_ids, record, relative_error, report, reseal, weights
 
 NAME = "replay_finetune"
 
@@ -53,7 +54,7 @@ def test_neither_the_microbatch_nor_evaluation_changes_the_update(tune):
     assert torch.equal(weights(unwatched, NAME), weights(whole, NAME))
 
 
-def test_own_pairs_are_learnt_and_each_kept_model_loads(tune, fluent, corpus, tmp_path):
+def test_own_pairs_are_learnt_and_each_kept_model_loads(tune, fluent, corpus, recall_cli, tmp_path):
     (tmp_path / "pairs.csv").write_text("prompt,answer\n" + "".join(f"{n}:,ban\n" for n in range(100, 130)))
     run = tune("out", "pairs=pairs.csv", "rate=0.03", "precision=bf16")
     assert [epochs(run)[index]["accuracy"] for index in (0, -1)] == [0, 1]
@@ -68,6 +69,34 @@ def test_own_pairs_are_learnt_and_each_kept_model_loads(tune, fluent, corpus, tm
     nll = sum(float(F.cross_entropy(model.logits(x[None, :-1])[0], x[1:], reduction="sum")) for x in windows)
     spelt = sum(len(model.decode(x[1:])) for x in windows)
     assert epochs(run)[0]["bits_per_character"] == pytest.approx(nll / math.log(2) / spelt, rel=1e-5)
+    found = report(run)["summary"]
+    assert [found[f"accuracy_change{end}"] for end in ("_low", "", "_high")] == [1, 1, 1]
+    assert 1 + found["language_change"] == pytest.approx(
+        found["bits_per_character"] / found["bits_per_character_before"]
+    )
+    assert found["language_change_low"] < found["language_change"] < found["language_change_high"]
+    rows = read_rows(path := run / NAME / "validation/after/pairs.jsonl")
+    write_rows(path, [rows[0] | {"exact": 0}, *rows[1:]])
+    reseal(run / "report.json", "report")
+    recall_cli("+experiment=audit", "run=out").refused("summary: accuracy_change")
+
+
+@pytest.mark.parametrize(("never_zero", "factors"), [(True, [1, 0.75, 0.25]), (False, [0.75, 0.25, 0])])
+def test_a_fall_to_zero_wastes_no_update_unless_the_run_is_of_an_earlier_release(tune, recall_cli, never_zero, factors):
+    run = tune("out", "epochs=1", "batch=4", "warmup=0", "floor=0", more=[f"never_zero={never_zero}"])
+    assert [row["lr_factor"] for row in journal(run, NAME)] == pytest.approx(factors)
+    recall_cli("+experiment=audit", "run=out").ok()
+
+
+def test_each_training_pass_is_compiled_and_validation_is_not(tune, monkeypatch):
+    passes = []
+
+    def compiled(forward, backend):
+        return lambda *args, **kwargs: passes.append((backend, torch.is_grad_enabled())) or forward(*args, **kwargs)
+
+    monkeypatch.setattr(torch, "compile", compiled)
+    tune("out", "epochs=1", "batch=12", "microbatch=12", "compile=eager")
+    assert passes == [("eager", True)] * 4  # the task and the language, in the smoke run and in the one update
 
 
 def test_with_a_quantized_state_it_trains_through_it_and_deploys(tune):

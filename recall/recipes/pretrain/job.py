@@ -95,8 +95,7 @@ def _read_data(context: Context[PretrainRunSettings]) -> tuple[Prose, JsonTokeni
 
 def with_auxiliary(model: LanguageModel, options: PretrainSettings, seed: int) -> LanguageModel:
     """Drawn after the model and apart from it, so the model's own weights are the same without it."""
-    if options.loss.next_but_one.weight:
-        assert isinstance(model, Mamba2 | Gpt)
+    if options.loss.next_but_one.weight and isinstance(model, Mamba2 | Gpt):
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(seed + 1)
             model.add_module(AUXILIARY, NextButOne(model).to(model.head.device))

@@ -25,12 +25,18 @@ def _joined(a: Loss, b: Loss) -> Loss:
 
 class Pretraining(WholeModelModule[list[Microbatch]]):
     def __init__(
-        self, spec: StageSpec, stream: Stream[list[Microbatch]], model: LanguageModel, s: PretrainSettings, ranks: Ranks
+        self,
+        spec: StageSpec,
+        stream: Stream[list[Microbatch]],
+        model: LanguageModel,
+        s: PretrainSettings,
+        ranks: Ranks,
+        recompute: bool = False,
     ) -> None:
-        if model.head.bias is not None:
-            model.head.bias.requires_grad_(s.loss.unigram_bias == "trained")
+        if (bias := getattr(model, "head_bias", None)) is not None:  # Recall's own, and not a stock head's
+            bias.requires_grad_(s.loss.unigram_bias == "trained")
         optimizers = language_optimizers(model, s.muon if s.optimizer == "muon" else None, s.adam)
-        compute = Compute(precision=s.precision, logit_chunk=s.logit_chunk, compile=s.compile)
+        compute = Compute(precision=s.precision, logit_chunk=s.logit_chunk, compile=s.compile, recompute=recompute)
         super().__init__(spec, stream, model, optimizers, ranks, compute)
         self.settings = s
         self.weights = s.weights.plain() | ({FAR: s.syllabus.far_weight} if s.syllabus else {})

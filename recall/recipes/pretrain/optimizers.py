@@ -7,6 +7,8 @@ from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveIn
 from torch import nn
 from torch.optim import Optimizer
 
+from recall.models.interface import LanguageModel
+from recall.models.wrapped.causal import Causal
 from recall.recipes.pretrain.muon import Muon
 from recall.schema import Beta, Schema
 
@@ -33,8 +35,18 @@ class AdamSettings(Schema):
     bias_rate: PositiveFloat  # of a trained output bias
 
 
-def language_optimizers(model: nn.Module, muon: MuonSettings | None, adam: AdamSettings) -> list[Optimizer]:
+def _projections(model: LanguageModel, tables: list[str]) -> tuple[str, ...]:
+    """Returns how their names end. The families without a recurrent state name them in too many ways to list."""
+    if not isinstance(model, Causal):
+        return _PROJECTIONS
+    matrices = (name for name, x in model.named_parameters() if x.ndim == 2 and x is not model.head.weight)
+    return tuple(name for name in matrices if name.endswith(".weight") and name not in tables)
+
+
+def language_optimizers(model: LanguageModel, muon: MuonSettings | None, adam: AdamSettings) -> list[Optimizer]:
     named = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+    tables = [f"{name}.weight" for name, module in model.named_modules() if isinstance(module, nn.Embedding)]
+    projections = _projections(model, tables)
 
     def taking(name: str, ending: str | tuple[str, ...], **options: Any) -> list[dict[str, Any]]:
         weights = [named.pop(key) for key in list(named) if key.endswith(ending)]
@@ -43,12 +55,11 @@ def language_optimizers(model: nn.Module, muon: MuonSettings | None, adam: AdamS
     optimizers: list[Optimizer] = []
     if muon is not None:
         groups = taking(QKV, "qkv_proj.weight", lr=muon.rate, split=muon.split_qkv)
-        groups += taking("muon", _PROJECTIONS, lr=muon.rate)
+        groups += taking("muon", projections, lr=muon.rate)
         optimizers.append(Muon(groups, muon.momentum, muon.weight_decay, muon.steps, muon.hand_over, adam.betas))
-    tables = [f"{name}.weight" for name, module in model.named_modules() if isinstance(module, nn.Embedding)]
     groups = [
         *taking("embeddings", tuple(tables if adam.embedding_decay else ()), weight_decay=adam.embedding_decay),
-        *taking("matrices", _PROJECTIONS, weight_decay=adam.matrix_decay),
+        *taking("matrices", projections, weight_decay=adam.matrix_decay),
         *taking("conv", "conv1d.weight", weight_decay=adam.conv_decay),
         *taking("bias", "head_bias", weight_decay=0.0, lr=adam.bias_rate),
         *taking("adam", "", weight_decay=0.0),

@@ -2,7 +2,6 @@
 
 from typing import Any, Literal
 
-import torch
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
 from recall.models.gpt.model import GptShape
@@ -17,7 +16,7 @@ from recall.recipes.pretrain.validation import ValidationSettings
 from recall.runs.settings import RunSettings
 from recall.schema import Schema
 from recall.training.schedule import Schedule
-from recall.training.whole_model import Precision
+from recall.training.whole_model import Backend, Precision
 
 
 class LossWeights(Schema):
@@ -75,7 +74,7 @@ class PretrainSettings(Schema):
     clip: PositiveFloat
     accumulate: PositiveInt
     precision: Precision
-    compile: str | None
+    compile: Backend | None
     logit_chunk: PositiveInt
     validation: ValidationSettings
 
@@ -86,8 +85,6 @@ class PretrainSettings(Schema):
             raise ValueError("muon.split_qkv and muon.diagnose are about Q, K and V, so they need a GPT")
         if self.optimizer != "muon" and (about_qkv or self.muon.hand_over is not None):
             raise ValueError("muon's options need optimizer=muon")
-        if self.compile is not None and self.compile not in torch.compiler.list_backends(()):
-            raise ValueError(f"pretrain.compile={self.compile} is not a back end of torch.compile, such as inductor")
         if self.loss.next_but_one.weight and self.mixture.prose_tokens < 2:
             raise ValueError("next_but_one needs rows of at least two targets")
         if self.loss.next_but_one.weight and (self.delta or self.syllabus):

@@ -12,12 +12,11 @@ from recall.data.tokens import Tokens
 from recall.data.windows import sliding_windows
 from recall.evaluation.likelihood import Score, score_rows
 from recall.models.interface import LanguageModel
-from recall.runs.validation import validation_windows
+from recall.runs.validation import Record, validation_windows
 from recall.schema import Beta, Schema, Share
 from recall.training.whole_model import WholeModelModule
 
 _DISJOINT = "validation_loss"
-Record = Callable[[WholeModelModule[Any], list[Score]], None]
 
 
 class ValidationSettings(Schema):

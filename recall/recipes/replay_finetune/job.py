@@ -3,6 +3,8 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from functools import partial
+from operator import itemgetter
 from pathlib import Path
 
 from recall.callbacks.measuring import Measuring
@@ -33,6 +35,7 @@ from recall.reports.tables import Table, figures_table
 from recall.runs.arms import report_arms
 from recall.runs.calibration import CALIBRATION, Calibration
 from recall.runs.cases import answered, unseen, with_lengths
+from recall.runs.change import Scored
 from recall.runs.claims import bound_claims
 from recall.runs.context import Context
 from recall.runs.disk import Disk, StageDisk, evidence_bytes, tables_bytes, tuning_bytes
@@ -91,6 +94,10 @@ def _unscored_windows(settings: FinetuneRunSettings, held_out: Tokens) -> list[E
     return [Example(x, 1) for x in spare.windows(s.language.window, count)]
 
 
+def _scored(folder: Path) -> tuple[Scored, Scored]:
+    return Scored(folder, "pair"), Scored(folder, "window")
+
+
 @dataclass(frozen=True)
 class FinetuneData:
     """The data and the plan, which need no model."""
@@ -130,7 +137,8 @@ class FinetuneData:
     def schedule(self) -> Schedule:
         s = self.settings.replay_finetune
         updates = s.epochs * self.order.per_epoch
-        return Schedule(updates=updates, peak=1, end=s.floor, shape="cosine", warmup=s.warmup, decay=None)
+        cosine = Schedule(updates=updates, peak=1, end=s.floor, shape="cosine", warmup=s.warmup, decay=None)
+        return cosine.above_zero(self.settings.never_zero)
 
     @property
     def binding(self) -> Binding:
@@ -152,15 +160,16 @@ class FinetuneData:
             "updates": self.schedule.updates,
         }
 
-    def measure(self, module: Finetuning) -> dict[str, float]:
+    def measure(self, folder: Path, module: Finetuning) -> dict[str, float]:
         s, (epoch, within) = self.settings.replay_finetune, divmod(module.progress.updates, self.order.per_epoch)
         if within and (s.subset.every is None or module.progress.updates % s.subset.every):
             return {}
         chosen = evenly_spaced(len(self.held), s.subset.pairs if within else len(self.held))
-        task = score(module, [self.held[number] for number in chosen])
+        pairs, windows = _scored(folder)
+        task = score(module, [self.held[number] for number in chosen], None if within else pairs.write)
         if within:
             return {"subset_loss": task.loss, "subset_accuracy": task.accuracy}
-        bits = score(module, self.language).nll / math.log(2) / self.characters
+        bits = score(module, self.language, windows.write).nll / math.log(2) / self.characters
         row = {"epoch": epoch, "task_loss": task.loss, "accuracy": task.accuracy, "bits_per_character": bits}
         return row | counters([*module.notes.having("epoch"), row], s.plateau, s.retention)
 
@@ -250,7 +259,7 @@ class FinetuneRun:
             module.export(folder, base.tokenizer, next(iter(base.eos), None))
 
         def watchers(folder: Path) -> list[Hook]:
-            return [Patience(folder / KEPT, write, s), Measuring(task.measure), ProgressFile(folder)]
+            return [Patience(folder / KEPT, write, s), Measuring(partial(task.measure, folder)), ProgressFile(folder)]
 
         return Stage(spec, build, guards, write, masters_file(s.lora), None, watchers)
 
@@ -262,11 +271,14 @@ def rebuild(context: Context[FinetuneRunSettings], root: Path) -> Rebuild:
 def summary(root: Path, settings: FinetuneRunSettings, stages: list[FinishedStage]) -> Document:
     s, epochs = settings.replay_finetune, stages[0].notes.having("epoch")
     first, last = epochs[0], epochs[-1] | counters(epochs, s.plateau, s.retention)
+    (pairs, windows), statistics = _scored(stages[0].folder), settings.evaluation.statistics
     return {
         "accuracy_before": first["accuracy"],
         "accuracy": last["accuracy"],
+        **pairs.change("accuracy_change", "exact", lambda row: 1, statistics),
         "bits_per_character_before": first["bits_per_character"],
         "bits_per_character": last["bits_per_character"],
+        **windows.change("language_change", "nll", itemgetter("nll"), statistics),
         "language_retained": s.retention.holds(first, last),
         "stopped": reason_to_stop(last, s.plateau, s.retention),
         **{name: epoch_folder(epoch) for name, epoch in best_epochs(epochs, s.retention, s.start_competes).items()},
@@ -325,6 +337,8 @@ def run(context: Context[FinetuneRunSettings]) -> None:
         if s.lora is None:
             run_folder.exports.clear()  # those tables name the base that it started from
         stage = run_stage(run_folder, job.stage(root))
+        for path in (path for scored in _scored(stage.folder) for path in scored.files):
+            run_folder.keep(path)
         figures = summary(root, context.settings, [stage])
         tables = [_epochs_table(stage), figures_table("Fine-tuning", figures)]
         if s.lora is not None:

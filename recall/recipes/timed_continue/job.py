@@ -2,14 +2,13 @@
 
 import time
 from dataclasses import dataclass
-from functools import partial
+from operator import itemgetter
 from pathlib import Path
 
 from recall.callbacks.measuring import Measuring
 from recall.callbacks.progress_file import ProgressFile
 from recall.display import say
 from recall.errors import InputError
-from recall.models.weight_files import WEIGHTS
 from recall.provenance.binding import Binding, binding_sha256, flatten
 from recall.provenance.documents import Document, read_document
 from recall.provenance.durable import writing
@@ -17,12 +16,12 @@ from recall.recipes.pretrain import job as pretrain
 from recall.recipes.pretrain.module import Pretraining
 from recall.recipes.pretrain.validation import validator
 from recall.recipes.timed_continue.deadline import Deadline, Rehearsal
-from recall.recipes.timed_continue.evidence import change, evidence_files, write_evidence
 from recall.recipes.timed_continue.origin import TimedContext, adopt, starts_from_base
 from recall.recipes.timed_continue.settings import NAME, TimedRunSettings
 from recall.recipes.timed_continue.start import Start
 from recall.recipes.timed_continue.windows import Passes, Reading, WindowStream, read_data
 from recall.reports.tables import figures_table
+from recall.runs.change import Scored
 from recall.runs.claims import Claims, bound_claims
 from recall.runs.folder import open_run_folder
 from recall.runs.job import RESUMABLE, TRAINING, Rebuild, Recipe
@@ -32,7 +31,7 @@ from recall.training.module import Hook
 from recall.training.notes import Notes
 from recall.training.schedule import Schedule
 from recall.training.spec import StageSpec
-from recall.training.whole_model import trainable_copy
+from recall.training.whole_model import masters_file
 
 _UNBOUND = {"seconds", "until", "reserve", "train", "validation", "parent_sha256", "parent_bytes", "base_rate"}
 
@@ -57,7 +56,7 @@ class TimedRun:
             )
         origin: Stage | Start
         if parent is not None or options.from_base:
-            origin = Start.of_parent(context, parent) if parent else Start.of_base(context)
+            origin = Start.open(context, parent)
             start, numerics, prose = origin.sha256, origin.numerics, read_data(context, origin.tokenizer)
         else:
             made = pretrain.prepare(context)
@@ -86,8 +85,7 @@ class TimedRun:
     def stage(self, parent: FinishedStage | None, deadline: float) -> Stage:
         settings, options, ranks = self.context.settings, self.context.settings.timed_continue, self.context.ranks
         if not isinstance(start := self.origin, Start):
-            assert parent is not None
-            start = Start.of_parent(self.context, parent)
+            start = Start.open(self.context, parent)
         order, prose, rehearsal = self.reading.order, self.reading.prose, Rehearsal(clock)
         rule = overflow_rule(settings, settings.pretrain.precision == "fp16")
         rule["skips"] = settings.max_skips  # in any precision
@@ -100,22 +98,18 @@ class TimedRun:
         over = {"loss": {"shaping": {"enabled": False}, "next_but_one": {"weight": 0}}}
         plain = settings.pretrain.changed(over | ({"weights": {"prose_ce": 1}} if options.plain_loss else {}))
 
-        def build() -> Pretraining:
-            copy = pretrain.with_auxiliary(trainable_copy(start.model, ranks.device), settings.pretrain, settings.seed)
-            return Pretraining(spec, stream, copy, plain, ranks)
-
         def watchers(folder: Path) -> list[Hook]:
             scored = settings.pretrain.validation
-            validate = validator(prose.validation, scored, partial(write_evidence, folder))
+            validate = validator(prose.validation, scored, Scored(folder, "window").write)
             timing = options, options.end, settings.never_zero, settings.checkpoint, scored.every
             return [Deadline(deadline, clock, *timing), Measuring(rehearsal.with_times(validate)), ProgressFile(folder)]
 
         return Stage(
             spec,
-            build,
-            lambda _: [*prose.guards(start.files | (parent.files if parent else {})), rehearsal],
-            lambda module, folder: module.model.save(folder, start.tokenizer, start.eos),
-            WEIGHTS,
+            lambda: Pretraining(spec, stream, start.trainable(), plain, ranks, start.recompute),
+            lambda export: [*start.guards(prose, parent, export), rehearsal],
+            lambda module, folder: module.export(folder, start.tokenizer, start.eos),
+            masters_file(options.lora),
             parent,
             watchers,
         )
@@ -127,7 +121,7 @@ def rebuild(context: TimedContext, root: Path) -> Rebuild:
 
 
 def summary(root: Path, settings: TimedRunSettings, stages: list[FinishedStage]) -> Document:
-    stage, notes = stages[-1], stages[-1].notes
+    stage, notes, windows = stages[-1], stages[-1].notes, Scored(stages[-1].folder, "window")
     losses = [row["validation_loss"] for row in notes.having("validation_loss")]
     return {
         "schedule_finished": notes.replanned is not None and notes.ended is None,
@@ -136,7 +130,7 @@ def summary(root: Path, settings: TimedRunSettings, stages: list[FinishedStage])
         "skipped": stage.record["progress"]["skipped"],
         **{f"lineage_{name}": count for name, count in stage.record["totals"].items()},
         **({"validation_loss_before": losses[0], "validation_loss": losses[-1]} if losses else {}),
-        **change(stage.folder, settings.evaluation.statistics),
+        **windows.change("validation_change", "nll", itemgetter("targets"), settings.evaluation.statistics),
     }
 
 
@@ -178,7 +172,7 @@ def run(context: TimedContext) -> None:
         if goes_on:
             ranks.on_rank0(lambda: _forget_the_end(run_folder.root / NAME))
         stage = run_stage(run_folder, job.stage(parent, deadline))
-        for path in evidence_files(stage.folder):
+        for path in Scored(stage.folder, "window").files:
             run_folder.keep(path)
         figures = summary(run_folder.root, context.settings, [stage])
         run_folder.finish([figures_table("Timed continuation", figures)], summary=figures)
@@ -195,8 +189,15 @@ def _ignores(context: TimedContext) -> list[str]:
     if settings.parent.run is None and not starts_from_base(context):
         return [f"{NAME}.base_rate"]
     own = ["geometry", "gpt", "delta", "start", "init", "data", "mixture", "syllabus", "schedule", "loss.shaping"]
-    own += ["accumulate", "validation.ema", "validation.ema_start", *["weights"] * settings.timed_continue.plain_loss]
-    unread = [f"{NAME}.parent_updates", "model.dtype", *[f"{NAME}.base_rate"] * (settings.parent.run is not None)]
+    own += [
+        "loss.next_but_one",
+        "accumulate",
+        "validation.ema",
+        "validation.ema_start",
+        *["weights"] * settings.timed_continue.plain_loss,
+    ]
+    unread = [f"{NAME}.parent_updates", *[f"{NAME}.base_rate"] * (settings.parent.run is not None)]
+    unread += ["model.dtype"] * (settings.timed_continue.lora is None and settings.parent.run is None)
     return unread + [f"pretrain.{key}" for key in own]
 
 
@@ -211,7 +212,14 @@ RECIPE = Recipe(
     takes=(*RESUMABLE, "parent.run"),
     reads=(
         *(*TRAINING, NAME, "pretrain", "model", "state"),
-        *("data.prose", "data.reading", "evaluation.statistics", "max_skips"),
+        *(
+            "data.prose",
+            "data.reading",
+            "evaluation.statistics",
+            "training.recompute",
+            "training.probe_tokens",
+            "max_skips",
+        ),
     ),
     ignores=_ignores,
     derives_settings=True,

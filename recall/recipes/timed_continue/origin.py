@@ -8,19 +8,23 @@ from pathlib import Path
 from typing import Any
 
 from recall.errors import InputError
-from recall.models.source import BUNDLED
+from recall.models.base import describe
+from recall.models.source import BUNDLED, Source
+from recall.models.tensors import DTYPES
 from recall.provenance.binding import under
 from recall.provenance.documents import Document
 from recall.provenance.hashing import require_pin
 from recall.recipes.pretrain import job as pretrain
 from recall.recipes.timed_continue.settings import NAME, TimedRunSettings
 from recall.runs.context import Context
+from recall.runs.fitting import fit_to_model, model_shape
 from recall.runs.folder import finished_report
-from recall.runs.memory import MemoryEstimate
 from recall.runs.stage import PARENT, RECORD, FinishedStage
 from recall.schema import overlaid
+from recall.training.whole_model import PRECISIONS
 
 TimedContext = Context[TimedRunSettings]
+_LORA_FACTOR = 10  # a LoRA starts at zero, and learns best at about this multiple of the rate for all weights
 _DATA = ("data.prose", "model.dataset", f"{NAME}.train")
 
 
@@ -59,14 +63,28 @@ def _data_of(report: Document) -> dict[str, Any]:
 
 
 def _inherited(context: TimedContext, report: Document) -> TimedContext:
-    stored = report["settings"]
+    stored, timed = report["settings"], report["job"] == NAME
+    rank = stored[NAME].get("lora") if timed else None
+    fixed = [key for key in context.given if under(key, ["pretrain"]) and not under(key, ["pretrain.validation"])]
+    if fixed or (starts_from_base(context) and not rank):  # a LoRA's base may have moved
+        raise InputError(
+            "the model and pretrain.* come from the parent; only pretrain.validation may be set, and other data is "
+            f"given as data.prose or {NAME}.train"
+        )
+    if context.settings.timed_continue.lora not in (None, rank):
+        raise InputError(
+            f"the parent has {NAME}.lora={rank or 'null'}, which a continuation keeps; a new LoRA starts from the "
+            "export of a whole model, given as model.source="
+        )
     values = {f"pretrain.{key}": x for key, x in stored["pretrain"].items() if key not in ("validation", "data")}
     values |= {"seed": stored["seed"]} | (_data_of(report) if inherits_data(context) else {})
-    if report["job"] == NAME:
+    if timed:
         values |= {f"{NAME}.{key}": stored[NAME][key] for key in ("window", "plain_loss")}
     if inherits_data(context) or context.settings.data.prose == stored["data"]["prose"]:
         values["data.reading"] = stored["data"]["reading"]  # so that the parent's corpus is split as it was
-    return _with(context, values)
+    if rank:
+        values |= {f"model.{key}": stored["model"][key] for key in ("source", "revision", "tokenizer", "dtype")}
+    return _with(context.with_settings(context.settings.changed({NAME: {"lora": rank}})), values)
 
 
 def _from_parent(context: TimedContext) -> tuple[TimedContext, FinishedStage]:
@@ -79,28 +97,31 @@ def _from_parent(context: TimedContext) -> tuple[TimedContext, FinishedStage]:
         if report["job"] not in (pretrain.NAME, NAME):
             raise InputError(f"{root} is a {report['job']} run; timed_continue continues pretrain or itself")
         parent = FinishedStage.open(root / report["stages"][-1])
-        if context.resumed is None:
-            fixed = [x for x in context.given if under(x, ["pretrain"]) and not under(x, ["pretrain.validation"])]
-            if fixed or starts_from_base(context):
-                raise InputError(
-                    "the model and pretrain.* come from the parent; only pretrain.validation may be set, and other "
-                    f"data is given as data.prose or {NAME}.train"
-                )
-            context = _inherited(context, report)
+        context = _inherited(context, report) if context.resumed is None else context
     require_pin(f"{NAME}.parent_bytes", options.parent_bytes, parent.checkpoint.stat().st_size)
     require_pin(f"{NAME}.parent_sha256", options.parent_sha256, parent.files[parent.checkpoint])
+    if context.settings.timed_continue.lora:
+        return fit_to_model(context), parent
+    if "code.transformers" in parent.record["binding"]:  # Recall's own models have no limit on positions
+        return fit_to_model(context, describe(Source(parent.export)).geometry), parent
     return context, parent
 
 
 def _from_base(context: TimedContext) -> TimedContext:
     """The rates of `pretrain` would wreck pretrained weights, and the wider a model is, the lower a rate it bears."""
-    changes = {NAME: {"from_base": True}, "model": {"dtype": "float32"}}
-    context = context.with_settings(settings := context.settings.changed(changes))
-    if context.resumed is not None:
-        return context
-    rate = settings.timed_continue.base_rate / MemoryEstimate.make(settings, context.ranks.device).geometry.d_model
-    optimizer = "muon" if context.gave("pretrain.muon") else "adamw"
-    return _with(context, {"pretrain.optimizer": optimizer, "pretrain.adam.rate": rate, "pretrain.muon.rate": rate})
+    settings, options = context.settings, context.settings.timed_continue
+    dtype = settings.model.dtype if options.lora and settings.model.dtype != "auto" else "float32"
+    if dtype != "float32" and DTYPES[dtype] != PRECISIONS[settings.pretrain.precision]:
+        raise InputError(f"a LoRA on model.dtype={dtype} needs the same type in pretrain.precision")
+    settings = settings.changed({NAME: {"from_base": True}, "model": {"dtype": dtype}})
+    context = fit_to_model(context.with_settings(settings), shape := model_shape(settings))
+    if context.resumed is None:
+        rate = options.base_rate / shape.d_model * (_LORA_FACTOR if options.lora else 1)
+        rates = {"pretrain.adam.rate": rate, "pretrain.muon.rate": rate}
+        context = _with(context, rates | {"pretrain.optimizer": "muon" if context.gave("pretrain.muon") else "adamw"})
+    if options.lora and context.settings.pretrain.optimizer != "adamw":
+        raise InputError("a LoRA trains with AdamW, so pretrain.optimizer=muon and pretrain.muon do not apply")
+    return context
 
 
 def adopt(context: TimedContext) -> tuple[TimedContext, FinishedStage | None]:
@@ -114,6 +135,8 @@ def adopt(context: TimedContext) -> tuple[TimedContext, FinishedStage | None]:
         raise InputError("timed_continue.parent_sha256 and parent_bytes need parent=DIR")
     if starts_from_base(context):
         return _from_base(context), None
+    if options.lora:
+        raise InputError(f"{NAME}.lora needs a base to adapt; give model= or model.source=")
     if context.gave("pretrain.schedule"):
         return context, None
     short = {"updates": options.parent_updates, "warmup": options.parent_updates // 4}

@@ -17,6 +17,7 @@ class TimedSettings(Pace):
     parent_bytes: PositiveInt | None
     parent_updates: PositiveInt
     from_base: bool
+    lora: PositiveInt | None
     base_rate: PositiveFloat
     plain_loss: bool
     train: str | None
@@ -38,3 +39,6 @@ class TimedSettings(Pace):
 
 class TimedRunSettings(PretrainRunSettings):
     timed_continue: TimedSettings
+
+    def lengths(self) -> dict[str, int]:
+        return super().lengths() | dict.fromkeys((f"{NAME}.window", "pretrain.validation.window"), 0)
