@@ -69,8 +69,8 @@ class Scalars(Hook):
             write_bytes(path, b"".join(json.dumps(row).encode() + b"\n" for row in kept))
             for step, values in kept:
                 self.events.scalars(step, values)
-        for step, values in self.early:
-            self.record(step, values)
+        for early in self.early:
+            self.record(*early)
 
     def on_attempt(self, module: TrainingModule[Any], row: Row) -> None:
         step = module.spec.lineage.updates + row["update"] + 1

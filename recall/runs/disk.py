@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from recall.display import say, show_table
-from recall.models.base import AnyLayout, describe
+from recall.models.base import describe
 from recall.models.lora import mamba2_sizes
 from recall.models.source import Source
 from recall.models.wrapped.loader import HybridLayout
@@ -22,7 +22,7 @@ from recall.runs.settings import RunSettings
 FP32, WITH_ADAM = 4, 12  # bytes a parameter
 _DOCUMENT = 7_000  # a manifest, a stage's record, or the header of a file of tensors
 _LOGGED = 1_000  # for each update, in the journal and in TensorBoard
-_TOKEN = 50  # in a tokenizer's files
+_TOKEN = 32  # in a tokenizer's files
 _ROW = 200  # of evidence, beside its prompt
 _SCORES = 3_000  # an arm's other files
 _REPORT, _PAGE = 30_000, 300_000
@@ -104,9 +104,12 @@ def scoring_disk(context: Context[RunSettings], arms: int = 2, calibrations: int
     return Disk(other=tables + evidence_bytes(context.settings, arms))
 
 
-def _lora_parameters(layout: AnyLayout, rank: int, portable: bool) -> int:
+def _lora_parameters(estimate: MemoryEstimate, rank: int, portable: bool) -> int:
+    """A wrapped model's shape does not give its linear layers, so its config is read."""
+    model, shape = estimate.settings.model, estimate.geometry
+    layout = describe(Source(model.source, model.revision)) if shape.wrapped else None
     if not isinstance(layout, HybridLayout):
-        sizes = mamba2_sizes(layout.geometry, ("in_proj",)) if portable else mamba2_sizes(layout.geometry)
+        sizes = mamba2_sizes(shape, ("in_proj",)) if portable else mamba2_sizes(shape)
         return rank * sum(map(sum, sizes.values()))
     with torch.device("meta"):
         stock = layout.kind(layout.stock_config)
@@ -116,16 +119,16 @@ def _lora_parameters(layout: AnyLayout, rank: int, portable: bool) -> int:
     return rank * sum(sum(x.shape) for x in matrices if x.ndim == 2)
 
 
-def lora_bytes(layout: AnyLayout, rank: int, portable: bool = True) -> tuple[int, int]:
+def lora_bytes(estimate: MemoryEstimate, rank: int, portable: bool = True) -> tuple[int, int]:
     """Returns the sizes of a checkpoint and of an export, which holds the LoRA again for PEFT if that can open it."""
-    count, shape = _lora_parameters(layout, rank, portable), layout.geometry
+    count, shape = _lora_parameters(estimate, rank, portable), estimate.geometry
     for_peft = FP32 * count + tokenizer_bytes(shape.vocabulary) if portable or shape.wrapped else 0
     return WITH_ADAM * count, FP32 * count + for_peft
 
 
 def tuning_bytes(estimate: MemoryEstimate, rank: int | None) -> tuple[int, int]:
     """Returns the sizes of a checkpoint and of an export of `model=`, trained whole or through a LoRA of `rank`."""
-    model, shape = estimate.settings.model, estimate.geometry
     if rank is not None:
-        return lora_bytes(describe(Source(model.source, model.revision)), rank)
+        return lora_bytes(estimate, rank)
+    shape = estimate.geometry
     return WITH_ADAM * shape.parameters, FP32 * shape.parameters + tokenizer_bytes(shape.vocabulary)

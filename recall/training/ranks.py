@@ -98,12 +98,13 @@ def _device(device_type: str, place: Placement | None) -> torch.device:
     return checked_device(f"cuda:{place.gpu(torch.cuda.device_count()) if place else 0}")
 
 
-def _meet(place: Placement, gpu: str) -> dist.Store:
+def _meet(place: Placement, gpu: str) -> dist.Store:  # type: ignore[name-defined]
     """Waits a short while for every rank. `gpu` names this rank's GPU, and is empty on a CPU."""
     seconds = number_from("RECALL_JOIN_SECONDS", _JOIN_SECONDS) or _JOIN_SECONDS
     os.environ.update(MASTER_ADDR=place.address, MASTER_PORT=str(place.port))
+    wait = timedelta(seconds=seconds)
     try:
-        store, _, _ = next(dist.rendezvous("env://", place.rank, place.size, timeout=timedelta(seconds=seconds)))
+        store, _, _ = next(dist.rendezvous("env://", place.rank, place.size, timeout=wait))  # type: ignore[attr-defined]
         store.set(f"recall/gpu/{place.rank}", gpu)
         gpus = [store.get(f"recall/gpu/{rank}").decode() for rank in range(place.size)]
     except dist.DistError as error:
@@ -134,7 +135,7 @@ def join(device_type: str, devices: int, nodes: int) -> Iterator[Ranks]:
     if device.type == "cuda":
         torch.cuda.set_device(device)
         gpu = f"{socket.gethostname()} {torch.cuda.get_device_properties(device).uuid}"
-    store = dist.PrefixStore("recall/group", _meet(place, gpu))
+    store = dist.PrefixStore("recall/group", _meet(place, gpu))  # type: ignore[attr-defined]
     try:
         dist.init_process_group("nccl" if gpu else "gloo", None, _PATIENCE, started, place.rank, store)
         yield Ranks(device, place.rank, started)

@@ -5,7 +5,8 @@ import re
 import pytest
 
 from recall.runs.disk import StageDisk
-from tests.helpers import TINY_GPT, TINY_REPLAY
+from tests.helpers import TINY_DRAFTER, TINY_GPT, TINY_REPLAY, TINY_TIMED
+from tests.models.wrapped.causal import save
 
 OPTIONS = ["pretrain.validation.ema=0.5", "pretrain.loss.next_but_one.weight=0.5", "pretrain.gpt.width=64"]
 
@@ -31,6 +32,30 @@ def test_a_whole_model_takes_what_was_planned(job, tiny, tmp_path):
     assert not (tmp_path / "out").exists()
     tiny(*job, "out=out").ok()
     assert plan == pytest.approx(taken(tmp_path / "out"), rel=0.05)
+
+
+@pytest.mark.parametrize(
+    "job",
+    [
+        [*(x for x in TINY_TIMED if "pretrain" not in x or "validation" in x), "timed_continue.max_updates=6"],
+        [*TINY_DRAFTER, "drafter.model={}", "drafter.training.rank=64"],
+    ],
+    ids=["timed", "drafter"],
+)
+def test_any_model_takes_what_was_planned(job, tiny, tokenizer, clock, tmp_path):
+    gpt2 = save("gpt2", tmp_path / "gpt2", tokenizer)
+    job = [*(x.replace("{}", str(gpt2)) for x in job), f"model.source={gpt2}", "out=out"]
+    plan = planned(tiny(*job, "dry_run=true"))
+    tiny(*job).ok()
+    assert plan == pytest.approx(taken(tmp_path / "out"), rel=0.05)
+
+
+def test_a_continuation_plans_from_its_parent(fluent, tiny):
+    parent = fluent.parents[1]
+    stage = taken(parent / "pretrain")  # two checkpoints and an export, as the new stage will have
+    copy = stage - taken(parent / "pretrain/checkpoints") // 2
+    plan = planned(tiny("+experiment=timed_continue", f"parent={parent}", "dry_run=true"))
+    assert plan == pytest.approx(stage + copy, rel=0.05)
 
 
 def test_an_adapters_plan_is_near_although_its_files_are_mostly_documents(finished, tiny):

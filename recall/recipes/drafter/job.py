@@ -10,6 +10,7 @@ from recall.provenance.binding import receipt
 from recall.provenance.documents import Document, read_rows
 from recall.recipes.drafter import admission
 from recall.recipes.drafter.acceptance import TRIALS, acceptance, in_words
+from recall.recipes.drafter.disk import disk
 from recall.recipes.drafter.settings import DrafterRunSettings
 from recall.recipes.drafter.stages import DISTIL, RATE, START, DrafterRun
 from recall.recipes.drafter.targets import Planned, Targets, open_targets
@@ -88,7 +89,9 @@ def run(context: Context[DrafterRunSettings]) -> None:
 
 RECIPE = Recipe(
     run=run,
-    takes=RESUMABLE,
+    takes=(*RESUMABLE, "dry_run"),
+    dry_run=None,
+    disk=disk,
     reads=(*SCORING, *TRAINING, "drafter", "training.probe_tokens", "max_skips"),
     rebuild=rebuild,
     claims=lambda settings, stage, parent: bound_claims(stage, Epochs if settings.drafter.plan is None else Planned),

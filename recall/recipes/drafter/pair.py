@@ -57,13 +57,17 @@ def _fitted(context: Context[DrafterRunSettings], *shapes: Shape) -> tuple[Conte
     return context if limit is None else _within(context, limit), limit
 
 
-def _of_one_base(context: Context[DrafterRunSettings]) -> Pair:
-    if not (shape := model_shape(context.settings)).recurrent:
+def _shared_shape(settings: DrafterRunSettings) -> Shape:
+    if not (shape := model_shape(settings)).recurrent:
         raise InputError(
-            f"{context.settings.model.source} has no recurrent state to pack, so it cannot draft more cheaply for "
+            f"{settings.model.source} has no recurrent state to pack, so it cannot draft more cheaply for "
             "itself; name a smaller model with the same tokenizer as drafter.model="
         )
-    context, limit = _fitted(context, shape)
+    return shape
+
+
+def _of_one_base(context: Context[DrafterRunSettings]) -> Pair:
+    context, limit = _fitted(context, _shared_shape(context.settings))
     inputs = RunInputs.prepare(context, training=True)
     return Pair(context, inputs, inputs, limit)
 
@@ -77,6 +81,18 @@ def _described(settings: DrafterRunSettings, source: str) -> tuple[list[Shape], 
     return [layout.geometry for layout in layouts], theirs.conventions
 
 
+def _with_model(settings: DrafterRunSettings, source: str) -> DrafterRunSettings:
+    return settings.changed({"model": dict.fromkeys(_OF_A_PRESET) | {"source": source}})
+
+
+def drafters_own(context: Context[DrafterRunSettings]) -> DrafterRunSettings:
+    """Returns the settings with the lengths that a run will have, and the drafter as `model`. No weights are read."""
+    if (source := context.settings.drafter.model) is None:
+        return _fitted(context, _shared_shape(context.settings))[0].settings
+    shapes, _ = _described(context.settings, source)
+    return _with_model(_fitted(context, *shapes)[0].settings, source)
+
+
 def open_pair(context: Context[DrafterRunSettings]) -> Pair:
     """The drafter's inputs are the teacher's text and cases, with its own base and state."""
     if (source := context.settings.drafter.model) is None:
@@ -84,7 +100,7 @@ def open_pair(context: Context[DrafterRunSettings]) -> Pair:
     shapes, conventions = _described(context.settings, source)
     context, limit = _fitted(context, *shapes)
     settings, device = context.settings, context.ranks.device
-    own = settings.changed({"model": dict.fromkeys(_OF_A_PRESET) | {"source": source}})
+    own = _with_model(settings, source)
     MemoryEstimate.make(own, device).require_memory(training=True, copies=1)  # before the teacher is loaded
     teacher = RunInputs.prepare(context.with_settings(exact(settings)))
     base, numerics = open_base(context.with_settings(own), training=True), {}

@@ -206,7 +206,7 @@ def dry_run(settings: FinetuneRunSettings, estimate: MemoryEstimate) -> None:
     )
     s = settings.replay_finetune
     sizes = tuning_bytes(estimate, s.lora)
-    stage = StageDisk(NAME, task.schedule.updates, *sizes, s.lora is None, s.epochs, task.order.per_epoch)
+    stage = StageDisk(NAME, task.schedule.updates, *sizes, s.lora is None, s.epochs + 1, task.order.per_epoch)
     scored = evidence_bytes(settings, 2) if settings.state.dense is None else 0
     Disk([stage], tables_bytes(estimate) + scored).show(settings)
 

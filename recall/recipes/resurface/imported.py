@@ -99,8 +99,8 @@ def _tensors(stored: _Stored, exported: dict[str, Tensor], path: Path) -> dict[s
                 tensors[f"optimizer/{name}/{key}"] = moment
     if other := [name for name, x in tensors.items() if (x.dtype, x.layout) != (torch.float32, torch.strided)]:
         raise InputError(f"{path}: {other[0]} is not a dense FP32 tensor")
-    if name := first_difference({name: x.detach().half() for name, x in stored.masters.items()}, exported):
-        raise InputError(f"{path} is not the checkpoint of this adapter: {name}, cast to FP16, differs")
+    if differing := first_difference({name: x.detach().half() for name, x in stored.masters.items()}, exported):
+        raise InputError(f"{path} is not the checkpoint of this adapter: {differing}, cast to FP16, differs")
     return {name: x.detach().clone().contiguous() for name, x in tensors.items()}
 
 

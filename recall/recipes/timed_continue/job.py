@@ -16,6 +16,7 @@ from recall.recipes.pretrain import job as pretrain
 from recall.recipes.pretrain.module import Pretraining
 from recall.recipes.pretrain.validation import validator
 from recall.recipes.timed_continue.deadline import Deadline, Rehearsal
+from recall.recipes.timed_continue.disk import disk
 from recall.recipes.timed_continue.origin import TimedContext, adopt, starts_from_base
 from recall.recipes.timed_continue.settings import NAME, TimedRunSettings
 from recall.recipes.timed_continue.start import Start
@@ -209,7 +210,9 @@ def _claims(settings: TimedRunSettings, stage: FinishedStage, parent: FinishedSt
 
 RECIPE = Recipe(
     run=run,
-    takes=(*RESUMABLE, "parent.run"),
+    takes=(*RESUMABLE, "parent.run", "dry_run"),
+    dry_run=None,
+    disk=disk,
     reads=(
         *(*TRAINING, NAME, "pretrain", "model", "state"),
         *(
