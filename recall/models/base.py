@@ -18,6 +18,7 @@ from recall.models.interface import RecurrentModel
 from recall.models.mamba2.loaders import huggingface, megatron, state_spaces
 from recall.models.mamba2.loaders.layout import Layout
 from recall.models.mamba2.loaders.strict import load_mamba2
+from recall.models.prompts import checked_ids
 from recall.models.source import Source
 from recall.models.tensors import DTYPES, read_safetensors
 from recall.models.tokenizer import Tokenizer, open_tokenizer
@@ -53,7 +54,9 @@ class Base:
 
     def as_exported(self, manifest: dict[str, Any]) -> "Base":
         """Returns the base with the conventions that an export's manifest binds."""
-        return self.following(self.tokenizer.conventions.as_exported(manifest))
+        conventions = self.tokenizer.conventions.as_exported(manifest)
+        checked_ids(conventions.bos, self.model.geometry.vocabulary)
+        return self.following(conventions)
 
     @property
     def sha256(self) -> str:

@@ -4,7 +4,7 @@ A calibration is stored the same way, without an adapter.
 """
 
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, fields
 from pathlib import Path
 from typing import TypeVar
 
@@ -28,6 +28,7 @@ from recall.models.wrapped.shape import HybridShape
 from recall.provenance.binding import Binding
 from recall.provenance.documents import Document, read_document, read_manifest, write_manifest
 from recall.provenance.durable import write_bytes
+from recall.schema import built
 from recall.state.formats import StateFormat
 from recall.state.layers import checked_layers
 from recall.state.presets import resolve
@@ -87,8 +88,11 @@ def find_export(place: Source) -> Path | None:
 
 
 def open_export(folder: Path) -> Document:
-    """The manifest, once the files are found to match it."""
-    return read_manifest(folder / MANIFEST, "export")
+    """The manifest, once the files are found to match it, and it to hold a shape and a state format."""
+    manifest = read_manifest(path := folder / MANIFEST, "export")
+    built(_shape_type(manifest["geometry"]), manifest["geometry"], f"{path}, geometry")
+    built(StateFormat, manifest["state"], f"{path}, state")
+    return manifest
 
 
 def base_origin(folder: Path, manifest: Document) -> Document:
@@ -97,10 +101,13 @@ def base_origin(folder: Path, manifest: Document) -> Document:
     return origin | {"source": str(folder / source)} if source.startswith("../") else origin
 
 
+def _shape_type(stored: Document) -> type[Shape]:
+    return CausalShape if "model_type" in stored else HybridShape if "family" in stored else Geometry
+
+
 def export_shape(manifest: Document) -> Shape:
     """Returns the shape of the base that an export was made for."""
-    stored = manifest["geometry"]
-    return (CausalShape if "model_type" in stored else HybridShape if "family" in stored else Geometry)(**stored)
+    return _shape_type(manifest["geometry"])(**manifest["geometry"])
 
 
 def base_fingerprint(folder: Path, manifest: Document) -> Fingerprint:
@@ -153,6 +160,9 @@ def _require_base(folder: Path, manifest: Document, base: Base) -> None:
                 f"{folder} was made for another base than {base.origin['source']}: the hash of its {what} "
                 f"is {manifest['base'][key][:12]}, not {found[:12]}"
             )
+    stated, own = export_shape(manifest), base.model.geometry
+    if type(stated) is not type(own) or any(getattr(stated, x.name) != getattr(own, x.name) for x in fields(Shape)):
+        raise InputError(f"{folder / MANIFEST} names this base by its hash, but gives it another geometry")
 
 
 def read_variant(folder: Path, manifest: Document, device: torch.device) -> Variant:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from recall.errors import InputError
 from recall.kernels import rowwise
 from recall.models.shape import Shape
-from recall.models.tensors import assign
+from recall.models.tensors import assign, require_fp32
 
 Sizes = Mapping[str, tuple[int, int]]  # the outputs and inputs of each projection, by its key
 
@@ -45,7 +45,10 @@ class Lora(nn.Module):
         sizes: Sizes = {key: (len(tensors.get(f"up.{key}", x)), x.shape[1]) for key, x in down.items()}
         if not geometry.wrapped:
             sizes = mamba2_sizes(geometry) if "0_out_proj" in down else mamba2_sizes(geometry, ("in_proj",))
-        assign(lora := cls(geometry, len(next(iter(down.values()))), sizes=sizes), tensors, source)
+        with torch.device("meta"):
+            lora = cls(geometry, len(next(iter(down.values()))), sizes=sizes)
+        require_fp32(tensors, source)
+        assign(lora, tensors, source)
         return lora
 
     @property
@@ -74,6 +77,7 @@ class Confidence(nn.Module):
 
     @classmethod
     def frozen(cls, geometry: Shape, tensors: dict[str, Tensor], source: str) -> "Confidence":
+        require_fp32(tensors, source)
         assign(head := cls(geometry), tensors, source)
         return head
 

@@ -63,6 +63,8 @@ class Published:
         for layer in layers:
             for key, size in (("width", g.d_model), ("heads", g.heads), ("head_dim", g.head_dim)):
                 expect(layer, key, path, size)
-        tables = checked_tables(self.calibration.get("permutations"), g.table_shape, str(self.calibration_path))
-        tensors = only_tensors(self.adapter.get("tensors") or {}, path)
-        return Variant(format, tables, Adapter.frozen(g, tensors, str(path)))
+        (stored,) = only_tensors({"permutations": self.calibration.get("permutations")}, self.calibration_path).values()
+        tables = checked_tables(stored, g.table_shape, str(self.calibration_path))
+        if not isinstance(tensors := self.adapter.get("tensors"), dict):
+            raise InputError(f"{path} holds no tensors")
+        return Variant(format, tables, Adapter.frozen(g, only_tensors(tensors, path), str(path)))

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, ClassVar, NamedTuple
 import torch
 
 from recall.errors import InputError
+from recall.models.tensors import MAX_LAYERS, MAX_VOCABULARY, MAX_WIDTH
 from recall.state.formats import StateFormat
 from recall.state.tables import Rule
 
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
     from recall.models.variant import Variant
 
 _SIZES = ("layers", "d_model", "heads", "head_dim", "state_size", "groups", "vocabulary", "conv_width")
+_MOST = {"layers": MAX_LAYERS, "vocabulary": MAX_VOCABULARY}
 
 
 class SequenceBytes(NamedTuple):
@@ -69,6 +71,8 @@ class Shape(ABC):
             size = getattr(self, name)
             if type(size) is not int or size < 1:
                 raise InputError(f"{name} must be a positive whole number, not {size!r}")
+            if size > (most := _MOST.get(name, MAX_WIDTH)):
+                raise InputError(f"{name} is {size!s:.40}, and no model has more than {most:,}")
         if self.heads % self.groups:
             raise InputError(f"{self.groups} groups do not divide {self.heads} heads")
 

@@ -30,6 +30,7 @@ VERSIONS = {
     "gpt": 1,
     "callbacks": 1,
     "cache": 1,
+    "harness": 1,
 }
 
 

@@ -225,12 +225,23 @@ class _Origin(Fields):
     tokenizer: str | None
 
 
+class _Tokens(Fields):
+    model_config = ConfigDict(extra="forbid")
+
+    bos: list[Count]
+    eos: list[Annotated[int, Field(gt=-(2**31), lt=2**31)]]  # a config may name one that no token has
+    chat_template: str | None = None
+    named: dict[str, str] = Field({})
+    spaced: bool = False
+
+
 class _Export(_Manifest):
     base: _Origin
     binding: _Binding
     geometry: dict[str, Any]
     state: dict[str, Any]
     layers: list[list[Any]] | None = None
+    tokens: _Tokens = Field(None)  # type: ignore[assignment]
 
 
 class _Targets(_Manifest):
@@ -289,6 +300,10 @@ class _Window(Fields):
     nll: Amount
 
 
+class _Pair(_Window):
+    exact: Count
+
+
 _Summed = Annotated[tuple[Number, Positive], Field(strict=False)]  # a sum, and of how many
 
 
@@ -321,11 +336,13 @@ DOCUMENTS: dict[str, type[Fields]] = {
     "gpt": _Gpt,
     "callbacks": _Callbacks,
     "cache": _Cache,
+    "harness": _Manifest,
 }
 ROWS: dict[str, type[Fields]] = {  # by the name of their file
     "attempts.jsonl": _Attempt,
     "cases.jsonl": _Case,
     "suites.jsonl": _Case,
     "windows.jsonl": _Window,
+    "pairs.jsonl": _Pair,
     "drift.jsonl": _Drift,
 }

@@ -21,6 +21,8 @@ def checked_layers(layers: Any, format: StateFormat, count: int, source: str) ->
         raise InputError(f"{source} gives tier sizes for {len(layers)} layers, and the model has {count}")
     if format.by_head:
         return tuple(checked_heads(heads, format.size) for heads in layers)
+    if any(len(sizes) != 3 for sizes in layers):
+        raise InputError(f"{source} must give each layer three tier sizes: int8, int4 and dropped")
     checked = tuple(StateFormat(*sizes).sizes for sizes in layers)
     for sizes in checked:
         StateFormat(*sizes).live(sum(format.sizes))

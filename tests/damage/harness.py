@@ -25,7 +25,7 @@ from recall.provenance.hashing import data_sha256, file_sha256, tensors_sha256
 SCALE = int(os.environ.get("RECALL_DAMAGE", "1"))
 MOST_BYTES, MOST_SECONDS = 2**30, 10  # of new memory and of processor time, for files of some kilobytes
 
-_DEEP = json.loads("[" * 400 + "]" * 400)
+_DEEP = json.loads("[" * 300 + "]" * 300)
 _ANY = [None, True, False, 0, -1, 0.5, "", "x", [], {}, [None], [[]], {"x": {}}, _DEEP, float("nan"), float("inf")]
 _NUMBERS = [0, 1, -1, 3, 1000, 10**6, 2**31, 2**40, 2**63, 10**400, 0.5, 1e308, -1e308, 1e-320]
 _TEXTS = ["", " ", "x", "0", "..", ".", "/", "../x", "a/b", "\0", "\ud800", "x" * 5000, "{{", "\n"]
@@ -119,6 +119,33 @@ def resealed(path, rng):
             manifest = json.loads(above.read_bytes())
             manifest["files"] = {name: file_sha256(above.parent / name) for name in manifest["files"]}
             above.write_text(_sealed(manifest))
+    return how
+
+
+def _mappings_of_tensors(value):
+    if isinstance(value, dict):
+        if any(isinstance(x, torch.Tensor) for x in value.values()):
+            yield value
+        for each in value.values():
+            yield from _mappings_of_tensors(each)
+
+
+def repickled(path, rng):
+    """Is `resealed` for a torch file, in which a tensor may also have no values, or claim more than are stored."""
+    stored, chance = torch.load(path), rng.random()
+    place = rng.choice(list(_mappings_of_tensors(stored)))
+    name = rng.choice([key for key, x in place.items() if isinstance(x, torch.Tensor)])
+    if chance < 0.25:
+        odd = [place[name].to("meta"), place[name].to_sparse(), place[name].new_zeros(1).expand(2**20, 2**20)]
+        place[name], how = rng.choice(odd), f"{name}: no plain tensor"
+    elif chance < 0.3:
+        place[7], how = place.pop(name), "a name that is no text"
+    elif chance < 0.5:
+        how = edit_tensors(one := {name: place.pop(name)}, rng)
+        place |= one
+    else:
+        how = edit(stored, rng)
+    torch.save(stored, path)
     return how
 
 

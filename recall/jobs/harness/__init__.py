@@ -10,12 +10,13 @@ from tempfile import TemporaryDirectory
 
 from recall.errors import InputError
 from recall.evaluation.comparison import QUANTIZED
-from recall.jobs.harness.comparison import EXACT_ARM, Scores, compare, scores_table
+from recall.jobs.harness.comparison import EXACT_ARM, SCORED, Scores, compare, scores_table
 from recall.jobs.settings import Settings
 from recall.models.base import Base
 from recall.models.export import MANIFEST, read_export
 from recall.models.variant import EXACT, Variant, uncalibrated
 from recall.provenance.binding import flatten
+from recall.provenance.documents import read_document
 from recall.provenance.hashing import file_sha256
 from recall.runs.context import Context
 from recall.runs.earlier import Earlier
@@ -75,12 +76,10 @@ def run(context: Context[Settings]) -> None:
         arms = {}
         for arm, variant in variants.items():
             folder = run_folder.root / EVALUATION / arm
-            results, samples = Scores.files(folder)
-            if not run_folder.ranks.on_rank0(results.exists):
+            if not run_folder.ranks.on_rank0((folder / SCORED).exists):
                 scores = tasks.score(HarnessModel(base, variant, run_folder, arm, chat))
                 run_folder.ranks.on_rank0(partial(scores.write, folder))
-            run_folder.keep(results)
-            run_folder.keep(samples)
+            run_folder.keep(folder / SCORED, read_document(folder / SCORED, "harness"))
             arms[arm] = Scores.read(folder)
         statistics = context.settings.evaluation.statistics
         figures = compare(arms, statistics)

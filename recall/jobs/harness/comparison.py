@@ -8,11 +8,13 @@ from pathlib import Path
 
 from recall.errors import ProofError
 from recall.evaluation.comparison import Statistics, paired
-from recall.provenance.documents import Document, read_bytes, read_rows, write_rows
+from recall.models.weight_files import read_json
+from recall.provenance.documents import Document, read_manifest, read_rows, write_manifest, write_rows
 from recall.provenance.durable import make_folder, write_bytes
 from recall.reports.tables import Table, shown
 
-EXACT_ARM = "exact"
+EXACT_ARM, SCORED = "exact", "harness.json"
+_RESULTS, _SAMPLES = "results.json", "samples.jsonl"
 _NOT_SCORED = -1  # what RULER's tasks give a document for the lengths that it does not have
 
 
@@ -21,24 +23,18 @@ class Scores:
     results: Document  # the harness's own, without the samples
     samples: list[Document]  # its row for each document and filter, with the name of the task
 
-    @staticmethod
-    def files(folder: Path) -> tuple[Path, Path]:
-        return folder / "results.json", folder / "samples.jsonl"
-
     def write(self, folder: Path) -> None:
-        """The results come last, so an arm that has them is complete."""
-        results, samples = self.files(folder)
+        """The manifest comes last, so an arm that has one is complete."""
+        results, samples = folder / _RESULTS, folder / _SAMPLES
         make_folder(folder)
         write_rows(samples, self.samples)
         write_bytes(results, json.dumps(self.results, indent=1).encode())
+        write_manifest(folder / SCORED, "harness", {}, (results, samples))
 
     @classmethod
     def read(cls, folder: Path) -> "Scores":
-        results, samples = cls.files(folder)
-        try:
-            return cls(json.loads(read_bytes(results)), read_rows(samples))
-        except ValueError as error:
-            raise ProofError(f"{results} is damaged: {error}") from error
+        read_manifest(folder / SCORED, "harness")
+        return cls(read_json(folder / _RESULTS), read_rows(folder / _SAMPLES))
 
     @property
     def questions(self) -> list[tuple[str, ...]]:

@@ -11,7 +11,7 @@ import torch
 
 from recall.errors import InputError, RecallError
 from recall.models.source import Source
-from recall.models.tensors import DTYPES, listed, require_finite_weight
+from recall.models.tensors import DTYPES, MAX_LAYERS, listed, require_finite_weight
 from recall.models.variant import EXACT
 from recall.models.weight_files import (
     CHAT_TEMPLATE,
@@ -36,6 +36,7 @@ _LOCAL_KERNELS = {  # transformers would fetch any other from the hub, and run i
     "attn_implementation": ("eager", "sdpa", "paged|eager"),
     "experts_implementation": ("eager", "grouped_mm", "batched_mm"),
 }
+_DEPTHS = ("num_hidden_layers", "num_layers", "n_layer", "n_layers", "decoder_layers", "num_blocks")
 _TOKENIZER_FILES = (TOKENIZER_CONFIG, CHAT_TEMPLATE, "special_tokens_map.json")
 _STORED_MASKS = (".bias", ".causal_mask")  # older checkpoints hold attention's mask, which transformers ignores
 
@@ -132,6 +133,8 @@ def _require_plain(options: dict[str, Any], path: str) -> None:
                 f"{path} describes quantized weights, which Recall can neither train through nor bind an export to; "
                 "use the unquantized checkpoint, or give the quantized model to recall.wrap with state="
             )
+        if key in _DEPTHS and isinstance(value, int) and value > MAX_LAYERS:
+            raise InputError(f"{path}: {key} is {value!s:.40}, and no model has more than {MAX_LAYERS:,}")
         if isinstance(value, dict):
             _require_plain(value, path)
 

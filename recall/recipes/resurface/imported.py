@@ -20,7 +20,7 @@ from recall.models.export import ADAPTER, read_export, write_export
 from recall.models.published import Published
 from recall.models.tensors import check_names_and_shapes
 from recall.models.variant import Variant
-from recall.models.weight_files import read_torch_file
+from recall.models.weight_files import only_tensors, read_torch_file
 from recall.provenance.binding import Binding, flatten, receipt, require_receipts
 from recall.provenance.compare import require_part
 from recall.provenance.documents import Document, write_manifest, write_rows
@@ -97,7 +97,7 @@ def _tensors(stored: _Stored, exported: dict[str, Tensor], path: Path) -> dict[s
                 if moment.shape != (() if key == "step" else exported[name].shape):
                     raise InputError(f"{path}: the optimizer's {key} of {name} has the shape {list(moment.shape)}")
                 tensors[f"optimizer/{name}/{key}"] = moment
-    if other := [name for name, x in tensors.items() if (x.dtype, x.layout) != (torch.float32, torch.strided)]:
+    if other := [name for name, x in only_tensors(tensors, path).items() if x.dtype != torch.float32]:
         raise InputError(f"{path}: {other[0]} is not a dense FP32 tensor")
     if differing := first_difference({name: x.detach().half() for name, x in stored.masters.items()}, exported):
         raise InputError(f"{path} is not the checkpoint of this adapter: {differing}, cast to FP16, differs")
