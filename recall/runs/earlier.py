@@ -13,7 +13,8 @@ from recall.runs.folder import finished_report
 from recall.runs.settings import RunSettings
 from recall.state.formats import StateFormat
 
-_OF_A_BUDGET = ("method", "allot", "between_layers", "long", "long_weight")
+# Only a calibration's own export names these. Nothing is calibrated again, so any other takes values that are valid.
+_OF_A_BUDGET = {"method": "best", "allot": False, "between_layers": True, "long": 0, "long_weight": 0.0}
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,7 @@ class Earlier:
             options = {key: x for key, x in self.manifest["state"].items() if key in ("window", "exact_prompt")}
             settings["state"] = {"name": "the export's", "bits": bits, **options}
             calibrated = group(self.manifest["binding"], "calibration")
-            settings["calibration"] |= {key: calibrated[key] for key in _OF_A_BUDGET}
+            settings["calibration"] |= {key: calibrated.get(key, x) for key, x in _OF_A_BUDGET.items()}
         if self.report is not None:
             stored = self.report["settings"]
             settings["state"]["name"], settings["model"]["dataset"] = (
