@@ -27,7 +27,7 @@ from tests.plugins import Counting
 
 FIXTURES = sorted((ROOT / "tests/fixtures").glob("version-*"))
 THIRD, IDS = ROOT / "tests/fixtures/version-3", [list(range(300, 312))]
-BUDGET, LORA = "others/task/resurface_best/export", "others/lora/replay_finetune/export"
+BUDGET, LORA = "others/task/resurface_best/export", "lora"
 
 
 @pytest.fixture(params=FIXTURES, ids=lambda path: path.name)
@@ -139,7 +139,7 @@ def test_a_run_on_a_task_scores_as_it_did_in_its_own_order_of_sums(recall_cli, t
     recall_cli("+experiment=evaluate", f"run={THIRD}/others/task", *places, *sizes, "out=out").ok()
     found, stored = report(tmp_path / "out"), report(THIRD / "others/task")
     assert found["binding"]["numerics.sums"] == stored["binding"]["numerics.sums"] == "recall"
-    assert found["binding"]["data.task.train"] == stored["binding"]["data.task.train"]
+    assert found["binding"]["evaluation.cases"] == stored["binding"]["evaluation.cases"]
     for name, arm in stored["arms"].items():
         assert found["arms"][name]["perplexity"] == pytest.approx(arm["perplexity"], rel=1e-4)
         assert (found["arms"][name]["bits"], found["arms"][name]["recall"]) == (arm["bits"], arm["recall"])

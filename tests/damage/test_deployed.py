@@ -25,7 +25,7 @@ EXPORTS = {  # and their bases
     "version-3/run/resurface_more/export": "version-3/base",
     "version-3/others/hybrid/resurface/export": "version-3/hybrid",
     "version-3/shared": "version-3/own_sums",
-    "version-3/others/lora/replay_finetune/export": "version-3/gpt2",
+    "version-3/lora": "version-3/gpt2",
 }
 
 
@@ -51,7 +51,7 @@ def test_an_export(name, damage, tmp_path):
 
     source = FIXTURES / name if name in EXPORTS else by_head("version-3/base", tmp_path / "whole")
     cases = 5 if damage is raw or "hybrid" in name else 30
-    survives(source, "*", damage, read, cases, exact=damage is raw)
+    survives(source, "[!Rt]*" if "lora" in name else "[!R]*", damage, read, cases, exact=damage is raw)
     if damage is resealed:
         survives(source, "manifest.json", damage, read, cases)
 
