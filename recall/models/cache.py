@@ -170,7 +170,12 @@ class Cache(ABC):
             if not fits or (found is not None and found.shape[:1] != (batch,)):
                 raise InputError(f"its tensor {name} is missing or does not fit this model")
         states = [state.with_tensors(group(tensors, f"state.{i}")) for i, state in enumerate(self.states)]
-        return self._made_of(states, {name: tensors[name] for name in self._others()}, stored_trails(tensors))
+        trails = stored_trails(tensors, self.geometry.vocabulary)
+        if "tokens" in tensors and tensors["tokens"].tolist() != [trail.length for trail in trails]:
+            raise InputError("its counts of tokens disagree")
+        if any(state.clock is not None and state.position.min() < 0 for state in states):
+            raise InputError("a state in it stands before its first token")
+        return self._made_of(states, {name: tensors[name] for name in self._others()}, trails)
 
     @property
     def attention_bytes(self) -> int:

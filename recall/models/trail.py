@@ -6,6 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from recall.errors import InputError
+
 TAIL = 128
 _PRIME, _FACTOR = 2**61 - 1, 0x1B873593CC9E2D51  # of a polynomial hash, which is the same however tokens are split
 
@@ -41,6 +43,9 @@ def trail_tensors(trails: Sequence[Trail]) -> dict[str, Tensor]:
     }
 
 
-def stored_trails(tensors: Mapping[str, Tensor]) -> tuple[Trail, ...]:
-    rows = zip(tensors["trail.counters"].tolist(), tensors["trail.tail"].tolist(), strict=True)
+def stored_trails(tensors: Mapping[str, Tensor], vocabulary: int) -> tuple[Trail, ...]:
+    counters, tails = tensors["trail.counters"], tensors["trail.tail"]
+    if counters.min() < 0 or counters[:, 0].max() >= 2**31 or tails.min() < 0 or tails.max() >= vocabulary:
+        raise InputError("its record of the tokens that it has read is out of range")
+    rows = zip(counters.tolist(), tails.tolist(), strict=True)
     return tuple(Trail(length, digest, tuple(tail[:length])) for (length, digest), tail in rows)

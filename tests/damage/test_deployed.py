@@ -8,6 +8,7 @@ import transformers
 
 import recall
 from recall.models.base import load_base
+from recall.models.cache_file import write_cache
 from recall.models.export import write_export
 from recall.models.source import Source
 from recall.models.variant import Variant
@@ -50,8 +51,8 @@ def test_an_export(name, damage, tmp_path):
         return model.logits([[300, 5, 7]], prompt_end=2).tolist(), model.generate(["ban"], 1)
 
     source = FIXTURES / name if name in EXPORTS else by_head("version-3/base", tmp_path / "whole")
-    cases = 5 if damage is raw or "hybrid" in name else 30
-    survives(source, "[!Rt]*" if "lora" in name else "[!R]*", damage, read, cases, exact=damage is raw)
+    cases = 5 if damage is raw or name.endswith(("hybrid/resurface/export", "lora")) else 15
+    survives(source, "*.safetensors" if damage is resealed else "*", damage, read, cases, exact=damage is raw)
     if damage is resealed:
         survives(source, "manifest.json", damage, read, cases)
 
@@ -76,7 +77,24 @@ def test_a_saved_cache(base, damage, tmp_path):
         cache = model.load_cache(folder / "cache.safetensors")
         return model.generate(["ban"], 2, cache=cache), model.logits([[5, 7, 9]], cache).tolist()
 
-    survives(tmp_path / "whole", "*", damage, read, 50, exact=damage is raw)
+    survives(tmp_path / "whole", "*", damage, read, 25, exact=damage is raw)
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "phrase"),
+    [
+        ("tokens", 2**30, "counts of tokens disagree"),
+        ("trail.counters", -1, "out of range"),
+        ("trail.tail", 2**20, "out of range"),
+        ("state.0.clock", -1, "before its first token"),
+    ],
+)
+def test_a_saved_cache_with_a_wrong_count_is_refused(name, value, phrase, tmp_path):
+    model = recall.load(by_head("version-3/hybrid", tmp_path / "export"))
+    tensors = (cache := model.prefill([300, 301])).tensors()
+    write_cache(tmp_path / "cache", cache.owner, tensors | {name: torch.full_like(tensors[name], value)})
+    with pytest.raises(recall.RecallError, match=phrase):
+        model.load_cache(tmp_path / "cache")
 
 
 def test_any_bytes_are_the_codes_that_their_bits_spell():

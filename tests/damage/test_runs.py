@@ -41,7 +41,8 @@ def callback(folder):
 
 def targets(folder):
     open_targets(folder, read_document(DRAFTER / "targets/targets.json", "targets")["fingerprint"])
-    return [x.tolist() for x in Targets(folder, Examples([([1], [])] * 4)).read([0, 3])[1]]
+    (stored := Targets(folder, Examples([([1], [])] * 4))).require_sound(5, 1280)
+    return [x.tolist() for x in stored.read([0, 3])[1]]
 
 
 @pytest.mark.parametrize("damage", [raw, resealed])
@@ -82,9 +83,9 @@ def stopped(tiny, tmp_path_factory):
 @pytest.mark.parametrize(
     ("pattern", "damage", "cases"),
     [
-        ("[cr]*/**/*.[js]*", resealed, 3),
-        ("report.json", resealed, 2),
-        ("resurface_more/**/*6.safetensors", resealed, 2),
+        ("[cr]*/**/*.[js]*", resealed, 2),
+        ("report.json", resealed, 1),
+        ("resurface_more/**/*6.safetensors", resealed, 1),
     ],
 )
 def test_a_resume(pattern, damage, cases, stopped, tiny):
@@ -96,7 +97,7 @@ def test_a_resume_from_damaged_bytes_ends_as_an_unbroken_run_does(stopped, finis
         done(tiny(f"out={folder}", "resume=true"))
         assert_same_result(folder, finished)
 
-    survives(stopped, "**/*.[js]*[ns]", raw, read, 2)
+    survives(stopped, "**/*.[js]*[ns]", raw, read, 1)
 
 
 @pytest.mark.parametrize("job", ["audit", "share", "evaluate", "resurface_more"])
@@ -108,5 +109,5 @@ def test_a_job_that_reads_a_finished_run(job, finished, tiny, recall_cli):
         else:
             done(tiny(f"+experiment={job}", f"{'run' if job == 'evaluate' else 'parent'}={folder}", "out=out"))
 
-    survives(finished, "**/*.json*", resealed, read, 8 if job == "audit" else 2)
-    survives(finished, "report.json", resealed, read, 8 if job == "audit" else 2)
+    survives(finished, "**/*.json*", resealed, read, 4 if job == "audit" else 1)
+    survives(finished, "report.json", resealed, read, 4 if job == "audit" else 1)

@@ -14,7 +14,8 @@ from torch import Tensor
 from recall.data.examples import Example, Examples, Rows
 from recall.data.orders import Epochs
 from recall.data.text_files import read_lines
-from recall.errors import InputError, NumericalError
+from recall.errors import InputError, NumericalError, ProofError
+from recall.models.tensors import read_safetensors
 from recall.provenance.binding import Binding, describe, differences
 from recall.provenance.documents import Document, read_manifest, write_manifest
 from recall.provenance.durable import write_bytes
@@ -88,6 +89,20 @@ class Targets:
 
     folder: Path
     prompts: Examples
+
+    def require_sound(self, positions: int, vocabulary: int) -> None:
+        """Hashes show that the files are whole. This shows that they hold targets for these prompts."""
+        for part, first in enumerate(range(0, len(self.prompts), PER_FILE)):
+            stored = read_safetensors(path := part_path(self.folder, part))
+            each = (min(PER_FILE, len(self.prompts) - first), positions)
+            top = (*each, min(TOP, vocabulary))
+            forms = ((torch.int32, top), (torch.float32, top), (torch.float32, each), (torch.int32, each))
+            found = {name: (x.dtype, tuple(x.shape)) for name, x in stored.items()}
+            if found != dict(zip(Taught._fields, forms, strict=True)):
+                raise ProofError(f"{path} does not hold the targets of {each[0]} prompts at {positions} positions")
+            for name, least in (("ids", ABSENT), ("sampled", 0)):
+                if not least <= stored[name].min() <= stored[name].max() < vocabulary:
+                    raise ProofError(f"{path}: {name} holds an id that is outside the vocabulary")
 
     def _stored(self, number: int) -> Iterator[Tensor]:
         part, row = divmod(number, PER_FILE)

@@ -27,6 +27,7 @@ from recall.recipes.drafter.targets import (
     PER_FILE,
     TARGETS,
     Lesson,
+    Targets,
     Taught,
     open_targets,
     part_path,
@@ -198,4 +199,6 @@ class Teaching:
 
         run_folder.ranks.on_rank0(make)
         run_folder.keep(folder / TARGETS, open_targets(folder, self.fingerprint))
+        positions = self.settings.drafter.teacher.blocks * self.block
+        Targets(folder, self.prompts).require_sound(positions, self.teacher.model.geometry.vocabulary)
         return folder
