@@ -109,7 +109,7 @@ published:
   checkpoint: null # with the masters and the optimizer, which makes the import a parent
 
 audit:
-  replay: false
+  replay: false # true: do all of the run's work again; last: train each stage from its last checkpoint but one
 
 benchmark:
   parts: [shapes, llama_cpp, ragged, updates, busy] # busy: the updates again, beside a busy process for each thread

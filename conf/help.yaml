@@ -15,7 +15,7 @@ template: |
     generate         continue prompt=TEXT or prompts=FILE with run=DIR or a base
     share            copy the export of run=DIR to out=DIR for the hub, with a model card
     lm_eval          score run=DIR beside its exact base on lm-evaluation-harness's lm_eval.tasks
-    audit            check run=DIR from its files; audit.replay=true also trains again
+    audit            check run=DIR from its files; audit.replay=true does it all again
     import_adapter   turn a published adapter into an export
     pretrain         train a Mamba-2 or a GPT from scratch
     timed_continue   train parent=DIR on until a deadline

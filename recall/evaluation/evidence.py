@@ -97,8 +97,12 @@ class Evidence:
         }
 
     def _breakdown(self, verdict: Verdict) -> Document:
-        groups: dict[str, dict[str, Recall]] = defaultdict(lambda: defaultdict(Recall))
-        for row in self.cases + self.extra:
-            for key, value in () if row["removed"] else row.get("groups", {}).items():
-                groups[key][str(value)].update(is_right(row, verdict))
-        return {key: {value: metric.tally() for value, metric in each.items()} for key, each in groups.items()}
+        groups: dict[str, dict[str, list[bool]]] = defaultdict(lambda: defaultdict(list))
+        for row in (row for row in self.cases + self.extra if not row["removed"]):
+            right = is_right(row, verdict)
+            for key, value in row.get("groups", {}).items():
+                groups[key][str(value)].append(right)
+        return {
+            key: {value: {"correct": sum(x), "count": len(x)} for value, x in each.items()}
+            for key, each in groups.items()
+        }

@@ -20,7 +20,7 @@ from recall.runs.allocator import keep_freed_memory
 from recall.runs.context import Context, Launch, open_context
 from recall.runs.fitting import fitted, model_shape
 from recall.runs.folder import check_out
-from recall.runs.job import Recipe
+from recall.runs.job import OF_EVERY_JOB, Recipe
 from recall.runs.memory import MemoryEstimate
 from recall.training.plugins import Plugins
 from recall.training.ranks import Ranks
@@ -39,7 +39,6 @@ _OPTIONAL: dict[str, Any] = {
     "prompts": None,
     "control": False,
 }
-_OF_EVERY_JOB = ("job", "optimize", "threads", "trainer", "check_memory", "report_html")
 _PLUGINS = ("callbacks", "logger")  # they name classes, so they are kept out of the settings that a run stores
 # Every job checks these against the windows, so whoever shortens those must set them too.
 _WITHIN_A_WINDOW = ("training.order.segment", "training.probe_tokens", "calibration.tokens", "calibration.windows")
@@ -87,7 +86,7 @@ def _check_optimize(settings: Settings) -> None:
 def _unread(context: Context[Settings]) -> list[str]:
     """Returns the keys that the user sets and the job does not read."""
     job = JOBS[context.settings.job]
-    read = [*_OF_EVERY_JOB, *_OPTIONAL, *job.reads, *_PLUGINS * isinstance(job, Recipe)]
+    read = [*OF_EVERY_JOB, *_OPTIONAL, *job.reads, *_PLUGINS * isinstance(job, Recipe)]
     needed, ignored = _WITHIN_A_WINDOW * context.gave("data.window", "data.windows"), job.ignores(context)
     return [
         key

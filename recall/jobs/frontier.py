@@ -37,6 +37,11 @@ def _baselines(settings: Settings) -> dict[str, tuple[str, int | None]]:
     return {f"{name}_window{window}" if window else name: (name, window) for name in presets for window in windows}
 
 
+def baseline_variants(settings: Settings, state_size: int) -> dict[str, Variant]:
+    presets = _baselines(settings).items()
+    return {name: Variant(replace(resolve(preset, state_size), window=window)) for name, (preset, window) in presets}
+
+
 def _budgets(settings: Settings, estimate: MemoryEstimate) -> dict[str, Budget]:
     return {budget_name(bits): estimate.budget(bits) for bits in settings.frontier.bits}
 
@@ -49,10 +54,8 @@ def run(context: Context[Settings]) -> None:
     binding = inputs.binding | calibration.binding | {"state.bits": None}
     own = flatten({"frontier": settings.frontier.plain() | {DEV: dev.binding}})
     with open_run_folder(context, binding | inputs.eval_set.binding | own) as run_folder:
-        variants = {
-            name: Variant(replace(resolve(preset, base.model.geometry.state_size), window=window))
-            for name, (preset, window) in _baselines(settings).items()
-        } | _calibrated(run_folder, calibration, budgets, binding)
+        variants = baseline_variants(settings, base.model.geometry.state_size)
+        variants |= _calibrated(run_folder, calibration, budgets, binding)
         for name, variant in variants.items():
             score_arm(run_folder, base, dev, f"{DEV}/{name}", variant)
         points = _dev_points(run_folder.root, settings)

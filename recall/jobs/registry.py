@@ -1,12 +1,19 @@
 """Every job, by the name that `+experiment=` gives it."""
 
 from recall.jobs import audit, benchmark, calibrate, evaluate, frontier, generate, harness, import_adapter, share
+from recall.jobs.audit import untrained
 from recall.jobs.settings import Settings
+from recall.recipes.drafter import audit as drafter_audit
 from recall.recipes.drafter import job as drafter
+from recall.recipes.pretrain import audit as pretrain_audit
 from recall.recipes.pretrain import job as pretrain
+from recall.recipes.replay_finetune import audit as finetune_audit
 from recall.recipes.replay_finetune import job as replay_finetune
+from recall.recipes.resurface import audit as adapter_audit
 from recall.recipes.resurface import job as resurface
+from recall.recipes.timed_continue import audit as timed_audit
 from recall.recipes.timed_continue import job as timed_continue
+from recall.runs.claims import Audit
 from recall.runs.job import Job, Recipe
 
 RECIPES: dict[str, Recipe[Settings]] = {
@@ -25,6 +32,14 @@ JOBS: dict[str, Job[Settings]] = {
     "share": share.JOB,
     "lm_eval": harness.JOB,
     "import_adapter": import_adapter.JOB,
-    "audit": audit.job(RECIPES, {"frontier": frontier.summary}),
     "benchmark": benchmark.JOB,
 }
+AUDITS: dict[str, Audit[Settings]] = {
+    **dict.fromkeys(resurface.RECIPES, adapter_audit.AUDIT),
+    "pretrain": pretrain_audit.AUDIT,
+    "timed_continue": timed_audit.AUDIT,
+    "replay_finetune": finetune_audit.AUDIT,
+    "drafter": drafter_audit.AUDIT,
+    **untrained.AUDITS,
+}
+JOBS["audit"] = audit.job(JOBS, AUDITS)

@@ -7,12 +7,14 @@ from typing import Any
 
 from recall.callbacks.journal import JOURNAL
 from recall.callbacks.progress_bar import ProgressBar
+from recall.callbacks.progress_file import ProgressFile
 from recall.errors import InputError, ProofError
 from recall.jobs.settings import TEXT_KEYS, Settings
 from recall.provenance.binding import Binding, describe, differences, flatten
 from recall.provenance.documents import read_rows
+from recall.recipes.timed_continue.deadline import Deadline
 from recall.runs.context import Context
-from recall.runs.stage import Stage
+from recall.runs.stage import EXPORT, FinishedStage, Stage
 from recall.training.checkpoint import Checkpoint, checkpoint_path
 from recall.training.fit import fit
 from recall.training.module import Hook, Row, TrainingModule
@@ -32,10 +34,28 @@ class _AgainstJournal(Hook):
             raise ProofError(f"replay: {self.path}, line {row['attempt']}: {describe(changes)}")
 
 
+class _AgainstCheckpoints(Hook):
+    """Compares the state with each checkpoint that the stage has kept."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def settled(self, module: TrainingModule[Any]) -> None:
+        if (path := checkpoint_path(self.folder, module.progress.updates)).exists():
+            _require_state(module, Checkpoint.read(path), self.folder)
+
+
+def _require_state(module: TrainingModule[Any], stored: Checkpoint, folder: Path) -> None:
+    live, progress = Checkpoint.of(module), stored.record["progress"]
+    counted = progress.items() <= live.record["progress"].items()
+    if name := live.difference(stored) or (None if counted else "progress"):
+        raise ProofError(f"replay: {name} in {checkpoint_path(folder, progress['updates'])} is not what training gives")
+
+
 def relocated(context: Context[Settings], stored: Settings) -> Context[Settings]:
     """Returns a context with a run's own settings, and with the paths that the user gives for what has moved."""
     settings, given = stored.plain(), flatten(context.settings.plain())
-    for key in {"run", *context.given} & set(TEXT_KEYS):
+    for key in set(context.given) & set(TEXT_KEYS) - {"run"}:
         *groups, name = key.split(".")
         reduce(getitem, groups, settings)[name] = given[key]
     return context.with_settings(Settings(**settings))
@@ -58,8 +78,19 @@ def replay(stage: Stage, folder: Path, start: Checkpoint | None, end: Checkpoint
     module.limit, module.notes.replanned = progress["updates"], end.record["notes"].get("replanned")
     own = [hook for hook in stage.watchers(folder) if hook.writes_tensors]
     fit(module, [_AgainstJournal(folder / JOURNAL, progress["attempts"]), ProgressBar(), *own], nodes)
-    live = Checkpoint.of(module)
-    counted = progress.items() <= live.record["progress"].items()
-    if name := live.difference(end) or (None if counted else "progress"):
-        raise ProofError(f"replay: {name} in {checkpoint_path(folder, progress['updates'])} is not what training gives")
+    _require_state(module, end, folder)
     return f"{stage.spec.name}: updates {first} to {module.progress.updates}"
+
+
+def replay_whole(stage: Stage, finished: FinishedStage, scratch: Path, nodes: int) -> TrainingModule[Any]:
+    """Trains a finished stage from its start, under its guards, and writes its models into `scratch`.
+
+    Raises a `ProofError` as `replay` does. The module that is returned has the receipts and the measurements.
+    """
+    module, progress, folder = stage.module(), finished.record["progress"], finished.folder
+    module.limit, module.notes.replanned = progress["updates"], finished.notes.replanned
+    own = [hook for hook in stage.watchers(scratch) if not isinstance(hook, Deadline | ProgressFile)]
+    against = _AgainstJournal(folder / JOURNAL, progress["attempts"]), _AgainstCheckpoints(folder)
+    fit(module, [*against, ProgressBar(), *stage.guards(finished.export), *own], nodes)
+    module.ranks.on_rank0(lambda: stage.export(module, scratch / EXPORT))
+    return module

@@ -73,7 +73,7 @@ class PublishedSettings(Schema):
 
 
 class AuditSettings(Schema):
-    replay: bool
+    replay: bool | Literal["last"]
 
 
 class LlamaCppSettings(Schema):

@@ -12,6 +12,9 @@ def require_same(place: str, stored: Any, rebuilt: Any) -> None:
     if isinstance(stored, dict) and isinstance(rebuilt, dict):
         for key in {**rebuilt, **stored}:
             require_same(f"{place}: {key}", stored.get(key), rebuilt.get(key))
+    elif isinstance(stored, list) and isinstance(rebuilt, list | tuple) and len(stored) == len(rebuilt):
+        for each in zip(stored, rebuilt, strict=True):
+            require_same(place, *each)
     elif stored != rebuilt and not (
         isinstance(stored, float) and isinstance(rebuilt, float) and math.isclose(stored, rebuilt, rel_tol=_LIBM)
     ):

@@ -93,6 +93,11 @@ def read_document(path: Path, kind: str) -> Document:
     return unseal(kind, read_bytes(path), path)
 
 
+def stored_version(path: Path) -> int:
+    """Returns the format version of a document that has been read."""
+    return int(json.loads(read_bytes(path))["format_version"])
+
+
 def write_manifest(path: Path, kind: str, body: Document, files: Iterable[Path]) -> Document:
     listed = {file.relative_to(path.parent).as_posix(): file_sha256(file) for file in sorted(files)}
     write_document(path, kind, manifest := {**body, "files": listed})

@@ -15,7 +15,6 @@ from recall.reports import plots, tables
 from recall.reports.closing import closing_sentences
 from recall.reports.tables import Table
 
-PAGE = "report.html"
 _EXAMPLES, _PROMPT_END = 12, 400  # cases shown; characters shown of each one's prompt
 _HEAD = """<!doctype html>
 <html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
@@ -54,7 +53,7 @@ def _image(figure: Figure, description: str) -> str:
 
 
 def _shown(value: object) -> str:
-    return value if isinstance(value, str) else json.dumps(value)
+    return value if isinstance(value, str) else json.dumps(value, sort_keys=True)
 
 
 def _examples(root: Path, report: Document) -> Table:
@@ -76,8 +75,8 @@ def _examples(root: Path, report: Document) -> Table:
 
 def _proofs(report: Document) -> Table:
     rows = []
-    for name, receipt in report["checks"].items():
-        evidence = {key: x for key, x in receipt.items() if key not in ("passed", "binding", "probe", "checks")}
+    for name, receipt in sorted(report["checks"].items()):
+        evidence = {key: receipt[key] for key in sorted(receipt.keys() - {"passed", "binding", "probe", "checks"})}
         details = ", ".join(f"{key} {x[:12] if key.endswith('sha256') else _shown(x)}" for key, x in evidence.items())
         rows.append([name, "passed" if receipt["passed"] else "failed", details])
     return Table("", ["check", "verdict", "evidence"], rows)
@@ -118,14 +117,15 @@ def _sections(root: Path, report: Document, summaries: list[Table]) -> Iterator[
         yield "<h2>Training</h2>" + _image(plots.training_figure(journals), "Losses, gradient norm and rate")
     yield "<h2>Proofs</h2>" + _table(_proofs(report), text=True)
     for title in ("binding", "environment"):
-        yield _folded(Table(title.capitalize(), ["key", "value"], [[k, _shown(x)] for k, x in report[title].items()]))
+        entries = [[key, _shown(x)] for key, x in sorted(report[title].items())]
+        yield _folded(Table(title.capitalize(), ["key", "value"], entries))
 
 
-def page(root: Path, report: Document, summaries: list[Table]) -> str:
-    """`summaries` are the job's own tables."""
+def page(root: Path, report: Document, summaries: list[Table]) -> bytes:
+    """`summaries` are the job's own tables. An audit makes the page again, so it is a stored format of the report."""
     base = f" on {report['settings']['model']['source']}" if "base" in report["binding"] else ""
     title = escape(f"Recall: {report['job']}{base}")
     with plots.styled():
         return "\n".join(
             [f"{_HEAD}<title>{title}</title><h1>{title}</h1>", *_sections(root, report, summaries), "</html>\n"]
-        )
+        ).encode(errors="backslashreplace")

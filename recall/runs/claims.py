@@ -1,43 +1,128 @@
-"""What a stage's binding says that its journal must look like."""
+"""What a job's settings say that its run must hold. An audit holds the files against it."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Generic, TypeVar
 
-from recall.data.orders import Order
-from recall.models.export import MANIFEST
-from recall.provenance.binding import group
+from recall.errors import ProofError
+from recall.evaluation.likelihood import Score
+from recall.models.shape import Shape
+from recall.provenance.binding import Binding, flatten, group
+from recall.provenance.compare import require_part
+from recall.provenance.documents import Document, read_rows, stored_version
+from recall.provenance.upgrades import upgrades
+from recall.reports.tables import Table
+from recall.runs.change import Scored
+from recall.runs.context import Context, S_co
+from recall.runs.folder import REPORT
+from recall.runs.settings import RunSettings
 from recall.runs.stage import FinishedStage
 from recall.training.progress import Lineage, Progress
 from recall.training.scaling import ScalerSettings
 from recall.training.schedule import Schedule
+from recall.training.spec import StageSpec
+
+S_contra = TypeVar("S_contra", bound=RunSettings, contravariant=True)
 
 DEPLOYED_RECEIPTS = ("frozen_base", "parity_start", "parity_end")
+UNPLANNED: Document = {"laps": [], "replanned": None, "ended": None}  # the notes of a stage that keeps its schedule
+
+
+@dataclass(frozen=True)
+class Audited(Generic[S_co]):
+    """A finished run, with the settings that its report stores."""
+
+    root: Path
+    report: Document
+    settings: S_co
+
+    @property
+    def binding(self) -> Binding:
+        binding: Binding = self.report["binding"]
+        return binding
+
+    @cached_property
+    def stored(self) -> Binding:
+        """The settings by their keys, without those that the run's release lacked."""
+        return flatten(self.report["settings"])
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The folders that a run must have."""
+
+    stages: Sequence[str] = ()  # oldest first
+    arms: Sequence[str] = ()  # in the order in which they are compared
+    exports: dict[str, str] = field(default_factory=dict)  # the folder of each arm that has one
+    # Every folder with an export's manifest, with the entries in which its binding differs from the run's.
+    manifests: dict[str, Binding] = field(default_factory=dict)
+    copied: Sequence[str] = ()  # those of all these folders that another run made
+    bases: dict[str, Document] = field(default_factory=dict)  # of the exports that are not for the run's `base`
+    shape: Shape | None = None  # of the base that is scored, if no export gives it
 
 
 @dataclass(frozen=True)
 class Claims:
-    schedule: Schedule
-    rates: dict[str, float]
-    scaler: ScalerSettings | None
-    skipping: bool
-    describe: Callable[[int], dict[str, Any]]  # the data of an update
-    totals: Callable[[Progress], dict[str, int]]
-    receipts: tuple[str, ...]  # beside those of every stage
-    continues: bool  # whether its lineage must be that of the stage before it, or empty if there is none
+    """What one stage must have done."""
+
+    spec: StageSpec  # whose binding has only the entries that are the stage's own
+    groups: dict[str, Document]  # the options of each of the optimizers' groups, with its base rate as `lr`
+    describe: Callable[[int], Document]  # the data of an update
+    weights: Callable[[int], dict[str, float]]  # of the terms that make up an update's total loss
+    masters_file: str
+    notes: Document  # those of its entries that can be derived
+    # Whether something is measured after so many updates; None if it may be.
+    due: Callable[[int], bool | None] = lambda update: False
+    receipts: tuple[str, ...] = ()  # beside those of every stage
+    totals: Callable[[Progress], dict[str, int]] | None = None  # default: the lineage's own
 
 
-def bound_claims(stage: FinishedStage, order: Callable[..., Order]) -> Claims:
-    """Returns the claims of a stage whose spec `StageSpec.bound` made, with an order of this class."""
-    binding = stage.record["binding"]
-    scaler = group(binding, "rule.scaler")
-    return Claims(
-        Schedule(**group(binding, "stage")),
-        stage.record["rates"],
-        ScalerSettings(**scaler) if scaler else None,
-        bool(binding["rule.skips"]),
-        order(**group(binding, "order")).describe,
-        Lineage(**stage.record["lineage"]).totals_after,
-        DEPLOYED_RECEIPTS if stage.export / MANIFEST in stage.files else (),
-        bool(stage.record["lineage"]["ancestors"]),
-    )
+@dataclass(frozen=True)
+class Results:
+    """What a job adds to its report, derived again."""
+
+    sections: Document = field(default_factory=dict)  # such as `summary`
+    tables: Sequence[Table] = ()  # of its page
+    checks: dict[str, Document] = field(default_factory=dict)  # the derivable part of each of its own receipts
+
+
+@dataclass(frozen=True, kw_only=True)
+class Audit(Generic[S_contra]):
+    """How a job's runs are audited."""
+
+    layout: Callable[[Audited[S_contra]], Layout]
+    # Given a stage and the one before it. A stage that other software trained claims nothing.
+    claims: Callable[[Audited[S_contra], FinishedStage, FinishedStage | None], Claims | None] | None = None
+    results: Callable[[Audited[S_contra], list[FinishedStage]], Results] = lambda run, stages: Results()
+    # Given the run's folder, it does all of the job's work but training again, into the context's `out`.
+    again: Callable[[Context[S_contra], Path], None] | None = None
+
+
+def bound_spec(stage: FinishedStage) -> StageSpec:
+    """Returns the spec that `StageSpec.bound` put into a stage's binding. A copied parent has no other settings."""
+    record, binding = stage.record, stage.record["binding"]
+    scaler: Any = group(binding, "rule.scaler")
+    schedule, lineage = Schedule(**group(binding, "stage")), Lineage(**record["lineage"])
+    rule = binding["rule.clip"], ScalerSettings(**scaler) if scaler else None, binding["rule.skips"]
+    return StageSpec(record["name"], flatten({"order": group(binding, "order")}), schedule, lineage, *rule)
+
+
+def require_listed(run: Audited[RunSettings], path: Path) -> Path:
+    """Returns `path`, if the report's own hash stands for it."""
+    if (name := path.relative_to(run.root).as_posix()) not in run.report["files"]:
+        raise ProofError(f"{run.root / REPORT} does not list {name}")
+    return path
+
+
+def scored_sides(run: Audited[RunSettings], scored: Scored, expected: bool = True) -> list[Score]:
+    """Returns the score of the validation data before and after a stage, unless an earlier release began the run."""
+    if not scored.files and expected and stored_version(run.root / REPORT) > 2 and not upgrades(run.binding):
+        raise ProofError(f"{scored.folder} has no scores of its validation {scored.unit}s")
+    sides = [read_rows(require_listed(run, path)) for path in scored.files]
+    for path, rows in zip(scored.files, sides, strict=True):
+        for number, (row, first) in enumerate(zip(rows, sides[0], strict=True)):
+            derived = {scored.unit: number, "targets": first["targets"], "exact": int(bool(row["exact"]))}
+            require_part(f"{path}, line {number + 1}", row, derived)
+    return [Score.of(Score(x["nll"], x["targets"], x["exact"], 1) for x in rows) for rows in sides]

@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
-from typing import Any, Generic, TypeVar, cast
+from typing import Any, Generic, Self, TypeVar, cast
 
 import torch
 
@@ -59,9 +59,14 @@ class Context(Generic[S_co]):
     resumed: Document | None  # the report of the run that is being resumed or replayed
     plugins: Plugins
     export: Document | None = None  # the manifest of the export that the job starts from
+    replayed: Path | None = None  # the run whose finished stages an audit's replay takes, to do the rest again
 
     def with_settings(self, settings: S) -> "Context[S]":
         return replace(cast("Context[S]", self), settings=settings)
+
+    def as_if_given(self, *keys: str) -> Self:
+        """Returns the context in which the job derives no value for these keys."""
+        return replace(self, launch=replace(self.launch, overlaid=[*self.launch.overlaid, *keys]))
 
     @property
     def given(self) -> list[str]:

@@ -11,6 +11,7 @@ from recall.provenance.documents import Document
 from recall.runs.context import Context, S
 from recall.runs.folder import finished_report
 from recall.runs.settings import RunSettings
+from recall.runs.stage import EXPORT
 from recall.state.formats import StateFormat
 
 # Only a calibration's own export names these. Nothing is calibrated again, so any other takes values that are valid.
@@ -29,10 +30,12 @@ class Earlier:
         root = Path(name).expanduser()
         if (root / MANIFEST).exists():
             manifest = open_export(root)
-            trained = {ADAPTER, LORA} & manifest["files"].keys()
-            return cls({"export" if trained else QUANTIZED: root}, root, manifest, None)
+            added = {ADAPTER, LORA} & manifest["files"].keys()
+            return cls({"export" if added else QUANTIZED: root}, root, manifest, None)
         report = finished_report(root)
-        exports = {arm: root / folder for arm, folder in report["exports"].items()}
+        trained = [f"{stage}/{EXPORT}" for stage in report["stages"]]  # a report's keys may have been sorted since
+        ordered = sorted(report["exports"].items(), key=lambda x: trained.index(x[1]) if x[1] in trained else -1)
+        exports = {arm: root / folder for arm, folder in ordered}
         if not exports:
             raise InputError(f"{root} is a {report['job']} run, which has no export; a base is given as model.source=")
         last = [folder for arm, folder in exports.items() if arm != CONTROL][-1]

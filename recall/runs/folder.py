@@ -30,7 +30,7 @@ from recall.training.stop import StopRequest, stop_if
 
 T = TypeVar("T")
 
-REPORT, EVALUATION = "report.json", "evaluation"
+REPORT, PAGE, EVALUATION = "report.json", "report.html", "evaluation"
 TAKEN = "exists already and is never overwritten; choose another out=, or add resume=true"
 _RUNS = Path("runs")
 
@@ -58,6 +58,14 @@ def finished_report(folder: Path) -> Document:
     if not report["complete"]:
         raise InputError(f"the run in {folder} is not complete ({report['error']}); finish it with resume=true")
     return report
+
+
+def environment() -> Document:
+    return {
+        "python": platform.python_version(),
+        "machine": f"{platform.system()} {platform.machine()} {torch.backends.cpu.get_cpu_capability()}",
+        **{library: version(library) for library in ("lightning", "tokenizers", "numpy")},
+    }
 
 
 class RunFolder(Generic[S_co]):
@@ -105,17 +113,12 @@ class RunFolder(Generic[S_co]):
             "exports": self.exports,
             "binding": self.binding,
             "settings": self.settings.plain(),
-            "environment": {
-                "python": platform.python_version(),
-                "machine": f"{platform.system()} {platform.machine()} {torch.backends.cpu.get_cpu_capability()}",
-                **{library: version(library) for library in ("lightning", "tokenizers", "numpy")},
-                "peak_gpu_bytes": self._peak_gpu_bytes,
-            },
+            "environment": environment(),
         }
         if error is None and self.settings.report_html:
-            from recall.reports.page import PAGE, page  # imports matplotlib
+            from recall.reports.page import page  # imports matplotlib
 
-            write_bytes(self.root / PAGE, page(self.root, report, list(summaries)).encode(errors="backslashreplace"))
+            write_bytes(self.root / PAGE, page(self.root, report, list(summaries)))
             self.keep(self.root / PAGE)
         return write_manifest(self.root / REPORT, "report", report, () if error else self._files)
 

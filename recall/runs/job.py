@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Generic, TypeVar
 
 from recall.provenance.documents import Document
-from recall.runs.claims import Claims
 from recall.runs.context import Context
 from recall.runs.disk import Disk
 from recall.runs.memory import MemoryEstimate
@@ -16,6 +15,7 @@ from recall.runs.stage import FinishedStage, Stage
 S_contra = TypeVar("S_contra", bound=RunSettings, contravariant=True)
 
 # Config keys that many jobs have in common.
+OF_EVERY_JOB = ("job", "optimize", "threads", "trainer", "check_memory", "report_html")
 RESUMABLE = ("out", "resume", "trainer.devices", "trainer.num_nodes")
 SCORING = ("model", "state", "calibration", "data", "evaluation", "training.logit_chunk", "training.recompute")
 TRAINING = ("seed", "never_zero", "checkpoint", "training.scaler")
@@ -42,8 +42,6 @@ class Job(Generic[S_contra]):
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe(Job[S_contra]):
-    """A job that trains in stages, with what an audit needs to check and to replay them."""
+    """A job that trains in stages, with what an audit or an upgrade needs to replay them."""
 
     rebuild: Callable[[Context[S_contra], Path], Rebuild]  # given the run's folder
-    claims: Callable[[S_contra, FinishedStage, FinishedStage | None], Claims]  # given a stage and the one before it
-    summary: Callable[[Path, S_contra, list[FinishedStage]], Document] = lambda root, settings, stages: {}

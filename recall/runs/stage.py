@@ -26,7 +26,7 @@ from recall.errors import ProofError
 from recall.models.weight_files import WEIGHTS
 from recall.provenance.binding import describe, differences
 from recall.provenance.documents import Document, read_bytes, read_manifest, read_rows, write_manifest
-from recall.provenance.durable import write_bytes, writing
+from recall.provenance.durable import write_bytes, write_link, writing
 from recall.provenance.events import TENSORBOARD
 from recall.runs.folder import RunFolder
 from recall.runs.kept_checkpoints import kept_checkpoints
@@ -131,6 +131,10 @@ class Stage:
 def run_stage(run_folder: RunFolder[RunSettings], stage: Stage) -> FinishedStage:
     spec, ranks = stage.spec, run_folder.ranks
     folder = run_folder.root / spec.name
+    if (replayed := run_folder.context.replayed) is not None:
+        ranks.on_rank0(lambda: write_link(folder, str(replayed.resolve() / spec.name)))
+        (linked := FinishedStage.open(folder)).add_to(run_folder)
+        return linked
     latest = ranks.on_rank0(lambda: _latest_checkpoint(folder))
     if ranks.on_rank0((folder / RECORD).exists):
         say(f"{spec.name}: finished already")

@@ -82,6 +82,10 @@ class Checkpoint:
     def masters(self) -> dict[str, Tensor]:
         return self._under(_MASTER)
 
+    @property
+    def averages(self) -> dict[str, Tensor]:
+        return self._under(_AVERAGE)
+
     def without_averages(self) -> "Checkpoint":
         return Checkpoint({name: x for name, x in self.tensors.items() if not name.startswith(_AVERAGE)}, self.record)
 
@@ -114,7 +118,7 @@ class Checkpoint:
         module.spec = replace(module.spec, binding=with_upgrades(in_order, today))
         module.progress = Progress(**self.record["progress"])
         module.notes = Notes(**deepcopy(self.record["notes"]))
-        module.averages = {name: x.to(module.ranks.device, copy=True) for name, x in self._under(_AVERAGE).items()}
+        module.averages = {name: x.to(module.ranks.device, copy=True) for name, x in self.averages.items()}
         module.receipts = dict(self.record["receipts"])
 
     def difference(self, other: "Checkpoint", *keys: str) -> str | None:

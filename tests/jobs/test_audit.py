@@ -1,12 +1,19 @@
 """A careless change is caught by a hash. These forgeries make every hash right again, and are still caught."""
 
+import json
+import shutil
+from functools import partial
+from pathlib import Path
+
 import pytest
 from safetensors.torch import load_file, save_file
 
-from recall.provenance.documents import read_rows, write_rows
+from recall.provenance.documents import VERSIONS, read_rows, write_rows
+from recall.reports import page
 from recall.runs import inputs
+from recall.runs.earlier import Earlier
 from recall.training.checkpoint import Checkpoint, checkpoint_path
-from tests.helpers import contents, flip_byte, report, reseal
+from tests.helpers import ROOT, contents, flip_byte, report, reseal
 
 
 @pytest.fixture
@@ -116,12 +123,66 @@ def test_a_forged_report(run, audit, edit, phrase):
     audit().refused(phrase)
 
 
-def test_replay_passes_and_sees_what_no_file_can_show(run, audit):
-    assert "updates 6 to 8 replayed bit for bit" in audit("audit.replay=true").ok().out
-    checkpoint = Checkpoint.read(path := checkpoint_path(run / "resurface_more", 8))
+def test_the_faults_that_a_resealed_run_used_to_hide(run, audit):
+    def forged(edit, phrase):
+        before = (path := run / "report.json").read_bytes()
+        reseal(path, "report", edit)
+        audit().refused(phrase)
+        path.write_bytes(before)
+
+    forged(lambda r: r["settings"].update(seed=1), "binding: seed is 0, but should be 1")
+    forged(lambda r: r["settings"]["state"].update(rounding="dither"), "state in the binding: rounding")
+    forged(lambda r: r["states"]["quantized"]["format"].update(int8=5, int4=15), "states: quantized: format: int8")
+    forged(lambda r: r.update(stages=[]), "stages is []")
+    forged(lambda r: r["exports"].update(resurface_more="calibration"), "exports: resurface_more")
+    forged(lambda r: r["checks"]["baseline_repeat"].update(passed=False), "baseline_repeat: passed")
+    forged(lambda r: r["files"].pop("resurface/stage.json"), "does not list resurface/stage.json")
+    forged(lambda r: r.update(summary={"recall": 1.0}), "summary is")
+    shutil.copy(checkpoint_path(run / "resurface_more", 3), checkpoint_path(run / "resurface_more", 6))
+    audit().refused("update-0000006.safetensors: ")
+
+
+def test_a_page_is_made_again_even_from_a_report_with_sorted_keys(tiny, recall_cli, monkeypatch):
+    run, audit = Path("out"), partial(recall_cli, "+experiment=audit", "run=out")
+    tiny("+experiment=resurface", "control=true", "report_html=true", "stages.resurface.updates=1", "out=out").ok()
+    (run / "report.json").write_text(json.dumps(report(run), sort_keys=True))
+    assert "report.html follows from the report" in audit().ok().out
+    assert list(Earlier.open("out").exports) == ["quantized", "resurface", "control"]
+    made = (path := run / "report.html").read_bytes()
+    monkeypatch.setattr(page, "page", lambda *_: made)  # drawing takes a second
+
+    def forge(old, new, edit=lambda document: None):
+        path.write_bytes(made.replace(old, new, 1))
+        reseal(run / "report.json", "report", edit)
+        return audit()
+
+    forge(b"0/6 (0.0%)", b"6/6 (100.0%)").refused("report.html, line", "is not what report.json gives")
+    forge(b"base64,", b"base64,AAAA").refused("has a plot that is not")
+    moved = forge(b"base64,", b"base64,AAAA", lambda found: found["environment"].update(python="3.0"))
+    assert "only their hash is checked" in moved.ok().out
+    forge(b"", b"", lambda found: found["files"].pop("report.html")).refused("nothing vouches for it")
+
+
+def test_a_released_page_is_checked_by_its_hash_alone(recall_cli, monkeypatch):
+    run = shutil.copytree(ROOT / "tests/fixtures/version-2/others/gpt", Path("run"))
+    (run / "report.html").write_text("as that release wrote it")
+    monkeypatch.setitem(VERSIONS, "report", 2)
+    reseal(run / "report.json", "report", lambda found: found["files"].update({"report.html": ""}))
+    reseal(run / "report.json", "report", lambda found: found["settings"].update(report_html=True))
+    monkeypatch.setitem(VERSIONS, "report", 3)
+    assert "checked by its hash alone" in recall_cli("+experiment=audit", "run=run").ok().out
+    flip_byte(run / "report.html")
+    recall_cli("+experiment=audit", "run=run").refused("report.html has changed")
+
+
+def test_a_short_replay_sees_the_last_updates_and_a_whole_one_all(run, audit):
+    before = contents(run)
+    assert "resurface_more: updates 0 to 8 replayed bit for bit" in audit("audit.replay=true").ok().out
+    assert contents(run) == before
+    checkpoint = Checkpoint.read(path := checkpoint_path(run / "resurface_more", 3))
     checkpoint.tensors["optimizer/layer0.V_read/exp_avg"] *= 1.001
     checkpoint.write(path)
-    audit().ok()
-    audit("audit.replay=true").refused("replay: optimizer/layer0.V_read/exp_avg")
-    edit_row(run / "resurface_more/attempts.jsonl", 7, grad_norm=0.5)
-    audit("audit.replay=true").refused("line 8: grad_norm was 0.5")
+    assert "updates 6 to 8 replayed bit for bit" in audit("audit.replay=last").ok().out
+    audit("audit.replay=true").refused("replay: optimizer/layer0.V_read/exp_avg in", "update-0000003")
+    edit_row(run / "resurface/attempts.jsonl", 5, grad_norm=0.5)
+    audit("audit.replay=last").refused("line 6: grad_norm was 0.5")

@@ -118,3 +118,4 @@ def test_an_imported_checkpoint_is_a_parent(kind, updates, factors, release, tin
     assert rows[0]["scaler_before"] == {"scale": 16.0, "counter": 1536}
     assert [row["lr_factor"] for row in rows] == pytest.approx(factors)
     assert record(out, "resurface_more")["totals"]["updates"] == updates + 2
+    assert "trained by other software" in recall_cli("+experiment=audit", "run=out", "audit.replay=last").ok().out

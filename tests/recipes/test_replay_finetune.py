@@ -78,7 +78,7 @@ def test_own_pairs_are_learnt_and_each_kept_model_loads(tune, fluent, corpus, re
     rows = read_rows(path := run / NAME / "validation/after/pairs.jsonl")
     write_rows(path, [rows[0] | {"exact": 0}, *rows[1:]])
     reseal(run / "report.json", "report")
-    recall_cli("+experiment=audit", "run=out").refused("summary: accuracy_change")
+    recall_cli("+experiment=audit", "run=out").refused("epoch", "accuracy")
 
 
 @pytest.mark.parametrize(("never_zero", "factors"), [(True, [1, 0.75, 0.25]), (False, [0.75, 0.25, 0])])

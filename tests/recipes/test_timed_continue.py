@@ -125,7 +125,7 @@ def test_the_change_of_the_loss_has_an_interval_that_the_audit_derives(timed, re
     rows = read_rows(path := tmp_path / "out" / NAME / "validation/after/windows.jsonl")
     write_rows(path, [rows[0] | {"nll": 0.0}, *rows[1:]])
     reseal(tmp_path / "out/report.json", "report")
-    recall_cli("+experiment=audit", "run=out").refused("summary: validation_change")
+    recall_cli("+experiment=audit", "run=out").refused("the validation loss after update 6")
 
 
 def windows_read(run):

@@ -82,7 +82,7 @@ def test_the_audit_tells_pruning_from_loss(pruned, recall_cli, tmp_path):
         return recall_cli("+experiment=audit", "run=out", *more)
 
     stage = shutil.copytree(pruned, tmp_path / "out") / "pretrain"
-    said = audit("audit.replay=true").ok().out
+    said = audit("audit.replay=last").ok().out
     assert all(x in said for x in ("before update 7 were pruned", "7 to 8 replayed", "0 to 7 were not replayed"))
     assert "lost" not in said
     checkpoint_path(stage, 7).rename(tmp_path / "aside")

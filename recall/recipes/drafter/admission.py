@@ -96,13 +96,13 @@ def subject(settings: DrafterRunSettings, binding: Binding) -> Binding:
     return {key: x for key, x in tied.items() if key != "trials"} | start
 
 
-def _required(settings: DrafterRunSettings) -> list[str]:
+def required_checks(settings: DrafterRunSettings) -> list[str]:
     return list(settings.drafter.require or (CHECKS if settings.drafter.receipts else ()))
 
 
 def inherit(context: Context[DrafterRunSettings]) -> tuple[Context[DrafterRunSettings], Document | None]:
     """Opens the run that holds the receipts. If it is a pilot, its training settings become this run's."""
-    s, required = context.settings.drafter, _required(context.settings)
+    s, required = context.settings.drafter, required_checks(context.settings)
     if s.receipts is None:
         if required:
             raise InputError(f"receipts are required ({', '.join(required)}), but drafter.receipts=DIR names none")
@@ -121,7 +121,7 @@ def inherit(context: Context[DrafterRunSettings]) -> tuple[Context[DrafterRunSet
 
 def admit(settings: DrafterRunSettings, report: Document, binding: Binding) -> dict[str, Document]:
     """Returns the receipts that were required, once each is found to be about this very run."""
-    names, place = [f"admission.{name}" for name in _required(settings)], str(settings.drafter.receipts)
+    names, place = [f"admission.{name}" for name in required_checks(settings)], str(settings.drafter.receipts)
     if changes := differences(report["subject"], subject(settings, binding)):
         raise ProofError(f"the receipts in {place} are for another base, data or code: {describe(changes)}")
     require_receipts(report["checks"], names, report["subject"], place)

@@ -3,7 +3,6 @@
 import math
 from pathlib import Path
 
-from recall.data.orders import Epochs
 from recall.display import say
 from recall.models.export import MANIFEST, open_export, read_export
 from recall.provenance.binding import receipt
@@ -11,13 +10,12 @@ from recall.provenance.documents import Document, read_rows
 from recall.recipes.drafter import admission
 from recall.recipes.drafter.acceptance import TRIALS, acceptance, in_words
 from recall.recipes.drafter.disk import disk
-from recall.recipes.drafter.settings import DrafterRunSettings
+from recall.recipes.drafter.settings import DrafterRunSettings, DrafterSettings
 from recall.recipes.drafter.stages import DISTIL, RATE, START, DrafterRun
-from recall.recipes.drafter.targets import Planned, Targets, open_targets
+from recall.recipes.drafter.targets import Targets, open_targets
 from recall.recipes.drafter.teaching import FOLDER
 from recall.recipes.drafter.trials import decode_trials
-from recall.reports.tables import figures_table
-from recall.runs.claims import bound_claims
+from recall.reports.tables import Table, figures_table
 from recall.runs.context import Context
 from recall.runs.folder import open_run_folder
 from recall.runs.job import RESUMABLE, SCORING, TRAINING, Rebuild, Recipe
@@ -41,6 +39,11 @@ def summary(root: Path, settings: DrafterRunSettings, stages: list[FinishedStage
     if settings.drafter.corrected:
         figures["training_seconds"] = math.fsum(stage.training_seconds for stage in stages)
     return figures
+
+
+def tables(s: DrafterSettings, figures: Document) -> list[Table]:
+    accepted = f"Accepted tokens for each block of {len(s.training.positions)}, and held-out losses"
+    return [figures_table("Pilot" if s.pilot else accepted, figures)]
 
 
 def _piloted_on_dev(context: Context[DrafterRunSettings]) -> Context[DrafterRunSettings]:
@@ -80,8 +83,7 @@ def run(context: Context[DrafterRunSettings]) -> None:
         run_folder.checks |= admitted | {f"admission.{name}": receipt(subject, **x) for name, x in found.items()}
         run_folder.exports[DISTIL] = stages[-1].export.relative_to(root).as_posix()
         figures = summary(root, settings, stages)
-        title = "Pilot" if s.pilot else f"Accepted tokens for each block of {job.teaching.block}, and held-out losses"
-        run_folder.finish([figures_table(title, figures)], summary=figures, subject=subject)
+        run_folder.finish(tables(s, figures), summary=figures, subject=subject)
         say(f"A formal run takes: drafter.receipts={root}" if s.pilot else f"The drafter: {root / RATE / 'export'}")
         if not s.pilot:
             say(in_words(figures))
@@ -94,6 +96,4 @@ RECIPE = Recipe(
     disk=disk,
     reads=(*SCORING, *TRAINING, "drafter", "training.probe_tokens", "max_skips"),
     rebuild=rebuild,
-    claims=lambda settings, stage, parent: bound_claims(stage, Epochs if settings.drafter.plan is None else Planned),
-    summary=summary,
 )

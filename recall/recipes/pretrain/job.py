@@ -4,7 +4,6 @@ import hashlib
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +26,7 @@ from recall.models.source import Source
 from recall.models.tensors import AUXILIARY
 from recall.models.tokenizer import JsonTokenizer
 from recall.models.weight_files import WEIGHTS
-from recall.provenance.binding import Binding, flatten, group
+from recall.provenance.binding import Binding, flatten
 from recall.provenance.documents import Document
 from recall.provenance.hashing import file_sha256, require_pin
 from recall.recipes.pretrain.delta_model import DeltaNet
@@ -44,10 +43,9 @@ from recall.recipes.pretrain.settings import PretrainRunSettings, PretrainSettin
 from recall.recipes.pretrain.syllabus import Syllabus, SyllabusStream
 from recall.recipes.pretrain.validation import averaged, validator
 from recall.recipes.pretrain.vocabulary import given_tokenizer, train_tokenizer
-from recall.reports.tables import figures_table
+from recall.reports.tables import Table, figures_table
 from recall.runs.arms import report_arms
 from recall.runs.cases import check_task
-from recall.runs.claims import Claims, bound_claims
 from recall.runs.context import Context
 from recall.runs.disk import Disk, StageDisk, evidence_bytes
 from recall.runs.eval_set import EvalSet
@@ -102,7 +100,7 @@ def with_auxiliary(model: LanguageModel, options: PretrainSettings, seed: int) -
     return model
 
 
-def _unset(options: PretrainSettings, vocabulary: int) -> LanguageModel:
+def unset(options: PretrainSettings, vocabulary: int) -> LanguageModel:
     """Returns the model as its constructor leaves it."""
     if options.delta is not None:
         return DeltaNet(options.delta, vocabulary)
@@ -121,7 +119,7 @@ def _fresh(options: PretrainSettings, seed: int, tokenizer: JsonTokenizer, prose
     else:
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(seed)
-            model = _unset(options, tokenizer.size)
+            model = unset(options, tokenizer.size)
     if options.loss.unigram_bias is not None:
         counts = sum((x.bincount(minlength=tokenizer.size) for x in prose.train.chunks()), torch.tensor(1)).double()
         model.head_bias = nn.Parameter((counts / counts.sum()).log().float())
@@ -132,7 +130,7 @@ def _require_memory(context: Context[PretrainRunSettings]) -> None:
     """For the weights, their gradients and moments, and the copy that a checkpoint makes; activations come on top."""
     options = context.settings.pretrain
     with torch.device("meta"):
-        model = _unset(options, options.geometry.vocabulary)
+        model = unset(options, options.geometry.vocabulary)
     count = sum(weight.numel() for weight in model.parameters())
     require_room(context.settings, context.ranks.device, f"training {count:,} parameters", _BYTES_A_PARAMETER * count)
 
@@ -141,7 +139,7 @@ def planned_stage(settings: PretrainRunSettings) -> StageDisk:
     options, name = settings.pretrain, settings.model.tokenizer
     vocabulary = options.geometry.vocabulary if name is None else given_tokenizer(name).size
     with torch.device("meta"):
-        model = with_auxiliary(_unset(options, vocabulary), options, 0)
+        model = with_auxiliary(unset(options, vocabulary), options, 0)
     return stage_disk(NAME, model, options, options.schedule.updates)
 
 
@@ -175,6 +173,14 @@ class PretrainRun:
     tokenizer: JsonTokenizer
 
 
+def order_of(settings: PretrainRunSettings) -> Curriculum | Syllabus:
+    options = settings.pretrain
+    if options.syllabus:
+        return Syllabus(seed=settings.seed, lessons=options.syllabus.lessons)
+    growth = options.mixture.model_dump(include={"first_records", "last_records", "ramp"})
+    return Curriculum(seed=settings.seed, updates=options.schedule.updates, **growth)
+
+
 def prepare(context: Context[PretrainRunSettings]) -> PretrainRun:
     settings, options = context.settings, context.settings.pretrain
     mixture, syllabus = options.mixture, options.syllabus
@@ -184,10 +190,7 @@ def prepare(context: Context[PretrainRunSettings]) -> PretrainRun:
     prose, tokenizer, binding = _read_data(context)
     if len(prose.train) <= (syllabus.longest_prose if syllabus else mixture.prose_tokens):
         raise InputError(f"the corpus is too short: {len(prose.train)} training tokens do not fill one row")
-    growth = mixture.model_dump(include={"first_records", "last_records", "ramp"})
-    order: Curriculum | Syllabus = Curriculum(seed=settings.seed, updates=options.schedule.updates, **growth)
-    if syllabus:
-        order = Syllabus(seed=settings.seed, lessons=syllabus.lessons)
+    order = order_of(settings)
     material = options.accumulate, prose.train, tokenizer, word_fragments(tokenizer)
     binding |= flatten({NAME: options.bound(), "seed": settings.seed}) | context.numerics()
     earlier = None if options.init is None else EarlierWeights.open(options.init, binding["tokenizer"])
@@ -225,18 +228,13 @@ def rebuild(context: Context[PretrainRunSettings], root: Path) -> Rebuild:
     return lambda stage, parent: prepare(context).stage
 
 
-def _claims(stage: FinishedStage) -> Claims:
-    if stage.record["binding"]["order.kind"] != "syllabus":
-        return bound_claims(stage, Curriculum)
-    order = Syllabus(**group(stage.record["binding"], "order"))
-    describe = partial(order.describe, measurements=stage.notes.measurements)
-    return replace(bound_claims(stage, Syllabus), describe=describe)
-
-
-def summary(root: Path, settings: PretrainRunSettings, stages: list[FinishedStage]) -> Document:
-    (stage,) = stages
+def summary(stage: FinishedStage) -> Document:
     last: dict[str, Any] = {name: x for name, x in stage.notes.measurements[-1].items() if name != "update"}
     return {"targets": stage.record["totals"]["targets"], **last, "training_seconds": stage.training_seconds}
+
+
+def tables(figures: Document) -> list[Table]:
+    return [figures_table("Pretraining", figures)]
 
 
 def run(context: Context[PretrainRunSettings]) -> None:
@@ -252,15 +250,14 @@ def run(context: Context[PretrainRunSettings]) -> None:
     scored = eval_set.binding if eval_set else flatten({"evaluation": settings.evaluation.plain()})
     with open_run_folder(context, prepared.stage.spec.binding | scored) as run_folder:
         stage = run_stage(run_folder, prepared.stage)
-        figures = summary(run_folder.root, settings, [stage])
-        tables = [figures_table("Pretraining", figures)]
+        figures = summary(stage)
         if eval_set is None:
-            run_folder.finish(tables, summary=figures)
+            run_folder.finish(tables(figures), summary=figures)
         else:
             base = load_base(Source(stage.export), context.ranks.device)
             used = base.tokenizer.conventions
             base = base.following(replace(used, bos=prepared.tokenizer.conventions.bos))  # a stored run had none
-            report_arms(run_folder, base, eval_set, {}, tables, lambda: figures)
+            report_arms(run_folder, base, eval_set, {}, tables(figures), lambda: figures)
         if settings.pretrain.gpt is None:
             say(f"Use it with: model.source={stage.export}")
 
@@ -278,6 +275,4 @@ RECIPE = Recipe(
     reads=(*SCORING, *TRAINING, NAME, "max_skips"),
     ignores=_ignores,
     rebuild=rebuild,
-    claims=lambda settings, stage, parent: _claims(stage),
-    summary=summary,
 )

@@ -36,7 +36,6 @@ from recall.runs.arms import report_arms
 from recall.runs.calibration import CALIBRATION, Calibration
 from recall.runs.cases import answered, unseen, with_lengths
 from recall.runs.change import Scored
-from recall.runs.claims import bound_claims
 from recall.runs.context import Context
 from recall.runs.disk import Disk, StageDisk, evidence_bytes, tables_bytes, tuning_bytes
 from recall.runs.eval_set import evaluation_cases, own_suite
@@ -98,6 +97,17 @@ def _scored(folder: Path) -> tuple[Scored, Scored]:
     return Scored(folder, "pair"), Scored(folder, "window")
 
 
+def order_of(settings: FinetuneRunSettings, pairs: int) -> Epochs:
+    s = settings.replay_finetune
+    return Epochs(seed=settings.seed, count=pairs, size=s.batch, pool=s.pool, capped=s.capped_batch)
+
+
+def schedule_of(settings: FinetuneRunSettings, order: Epochs) -> Schedule:
+    s, updates = settings.replay_finetune, settings.replay_finetune.epochs * order.per_epoch
+    cosine = Schedule(updates=updates, peak=1, end=s.floor, shape="cosine", warmup=s.warmup, decay=None)
+    return cosine.above_zero(settings.never_zero)
+
+
 @dataclass(frozen=True)
 class FinetuneData:
     """The data and the plan, which need no model."""
@@ -130,15 +140,12 @@ class FinetuneData:
         spare = _unscored_windows(settings, prose.validation)
         wanted = s.language_tokens or len(prose.validation)
         language = spare or validation_windows(prose.validation, wanted, *[s.language.window] * 2)
-        order = Epochs(seed=settings.seed, count=len(train), size=s.batch, pool=s.pool, capped=s.capped_batch)
+        order = order_of(settings, len(train))
         return cls(settings, train, held, prose, language, characters(language, tokenizer), order, bool(spare))
 
     @property
     def schedule(self) -> Schedule:
-        s = self.settings.replay_finetune
-        updates = s.epochs * self.order.per_epoch
-        cosine = Schedule(updates=updates, peak=1, end=s.floor, shape="cosine", warmup=s.warmup, decay=None)
-        return cosine.above_zero(self.settings.never_zero)
+        return schedule_of(self.settings, self.order)
 
     @property
     def binding(self) -> Binding:
@@ -268,10 +275,10 @@ def rebuild(context: Context[FinetuneRunSettings], root: Path) -> Rebuild:
     return lambda stage, parent: FinetuneRun.prepare(context).stage(root)
 
 
-def summary(root: Path, settings: FinetuneRunSettings, stages: list[FinishedStage]) -> Document:
-    s, epochs = settings.replay_finetune, stages[0].notes.having("epoch")
+def summary(settings: FinetuneRunSettings, stage: FinishedStage) -> Document:
+    s, epochs = settings.replay_finetune, stage.notes.having("epoch")
     first, last = epochs[0], epochs[-1] | counters(epochs, s.plateau, s.retention)
-    (pairs, windows), statistics = _scored(stages[0].folder), settings.evaluation.statistics
+    (pairs, windows), statistics = _scored(stage.folder), settings.evaluation.statistics
     return {
         "accuracy_before": first["accuracy"],
         "accuracy": last["accuracy"],
@@ -285,20 +292,17 @@ def summary(root: Path, settings: FinetuneRunSettings, stages: list[FinishedStag
     }
 
 
-def _epochs_table(stage: FinishedStage) -> Table:
+def tables(stage: FinishedStage, figures: Document) -> list[Table]:
     rows = [
         [str(x["epoch"]), f"{x['task_loss']:.4f}", f"{x['accuracy']:.1%}", f"{x['bits_per_character']:.4f}"]
         for x in stage.notes.having("epoch")
     ]
-    return Table("On validation data", ["epoch", "task loss", "exact match", "bits per character"], rows)
+    epochs = Table("On validation data", ["epoch", "task loss", "exact match", "bits per character"], rows)
+    return [epochs, figures_table("Fine-tuning", figures)]
 
 
 def _report_ceiling(
-    run_folder: RunFolder[FinetuneRunSettings],
-    job: FinetuneRun,
-    stage: FinishedStage,
-    tables: list[Table],
-    figures: Document,
+    run_folder: RunFolder[FinetuneRunSettings], job: FinetuneRun, stage: FinishedStage, figures: Document
 ) -> None:
     """Scores the trained weights with the tables that they trained on, as an adapter would be scored."""
     tuned = load_base(Source(stage.export), run_folder.ranks.device, "float32", own_sums=job.context.own_sums)
@@ -309,7 +313,7 @@ def _report_ceiling(
     run_folder.ranks.on_rank0(lambda: write_export(folder, tuned, variant, stage.record["binding"]))
     run_folder.keep(folder / MANIFEST, open_export(folder))
     run_folder.exports[QUANTIZED] = DEPLOYED
-    report_arms(run_folder, tuned, job.inputs.eval_set, {QUANTIZED: folder}, tables, lambda: figures)
+    report_arms(run_folder, tuned, job.inputs.eval_set, {QUANTIZED: folder}, tables(stage, figures), lambda: figures)
     say(f"Both arms have the fine-tuned weights. {folder} loads them with their state tables.")
 
 
@@ -339,17 +343,16 @@ def run(context: Context[FinetuneRunSettings]) -> None:
         stage = run_stage(run_folder, job.stage(root))
         for path in (path for scored in _scored(stage.folder) for path in scored.files):
             run_folder.keep(path)
-        figures = summary(root, context.settings, [stage])
-        tables = [_epochs_table(stage), figures_table("Fine-tuning", figures)]
+        figures = summary(context.settings, stage)
         if s.lora is not None:
             run_folder.exports[NAME] = f"{NAME}/{EXPORT}"
         if not inputs.format.tiered:
-            run_folder.finish(tables, summary=figures)
+            run_folder.finish(tables(stage, figures), summary=figures)
         elif s.lora is None:
-            _report_ceiling(run_folder, job, stage, tables, figures)
+            _report_ceiling(run_folder, job, stage, figures)
         else:
             arms = {arm: root / folder for arm, folder in run_folder.exports.items()}
-            report_arms(run_folder, inputs.base, inputs.eval_set, arms, tables, lambda: figures)
+            report_arms(run_folder, inputs.base, inputs.eval_set, arms, tables(stage, figures), lambda: figures)
         _advise(stage, s, figures)
 
 
@@ -359,6 +362,4 @@ RECIPE = Recipe(
     reads=(*SCORING, *TRAINING, NAME, "pretrain.logit_chunk", "training.probe_tokens", "max_skips"),
     dry_run=dry_run,
     rebuild=rebuild,
-    claims=lambda settings, stage, parent: bound_claims(stage, Epochs),
-    summary=summary,
 )

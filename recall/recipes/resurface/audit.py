@@ -1,24 +1,68 @@
-"""What an adapter's stage claims: the published order and rates, and an export with its calibration's tables."""
+"""What an adapter's run claims: its lineages, the published order and rates, and exports with its tables."""
 
-from recall.models.export import MANIFEST, open_export
-from recall.provenance.binding import flatten, group
-from recall.provenance.compare import require_part, require_same
-from recall.provenance.hashing import file_sha256
+from dataclasses import asdict, replace
+from pathlib import Path
+
+from recall.errors import ProofError
+from recall.evaluation.comparison import BASELINE, CONTROL, QUANTIZED
+from recall.models.export import ADAPTER, MANIFEST, open_export
+from recall.provenance.binding import Binding, flatten, group, under
+from recall.provenance.compare import require_same
+from recall.provenance.documents import read_document
+from recall.provenance.hashing import data_sha256, file_sha256
+from recall.provenance.upgrades import upgrades
+from recall.recipes.resurface.imported import IMPORTED, audit_imported
 from recall.recipes.resurface.pairs import PairOrder
+from recall.recipes.resurface.parent import FIXED, ON_REQUEST, RECORDED, comparable_differences
 from recall.recipes.resurface.settings import AdapterRunSettings, OrderSettings
-from recall.recipes.resurface.stages import stage_schedule
-from recall.runs.calibration import CALIBRATION
-from recall.runs.claims import DEPLOYED_RECEIPTS, Claims
-from recall.runs.stage import PARENT, RECORD, FinishedStage
+from recall.recipes.resurface.stages import NEXT, AdapterRun, stage_name, stage_schedule
+from recall.runs.arms import report_arms
+from recall.runs.calibration import CALIBRATION, Calibration
+from recall.runs.claims import DEPLOYED_RECEIPTS, UNPLANNED, Audit, Audited, Claims, Layout
+from recall.runs.context import Context
+from recall.runs.earlier import Earlier
+from recall.runs.folder import REPORT, open_run_folder
+from recall.runs.stage import EXPORT, PARENT, RECORD, FinishedStage
+from recall.state.formats import S16
 from recall.training.progress import Lineage
 from recall.training.scaling import ScalerSettings
 from recall.training.schedule import Schedule
+from recall.training.spec import StageSpec
+
+_TERMS = ("answer_ce", "prose_ce", "kl", "closure")
 
 
-def claims(settings: AdapterRunSettings, stage: FinishedStage, parent: FinishedStage | None) -> Claims:
-    """Checks the stage's export too. A copied parent was scheduled by other settings than this run's."""
-    _audit_export(stage, parent)
-    binding, lineage = stage.record["binding"], Lineage(**stage.record["lineage"])
+def _layout(root: Path, settings: AdapterRunSettings) -> Layout:
+    own = [stage_name(settings, None), *[NEXT] * (settings.job == NEXT)]
+    stages, copied = {name: name for name in own}, []
+    if settings.parent.run is not None:
+        first = read_document(root / PARENT / RECORD, "stage")["name"]
+        stages = {PARENT if first == NEXT else first: PARENT, NEXT: NEXT}
+        copied = [CALIBRATION, PARENT, f"{PARENT}/{EXPORT}"]
+    controls = [f"{CONTROL}/{name}" for name in own] * settings.control
+    exports = {QUANTIZED: CALIBRATION} | {arm: f"{name}/{EXPORT}" for arm, name in stages.items()}
+    manifests: dict[str, Binding] = {folder: {} for folder in exports.values()}
+    if controls:
+        exports[CONTROL] = f"{controls[-1]}/{EXPORT}"
+        folders = [f"{CONTROL}/{CALIBRATION}", *(f"{name}/{EXPORT}" for name in controls)]
+        manifests |= dict.fromkeys(folders, flatten({"state": S16.plain()}))
+    return Layout([*stages.values(), *controls], [BASELINE, *exports], exports, manifests, copied)
+
+
+def _claims(run: Audited[AdapterRunSettings], stage: FinishedStage, parent: FinishedStage | None) -> Claims | None:
+    """The stage's binding has been held against the settings, unless it is a copied parent, which had its own."""
+    settings, binding = run.settings, stage.record["binding"]
+    _audit_export(stage)
+    if stage.folder.name == PARENT and IMPORTED in binding:
+        audit_imported(stage)
+        return None
+    if stage.folder.name == PARENT:
+        schedule, lineage = Schedule(**group(binding, "stage")), Lineage(**stage.record["lineage"])
+        own: Binding = {}
+    else:
+        schedule, lineage = stage_schedule(settings, parent), parent.lineage if parent else Lineage()
+        own = _own_entries(run, stage, parent)
+    own |= flatten({"stage": schedule.plain(), "parent.lineage": data_sha256(asdict(lineage))})
     order = PairOrder(
         OrderSettings(**group(binding, "training.order")),
         binding["seed"],
@@ -28,26 +72,65 @@ def claims(settings: AdapterRunSettings, stage: FinishedStage, parent: FinishedS
         binding["data.prose.length"],
         lineage.totals,
     )
-    rates = {"read": binding["training.optimizer.rate"], "router": binding["training.optimizer.router_rate"]}
+    adam, scaler = group(binding, "training.optimizer"), ScalerSettings(**group(binding, "training.scaler"))
+    shared = {key: adam[key] for key in ("betas", "eps", "weight_decay")}
+    rates = {"read": adam["rate"], "router": adam["router_rate"]}
+    name = stage.record["name"] if stage.folder.name == PARENT else stage.folder.relative_to(run.root).as_posix()
     return Claims(
-        Schedule(**group(binding, "stage")) if stage.folder.name == PARENT else stage_schedule(settings, parent),
-        {name: rate * binding["training.rate_multiplier"] for name, rate in rates.items()},
-        ScalerSettings(**group(binding, "training.scaler")),
-        False,
+        StageSpec(name, own, schedule, lineage, adam["clip"], scaler),
+        {name: shared | {"lr": rate * binding["training.rate_multiplier"]} for name, rate in rates.items()},
         order.describe,
-        lambda progress: {"updates": lineage.updates + progress.updates, **order.totals(progress.updates)},
-        DEPLOYED_RECEIPTS,
-        True,
+        lambda update: {term: binding[f"training.objective.{term}"] for term in _TERMS},
+        ADAPTER,
+        UNPLANNED,
+        receipts=DEPLOYED_RECEIPTS,
+        totals=lambda progress: {"updates": lineage.updates + progress.updates, **order.totals(progress.updates)},
     )
 
 
-def _audit_export(stage: FinishedStage, parent: FinishedStage | None) -> None:
+def _own_entries(run: Audited[AdapterRunSettings], stage: FinishedStage, parent: FinishedStage | None) -> Binding:
+    settings, binding, place = run.settings, stage.record["binding"], f"{stage.folder / RECORD}: binding"
+    tuned, multiplier = settings.model.tuned, binding["training.rate_multiplier"]
+    if settings.training.rate_multiplier is None and multiplier != 1:
+        require_same(f"{place}: training.rate_multiplier", multiplier, tuned.rate_multiplier if tuned else 1.0)
+    own: Binding = {"parent.export": parent and parent.files[parent.export / MANIFEST]}
+    if settings.data.task is None:
+        own |= settings.task.binding
+    if "training.order.fresh" in binding:
+        own["training.order.fresh"] = settings.data.task is None and settings.training.order.fresh
+    if parent is None or parent.folder.name != PARENT:
+        return own | {"parent.changed": {}}
+    found = comparable_differences(parent.record["binding"], binding)
+    changes = {key: pair for key, pair in found.items() if under(key, FIXED + ON_REQUEST) and not under(key, RECORDED)}
+    if not upgrades(binding):  # later code may bind keys that the code which began the run did not compare
+        recorded = {key: pair for key, pair in binding["parent.changed"].items() if not under(key, RECORDED)}
+        require_same(f"{place}: parent.changed", recorded, changes)
+        if refused := [key for key in changes if under(key, FIXED) or not under(key, settings.parent.allow_changed)]:
+            raise ProofError(f"{run.root / REPORT}: {refused[0]} is not the parent's, and the run did not accept that")
+    return own
+
+
+def _audit_export(stage: FinishedStage) -> None:
     binding, place, calibration = stage.record["binding"], str(stage.folder / RECORD), stage.folder.parent / CALIBRATION
     require_same(f"{place}: binding: calibration", binding["calibration"], file_sha256(calibration / MANIFEST))
     manifest, source = open_export(stage.export), open_export(calibration)
-    expected = {"binding": binding, "state": source["state"], "layers": source.get("layers")}
-    require_part(str(stage.export), manifest, expected)
-    require_part(f"{stage.export}: files", manifest["files"], source["files"])
-    require_part(place, binding, {"base": manifest["base"]["sha256"], **flatten({"state": manifest["state"]})})
-    if parent is not None:
-        require_part(place, binding, {"parent.export": parent.files[parent.export / MANIFEST]})
+    require_same(f"{stage.export}: files", manifest["files"], source["files"] | {ADAPTER: manifest["files"][ADAPTER]})
+
+
+def _again(context: Context[AdapterRunSettings], root: Path) -> None:
+    located = Earlier.open(str(root / CALIBRATION)).located(context)
+    context = context.with_settings(context.settings.changed({"model": located}))
+    inputs, layout = AdapterRun.prepare(context).inputs, _layout(root, context.settings)
+    calibration = Calibration.prepare(context, inputs)
+    with open_run_folder(context, inputs.binding | inputs.eval_set.binding) as run_folder:
+        if context.settings.parent.run is None:
+            calibration.store(run_folder)
+        if context.settings.control:
+            exact = replace(inputs, format=S16, binding={})
+            replace(calibration, inputs=exact).store(run_folder, CONTROL)
+        report_arms(run_folder, inputs.base, inputs.eval_set, {arm: root / x for arm, x in layout.exports.items()})
+
+
+AUDIT: Audit[AdapterRunSettings] = Audit(
+    layout=lambda run: _layout(run.root, run.settings), claims=_claims, again=_again
+)

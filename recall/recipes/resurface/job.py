@@ -8,7 +8,6 @@ from recall.display import say
 from recall.evaluation.comparison import BASELINE, CONTROL, QUANTIZED
 from recall.provenance.binding import describe, flatten
 from recall.provenance.documents import Document
-from recall.recipes.resurface.audit import claims
 from recall.recipes.resurface.disk import disk
 from recall.recipes.resurface.parent import Parent
 from recall.recipes.resurface.settings import AdapterRunSettings
@@ -84,7 +83,6 @@ def _recipe(stages: tuple[str, ...], takes: tuple[str, ...] = ()) -> Recipe[Adap
         arms=(BASELINE, QUANTIZED, *stages, CONTROL, *[PARENT, BEST] * bool(takes)),
         disk=disk,
         rebuild=rebuild,
-        claims=claims,
     )
 
 

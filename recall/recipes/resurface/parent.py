@@ -17,15 +17,15 @@ from recall.runs.context import Context
 from recall.runs.folder import REPORT, RunFolder, finished_report
 from recall.runs.stage import PARENT, FinishedStage, copy_listed
 
-_FIXED = ("base", "tokenizer", "state")  # the adapter and the tables mean nothing without these
-_ON_REQUEST = ("data", "seed", "training", "trainer")
+FIXED = ("base", "tokenizer", "state")  # the adapter and the tables mean nothing without these
+ON_REQUEST = ("data", "seed", "training", "trainer")
 _WHOLE = ("data.prose", "data.task")  # advice names these, and not the hashes beneath them
-_RECORDED = ("code", "numerics", "data.reading")  # the probe and the hashes of the data show whether these matter
+RECORDED = ("code", "numerics", "data.reading")  # the probe and the hashes of the data show whether these matter
 
 
 def comparable_differences(parent: Binding, child: Binding) -> dict[str, list[Any]]:
     """An imported checkpoint shows only some of the settings that it was trained with."""
-    unknown = [key for key in child if IMPORTED in parent and key not in parent and under(key, _ON_REQUEST)]
+    unknown = [key for key in child if IMPORTED in parent and key not in parent and under(key, ON_REQUEST)]
     return {key: pair for key, pair in differences(parent, child).items() if key not in unknown}
 
 
@@ -72,18 +72,18 @@ class Parent:
     def changes(self, binding: Binding, allowed: list[str]) -> dict[str, list[Any]]:
         """Returns the differences to record. Any that the user has not accepted is refused by name."""
         for name in allowed:
-            if not under(name, _ON_REQUEST + _RECORDED) or not any(
+            if not under(name, ON_REQUEST + RECORDED) or not any(
                 under(key, [name]) for key in binding | self.stage.record["binding"]
             ):
                 raise InputError(
                     f"parent.allow_changed cannot accept {name!r}; it takes keys of the binding under "
-                    f"{', '.join(_ON_REQUEST)}"
+                    f"{', '.join(ON_REQUEST)}"
                 )
         found = comparable_differences(as_upgraded(self.stage.record["binding"]), binding)
-        changes = {key: pair for key, pair in found.items() if under(key, _FIXED + _ON_REQUEST + _RECORDED)}
-        if fixed := {key: pair for key, pair in changes.items() if under(key, _FIXED)}:
+        changes = {key: pair for key, pair in found.items() if under(key, FIXED + ON_REQUEST + RECORDED)}
+        if fixed := {key: pair for key, pair in changes.items() if under(key, FIXED)}:
             raise InputError(f"{self.root} can only be continued with its own base and state: {describe(fixed)}")
-        if refused := {key: pair for key, pair in changes.items() if not under(key, [*allowed, *_RECORDED])}:
+        if refused := {key: pair for key, pair in changes.items() if not under(key, [*allowed, *RECORDED])}:
             names = dict.fromkeys(next((x for x in _WHOLE if under(key, [x])), key) for key in refused)
             raise InputError(
                 f"this run differs from its parent {self.root}: {describe(refused)}. Repeat the parent's "

@@ -14,16 +14,16 @@ from recall.provenance.documents import Document, read_document
 from recall.provenance.durable import writing
 from recall.recipes.pretrain import job as pretrain
 from recall.recipes.pretrain.module import Pretraining
+from recall.recipes.pretrain.settings import PretrainSettings
 from recall.recipes.pretrain.validation import validator
 from recall.recipes.timed_continue.deadline import Deadline, Rehearsal
 from recall.recipes.timed_continue.disk import disk
 from recall.recipes.timed_continue.origin import TimedContext, adopt, starts_from_base
-from recall.recipes.timed_continue.settings import NAME, TimedRunSettings
+from recall.recipes.timed_continue.settings import NAME, TimedRunSettings, TimedSettings
 from recall.recipes.timed_continue.start import Start
 from recall.recipes.timed_continue.windows import Passes, Reading, WindowStream, read_data
-from recall.reports.tables import figures_table
+from recall.reports.tables import Table, figures_table
 from recall.runs.change import Scored
-from recall.runs.claims import Claims, bound_claims
 from recall.runs.folder import open_run_folder
 from recall.runs.job import RESUMABLE, TRAINING, Rebuild, Recipe
 from recall.runs.stage import PARENT, RECORD, FinishedStage, Stage, run_stage
@@ -37,6 +37,34 @@ from recall.training.whole_model import masters_file
 _UNBOUND = {"seconds", "until", "reserve", "train", "validation", "parent_sha256", "parent_bytes", "base_rate"}
 
 clock = time.time
+
+
+def held(options: TimedSettings, windows: int) -> Schedule:
+    """Returns the schedule until the length is fixed. It stays at its peak for as long as the data lasts."""
+    most = min(windows // options.windows, options.max_updates or windows)
+    if most <= (least := max(options.warmup, options.measure_after)):
+        raise InputError(
+            f"{windows} windows and max_updates allow {most} updates, which do not outlast the {least} "
+            "of the warm-up and the timing"
+        )
+    return Schedule(
+        updates=most, peak=options.peak, end=options.peak, shape="cosine", warmup=options.warmup, decay=None
+    )
+
+
+def timed_spec(
+    settings: TimedRunSettings, binding: Binding, schedule: Schedule, order: Passes, parent: FinishedStage | None
+) -> StageSpec:
+    rule = overflow_rule(settings, settings.pretrain.precision == "fp16")
+    rule["skips"] = settings.max_skips  # in any precision
+    lineage = parent.lineage if parent else None
+    return StageSpec.bound(NAME, binding, schedule, order, settings.pretrain.clip, lineage=lineage, **rule)
+
+
+def continued(options: PretrainSettings, plain_loss: bool) -> PretrainSettings:
+    """What is timed as a share of the parent's run has run its course."""
+    over = {"loss": {"shaping": {"enabled": False}, "next_but_one": {"weight": 0}}}
+    return options.changed(over | ({"weights": {"prose_ce": 1}} if plain_loss else {}))
 
 
 @dataclass(frozen=True)
@@ -68,36 +96,20 @@ class TimedRun:
                 start = context.resumed["binding"][f"{NAME}.start"]
             prose = made.prose if options.train is None else read_data(context, made.tokenizer)
         reading = Reading.of(context, prose, parent)
-        count = reading.order.count
-        most = min(count // options.windows, options.max_updates or count)
-        if most <= (least := max(options.warmup, options.measure_after)):
-            raise InputError(
-                f"{count} windows and max_updates allow {most} updates, which do not outlast the {least} "
-                "of the warm-up and the timing"
-            )
-        held = Schedule(
-            updates=most, peak=options.peak, end=options.peak, shape="cosine", warmup=options.warmup, decay=None
-        )
+        schedule = held(options, reading.order.count)
         bound = options.model_dump(mode="json", exclude=_UNBOUND) | {"start": start}
         own = {NAME: bound, "pretrain": settings.pretrain.bound(), "seed": settings.seed}
         binding = flatten(own | {"never_zero": settings.never_zero}) | reading.binding | settings.data.binding
-        return cls(context, origin, reading, held, binding | context.numerics(numerics))
+        return cls(context, origin, reading, schedule, binding | context.numerics(numerics))
 
     def stage(self, parent: FinishedStage | None, deadline: float) -> Stage:
         settings, options, ranks = self.context.settings, self.context.settings.timed_continue, self.context.ranks
         if not isinstance(start := self.origin, Start):
             start = Start.open(self.context, parent)
         order, prose, rehearsal = self.reading.order, self.reading.prose, Rehearsal(clock)
-        rule = overflow_rule(settings, settings.pretrain.precision == "fp16")
-        rule["skips"] = settings.max_skips  # in any precision
-        lineage = parent.lineage if parent else None
-        spec = StageSpec.bound(
-            NAME, self.binding, self.schedule, order, settings.pretrain.clip, lineage=lineage, **rule
-        )
+        spec = timed_spec(settings, self.binding, self.schedule, order, parent)
         stream = WindowStream(order, ranks.size, options.microbatch, prose.train, options.window + 1)
-        # What is timed as a share of the parent's run has run its course.
-        over = {"loss": {"shaping": {"enabled": False}, "next_but_one": {"weight": 0}}}
-        plain = settings.pretrain.changed(over | ({"weights": {"prose_ce": 1}} if options.plain_loss else {}))
+        plain = continued(settings.pretrain, options.plain_loss)
 
         def watchers(folder: Path) -> list[Hook]:
             scored = settings.pretrain.validation
@@ -121,8 +133,8 @@ def rebuild(context: TimedContext, root: Path) -> Rebuild:
     return lambda record, parent: job.origin if isinstance(job.origin, Stage) and not parent else job.stage(parent, 0)
 
 
-def summary(root: Path, settings: TimedRunSettings, stages: list[FinishedStage]) -> Document:
-    stage, notes, windows = stages[-1], stages[-1].notes, Scored(stages[-1].folder, "window")
+def summary(settings: TimedRunSettings, stage: FinishedStage) -> Document:
+    notes, windows = stage.notes, Scored(stage.folder, "window")
     losses = [row["validation_loss"] for row in notes.having("validation_loss")]
     return {
         "schedule_finished": notes.replanned is not None and notes.ended is None,
@@ -133,6 +145,10 @@ def summary(root: Path, settings: TimedRunSettings, stages: list[FinishedStage])
         **({"validation_loss_before": losses[0], "validation_loss": losses[-1]} if losses else {}),
         **windows.change("validation_change", "nll", itemgetter("targets"), settings.evaluation.statistics),
     }
+
+
+def tables(figures: Document) -> list[Table]:
+    return [figures_table("Timed continuation", figures)]
 
 
 def _deadline(context: TimedContext) -> float:
@@ -175,8 +191,8 @@ def run(context: TimedContext) -> None:
         stage = run_stage(run_folder, job.stage(parent, deadline))
         for path in Scored(stage.folder, "window").files:
             run_folder.keep(path)
-        figures = summary(run_folder.root, context.settings, [stage])
-        run_folder.finish([figures_table("Timed continuation", figures)], summary=figures)
+        figures = summary(context.settings, stage)
+        run_folder.finish(tables(figures), summary=figures)
         size, sha256 = stage.checkpoint.stat().st_size, stage.files[stage.checkpoint]
         say(f"Weights: {stage.export}. The deadline is in {deadline - clock():.0f} seconds.")
         if not figures["schedule_finished"]:
@@ -202,12 +218,6 @@ def _ignores(context: TimedContext) -> list[str]:
     return unread + [f"pretrain.{key}" for key in own]
 
 
-def _claims(settings: TimedRunSettings, stage: FinishedStage, parent: FinishedStage | None) -> Claims:
-    return (
-        bound_claims(stage, Passes) if stage.record["name"] == NAME else pretrain.RECIPE.claims(settings, stage, parent)
-    )
-
-
 RECIPE = Recipe(
     run=run,
     takes=(*RESUMABLE, "parent.run", "dry_run"),
@@ -228,6 +238,4 @@ RECIPE = Recipe(
     derives_settings=True,
     goes_on=_goes_on,
     rebuild=rebuild,
-    claims=_claims,
-    summary=summary,
 )

@@ -1,0 +1,61 @@
+"""Auditing a binding: it repeats the settings that it names, and the bindings of one run agree."""
+
+from collections.abc import Iterable
+
+import torch
+
+from recall.errors import ProofError
+from recall.jobs.settings import TEXT_KEYS, Settings
+from recall.models.base import compute_dtype
+from recall.provenance.binding import UPGRADES, Binding, describe, differences, group, under
+from recall.provenance.compare import require_part, require_same
+from recall.provenance.upgrades import require_earlier
+from recall.runs.claims import Audited
+
+# A binding holds what these stand for: the hash of a file, or the format that a preset gives.
+_TRANSLATED = (*TEXT_KEYS, "pretrain.init", "state", "training.order.fresh")
+# A binding holds what was chosen for these where they are null.
+_AUTOMATIC = ("training.rate_multiplier", "evaluation.max_new_tokens", "replay_finetune.cases")
+
+
+def require_settings(run: Audited[Settings], binding: Binding, place: str, free: Iterable[str] = ()) -> None:
+    """Requires each key that is both a setting and an entry of the binding to have one value."""
+    stored, free = run.stored, (*_TRANSLATED, *free)
+    for key in sorted(key for key in stored.keys() & binding.keys() if stored[key] != binding[key]):
+        if not under(key, free) and not (key in _AUTOMATIC and stored[key] is None):
+            require_same(f"{place}: binding: {key}", binding[key], stored[key])
+
+
+def require_entries(binding: Binding, expected: Binding, place: str) -> None:
+    """As in any binding, an entry that is missing counts as null or false."""
+    if changes := differences({key: binding.get(key) for key in expected}, expected):
+        key, (stored, derived) = next(iter(changes.items()))
+        require_same(f"{place}: binding: {key}", stored, derived)
+        raise ProofError(f"{place}: binding: {describe(changes)}")
+
+
+def require_of_the_run(run: Audited[Settings], binding: Binding, own: Binding, place: str) -> None:
+    """Holds the binding of a stage or an export against the run's, in which `own` replaces whole groups."""
+    groups = {key.partition(".")[0] for key in own}
+    expected = {key: x for key, x in run.binding.items() if key in binding and not under(key, [*groups, UPGRADES])}
+    require_entries(binding, expected | own, place)
+    require_earlier(binding, run.binding, place)
+    require_settings(run, binding, place, groups)
+
+
+def audit_launch(run: Audited[Settings], place: str) -> None:
+    """Derives the entries that say how a run was started and how it read its data."""
+    settings, binding, trainer = run.settings, run.binding, run.settings.trainer
+    expected: Binding = {"trainer.ranks": trainer.devices * trainer.num_nodes}
+    if settings.threads is not None:
+        expected["numerics.threads"] = settings.threads
+    if trainer.accelerator != "auto":
+        expected["numerics.device"] = trainer.device_type
+    device = torch.device(binding["numerics.device"])
+    if device.type == "cpu" or settings.model.dtype != "auto":  # on a GPU, the model's family decides
+        expected["numerics.dtype"] = str(compute_dtype(settings.model.dtype, device)).removeprefix("torch.")
+    if prose := group(binding, "data.prose"):
+        expected["data.prose.length"] = settings.data.window
+        if prose["count"] > settings.data.windows:
+            raise ProofError(f"{place}: it names {prose['count']} windows of prose, more than data.windows")
+    require_part(f"{place}: binding", {"data.reading": 1} | binding, expected | {"data.reading": settings.data.reading})

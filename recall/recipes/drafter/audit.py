@@ -1,0 +1,131 @@
+"""What a drafter's run claims: its targets, two stages that each begin where the last ended, and its trials."""
+
+from pathlib import Path
+
+from recall.data.orders import Epochs
+from recall.errors import ProofError
+from recall.evaluation.comparison import QUANTIZED
+from recall.models.export import CONFIDENCE, LORA, MANIFEST, open_export
+from recall.models.tensors import read_safetensors
+from recall.provenance.binding import Binding, flatten, group, receipt, under
+from recall.provenance.compare import require_part, require_same
+from recall.provenance.documents import Document, read_rows
+from recall.provenance.hashing import file_sha256, tensors_sha256
+from recall.recipes.drafter import admission, job
+from recall.recipes.drafter.acceptance import AFTER, BEFORE, GATED, TRIALS
+from recall.recipes.drafter.settings import DrafterRunSettings, DrafterSettings
+from recall.recipes.drafter.stages import DISTIL, RATE, START
+from recall.recipes.drafter.targets import PER_FILE, TARGETS, Planned, open_targets, part_path
+from recall.recipes.drafter.teaching import FOLDER
+from recall.runs.calibration import CALIBRATION
+from recall.runs.claims import DEPLOYED_RECEIPTS, UNPLANNED, Audit, Audited, Claims, Layout, Results, require_listed
+from recall.runs.context import Context
+from recall.runs.folder import REPORT
+from recall.runs.stage import EXPORT, FinishedStage
+from recall.runs.validation import overflow_rule
+from recall.training.progress import Lineage
+from recall.training.schedule import Schedule
+from recall.training.spec import StageSpec
+
+Run = Audited[DrafterRunSettings]
+
+
+def _layout(run: Run) -> Layout:
+    stages = [DISTIL] if run.settings.drafter.pilot else [DISTIL, RATE]
+    exports = [f"{name}/{EXPORT}" for name in stages]
+    manifests: dict[str, Binding] = {name: {} for name in (CALIBRATION, START, *exports)}
+    return Layout(stages, (), {QUANTIZED: CALIBRATION, DISTIL: exports[-1]}, manifests)
+
+
+def _audit_targets(run: Run) -> int:
+    """Returns how many prompts they are for."""
+    s, folder, block = run.settings.drafter, run.root / FOLDER, len(run.settings.drafter.training.positions)
+    require_listed(run, folder / TARGETS)
+    teacher = s.teacher.plain() | {"block": block, "base": run.binding["base" if s.model is None else "teacher.base"]}
+    fingerprint = flatten({"teacher": teacher}) | {key: run.binding[key] for key in ("tokenizer", "prompts")}
+    require_part(f"{run.root / REPORT}: binding", run.binding, fingerprint)
+    parts = [part_path(folder, number) for number in range(len(open_targets(folder, fingerprint)["files"]))]
+    shapes = [read_safetensors(require_listed(run, path))["sampled"].shape for path in parts]
+    require_same(
+        f"{folder}: the positions of a prompt", [x[1] for x in shapes], [s.teacher.blocks * block] * len(parts)
+    )
+    return PER_FILE * (len(parts) - 1) + shapes[-1][0]
+
+
+def _claims(run: Run, stage: FinishedStage, parent: FinishedStage | None) -> Claims:
+    settings, s, t = run.settings, run.settings.drafter, run.settings.drafter.training
+    order: Epochs | Planned = Epochs(seed=settings.seed, count=_audit_targets(run), size=t.batch, pool=t.pool)
+    if s.plan is not None:
+        order = Planned(**group(run.binding, "drafter.order"))
+    before, start = parent.export if parent else run.root / START, read_safetensors(run.root / START / LORA)
+    own = flatten({"drafter": {"order": order.plain(), "start": tensors_sha256(start)}})
+    own |= {"before": file_sha256(before / MANIFEST), "targets": file_sha256(run.root / FOLDER / TARGETS)}
+    if parent is None:
+        name, masters, rate, term = DISTIL, LORA, t.rate, t.loss
+        updates = s.pilot_updates if s.pilot else s.epochs * order.per_epoch
+        rule = overflow_rule(settings, run.binding["numerics.dtype"] == "float16")
+    else:
+        name, masters, rate, term = RATE, CONFIDENCE, t.confidence_rate, "squared_error"
+        updates, rule = s.confidence_epochs * order.per_epoch, {"lineage": Lineage(totals=parent.record["totals"])}
+        frozen = open_export(before)["files"][LORA]
+        require_part(f"{stage.export / MANIFEST}: files", open_export(stage.export)["files"], {LORA: frozen})
+    schedule = Schedule(updates=updates, peak=1, end=0, shape="cosine", warmup=t.warmup, decay=None)
+
+    def due(update: int) -> bool | None:
+        """The confidence head has no error to measure while none of the drafter's picks has a label."""
+        return (update % order.per_epoch == 0 or update == updates) and (parent is None or None)
+
+    return Claims(
+        StageSpec.bound(name, own, schedule.above_zero(settings.never_zero), order, t.clip, **rule),
+        {name: {"lr": rate, "weight_decay": t.weight_decay}},
+        order.describe,
+        lambda update: {term: 1.0},
+        masters,
+        UNPLANNED,
+        due,
+        DEPLOYED_RECEIPTS,
+    )
+
+
+def _audit_trials(s: DrafterSettings, path: Path) -> int:
+    """Returns how many there are. A block gives the tokens that were accepted, and one of the teacher's."""
+    rows, names = read_rows(path), [BEFORE, AFTER, *[GATED] * bool(s.trial.least_confidence)]
+    for number, row in enumerate(rows):
+        place = f"{path}, line {number + 1}"
+        require_same(f"{place}: its number and drafters", [row["trial"], list(row["drafters"])], [number, names])
+        for name, trial in row["drafters"].items():
+            accepted, length = trial["accepted"], len(trial["tokens"])
+            given, needed = sum(accepted) + len(accepted), min(length + 1, s.trial.tokens)  # a shorter text met an EOS
+            possible = all(0 <= count <= len(s.training.positions) for count in accepted) and length <= s.trial.tokens
+            if not (possible and given - accepted[-1] - 1 < needed <= given):
+                raise ProofError(f"{place}: {name}: blocks that accept {accepted} cannot give its {length} tokens")
+    return len(rows)
+
+
+def _results(run: Run, stages: list[FinishedStage]) -> Results:
+    settings, s, stored = run.settings, run.settings.drafter, run.report["subject"]
+    subject = admission.subject(settings, {key: x for key, x in run.binding.items() if key != "job"})
+    # Each release has its own list of the code that computes.
+    subject = {key: x for key, x in subject.items() if not under(key, ["code"])}
+    subject |= {key: run.binding[key] for key in stored if under(key, ["code"])}
+    checks: dict[str, Document] = {
+        name: receipt(stored) for name in ("parity", "data", *admission.required_checks(settings))
+    }
+    if s.pilot:
+        checks["pilot"] = receipt(stored, **admission.check_pilot(stages[0].notes.measurements))
+    checks = {f"admission.{name}": each for name, each in checks.items()}
+    if not s.pilot:
+        checks["same_text"] = receipt(run.binding, prompts=_audit_trials(s, require_listed(run, run.root / TRIALS)))
+    figures = job.summary(run.root, settings, stages)
+    return Results({"summary": figures, "subject": subject}, job.tables(s, figures), checks)
+
+
+def _again(context: Context[DrafterRunSettings], root: Path) -> None:
+    """What the run took from other runs is taken from its own copies."""
+    s = context.settings.drafter
+    copies = {"start": s.start and str(root / START), "targets": s.targets and str(root)}
+    settings = context.settings.changed({"drafter": copies | {"receipts": s.receipts and str(root)}})
+    job.run(context.with_settings(settings).as_if_given("evaluation.split"))
+
+
+AUDIT: Audit[DrafterRunSettings] = Audit(layout=_layout, claims=_claims, results=_results, again=_again)

@@ -1,0 +1,165 @@
+"""What a pretraining claims: the schedule, rates and losses of its settings, and a model of their shape."""
+
+import math
+from dataclasses import asdict, replace
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from recall.errors import ProofError
+from recall.evaluation.comparison import BASELINE
+from recall.models.base import describe
+from recall.models.gpt.model import GPT_MANIFEST
+from recall.models.source import Source
+from recall.models.tensors import check_names_and_shapes, exported_part, read_safetensors
+from recall.models.tokenizer import open_tokenizer
+from recall.models.weight_files import WEIGHTS, read_json
+from recall.provenance.binding import group
+from recall.provenance.compare import require_part, require_same
+from recall.provenance.documents import Document, read_manifest
+from recall.recipes.pretrain import job
+from recall.recipes.pretrain.mixture import FAR, PROSE, Curriculum
+from recall.recipes.pretrain.optimizers import QKV
+from recall.recipes.pretrain.settings import PretrainRunSettings, PretrainSettings
+from recall.recipes.pretrain.syllabus import GRADE, LESSON, Syllabus, SyllabusSettings
+from recall.runs.claims import UNPLANNED, Audit, Audited, Claims, Layout, Results, bound_spec
+from recall.runs.stage import EXPORT, KEPT, RECORD, FinishedStage
+from recall.runs.validation import overflow_rule
+from recall.training.checkpoint import Checkpoint, first_difference
+from recall.training.spec import StageSpec
+
+_TOKENIZER = "tokenizer.json"
+
+
+def optimizer_groups(options: PretrainSettings, stage: FinishedStage) -> dict[str, Document]:
+    """The model's family decides which of the groups it has weights for."""
+    muon, adam = options.muon, options.adam
+    decays = {"conv": adam.conv_decay, "bias": 0.0, "adam": 0.0}
+    decays |= {"embeddings": adam.embedding_decay} if adam.embedding_decay else {}
+    decays |= {} if options.optimizer == "muon" else {"matrices": adam.matrix_decay}
+    groups: dict[str, Document] = {
+        name: {"lr": adam.bias_rate if name == "bias" else adam.rate, "betas": adam.betas, "weight_decay": decay}
+        for name, decay in decays.items()
+    }
+    if options.optimizer == "muon":
+        shared = muon.model_dump(include={"momentum", "weight_decay", "steps", "hand_over"}) | {"lr": muon.rate}
+        groups |= {QKV: shared | {"split": muon.split_qkv}, "muon": shared | {"split": None}}
+    return {name: each for name, each in groups.items() if name in stage.record["rates"]}
+
+
+def loss_weights(options: PretrainSettings, updates: int, update: int) -> dict[str, float]:
+    loss, done = options.loss, update / updates
+    shares = options.weights.plain() | ({FAR: options.syllabus.far_weight} if options.syllabus else {})
+    trained = "_shaped" * (loss.shaping.enabled and done >= loss.shaping.start)
+    ahead = loss.next_but_one.weight * max(1 - done / loss.next_but_one.until, 0)
+    weights = {name + trained: share for name, share in shares.items()} | {"next_but_one": shares[PROSE] * ahead}
+    return weights | {f"{name}_z": share * loss.z for name, share in shares.items()}
+
+
+def _graded(syllabus: SyllabusSettings, measurements: list[Document]) -> list[Document]:
+    """Returns the measurements with the lesson that each exam's grade leads to."""
+    rows, number, began, last = [], 0, 0, len(syllabus.lessons) - 1
+    for row in measurements:
+        if GRADE in row or LESSON in row:
+            passed = row[GRADE] >= syllabus.pass_mark
+            if math.isclose(row[GRADE], syllabus.pass_mark):  # the exam compared counts, which round differently
+                passed = row[LESSON] > number
+            if number < last and (passed or row["update"] - began >= syllabus.patience):
+                number, began = number + 1, row["update"]
+            row = row | {LESSON: number}
+        rows.append(row)
+    return rows
+
+
+def _claims(options: PretrainSettings, stage: FinishedStage, spec: StageSpec) -> Claims:
+    order, notes = group(spec.binding, "order"), stage.notes
+    graded = {"measurements": _graded(options.syllabus, notes.measurements)} if options.syllabus else {}
+    return Claims(
+        spec,
+        optimizer_groups(options, stage),
+        partial(Syllabus(**order).describe, measurements=notes.measurements)
+        if options.syllabus
+        else Curriculum(**order).describe,
+        partial(loss_weights, options, spec.schedule.updates),
+        WEIGHTS,
+        UNPLANNED | graded,
+        lambda update: None,
+    )
+
+
+def copied_claims(options: PretrainSettings, stage: FinishedStage) -> Claims:
+    """Of a parent, whose `options` its continuation has inherited. The rest of its settings are in its binding."""
+    return _claims(options, stage, bound_spec(stage))
+
+
+def claims(run: Audited[PretrainRunSettings], stage: FinishedStage, parent: FinishedStage | None) -> Claims:
+    settings, options = run.settings, run.settings.pretrain
+    schedule, rule = options.schedule.above_zero(settings.never_zero), options.precision == "fp16"
+    own = {"tokenizer": stage.files[stage.export / _TOKENIZER]}
+    spec = StageSpec.bound(
+        job.NAME, own, schedule, job.order_of(settings), options.clip, **overflow_rule(settings, rule)
+    )
+    validated = stage.record["binding"]["data.tokens.validation"] is not None
+    if options.data.train_only and validated:
+        raise ProofError(f"{stage.folder / RECORD} names validation data, though pretrain.data.train_only is set")
+    _audit_model(options, stage)
+
+    def due(update: int) -> bool | None:
+        last, every, syllabus = update == schedule.updates, options.validation.every, options.syllabus
+        scored = validated and (last or update % (every or schedule.updates) == 0)
+        examined = syllabus is not None and update > 0 and (last or update % syllabus.exam_every == 0)
+        if scored or examined or (last and settings.job == job.NAME):
+            return True
+        return None if update in options.muon.diagnose else False
+
+    return replace(_claims(options, stage, spec), due=due)
+
+
+def _audit_model(options: PretrainSettings, stage: FinishedStage) -> None:
+    """Holds the export's description and tensors against the settings, and the average against the checkpoint."""
+    export, averaged = stage.export, stage.folder / KEPT / "ema"
+    weights, vocabulary = read_safetensors(export / WEIGHTS), open_tokenizer(export / _TOKENIZER).size
+    shape = options.delta or options.gpt or options.geometry
+    if shape.layers > len(weights):
+        raise ProofError(f"{export / WEIGHTS} has too few tensors for {shape.layers} layers")
+    with torch.device("meta"):
+        expected = job.unset(options, vocabulary).state_dict()
+    if options.loss.unigram_bias is not None:
+        expected["head_bias"] = torch.empty(vocabulary)
+    check_names_and_shapes(expected, weights, str(export / WEIGHTS))
+    for folder in [export, *[averaged] * (options.validation.ema is not None)]:
+        _audit_description(options, folder, vocabulary)
+    if options.validation.ema is not None:
+        averages = exported_part(Checkpoint.read(stage.checkpoint).averages)
+        if name := first_difference(averages, read_safetensors(averaged / WEIGHTS)):
+            raise ProofError(f"{averaged / WEIGHTS}: {name} is not the average in {stage.checkpoint}")
+
+
+def _audit_description(options: PretrainSettings, folder: Path, vocabulary: int) -> None:
+    if options.delta is not None:
+        require_part(str(folder / "config.json"), read_json(folder / "config.json"), options.delta.config(vocabulary))
+    elif options.gpt is not None:
+        stored = read_manifest(folder / GPT_MANIFEST, "gpt")
+        stored["shape"].setdefault("residual_convolution", False)
+        expected = {"shape": options.gpt.plain(), "vocabulary": vocabulary, "tokenizer": _TOKENIZER}
+        require_part(str(folder / GPT_MANIFEST), stored, expected)
+    else:
+        asked = asdict(replace(options.geometry, vocabulary=vocabulary))
+        require_same(str(folder / "config.json"), asdict(describe(Source(folder)).geometry), asked)
+
+
+def _layout(run: Audited[PretrainRunSettings]) -> Layout:
+    if not run.settings.pretrain.is_mamba2 or run.binding["data.tokens.validation"] is None:
+        return Layout([job.NAME])
+    return Layout([job.NAME], [BASELINE], shape=describe(Source(run.root / job.NAME / EXPORT)).geometry)
+
+
+def _results(run: Audited[PretrainRunSettings], stages: list[FinishedStage]) -> Results:
+    figures = job.summary(stages[0])
+    return Results({"summary": figures}, job.tables(figures))
+
+
+AUDIT: Audit[PretrainRunSettings] = Audit(
+    layout=_layout, claims=claims, results=_results, again=lambda context, root: job.run(context)
+)

@@ -1,0 +1,126 @@
+"""What a fine-tuning claims: its epochs, the one at which patience ran out, and the models that it kept."""
+
+from pathlib import Path
+
+import torch
+
+from recall.errors import ProofError
+from recall.evaluation.comparison import BASELINE, QUANTIZED
+from recall.models.base import load_base
+from recall.models.export import MANIFEST, open_export
+from recall.models.source import Source
+from recall.provenance.binding import UPGRADES, Binding
+from recall.provenance.compare import require_part, require_same
+from recall.provenance.documents import Document
+from recall.provenance.hashing import file_sha256
+from recall.recipes.replay_finetune import job
+from recall.recipes.replay_finetune.job import DEPLOYED, NAME
+from recall.recipes.replay_finetune.patience import epoch_folder
+from recall.recipes.replay_finetune.retention import best_epochs, counters, reason_to_stop
+from recall.recipes.replay_finetune.settings import FinetuneRunSettings, FinetuneSettings
+from recall.runs.calibration import CALIBRATION
+from recall.runs.change import Scored
+from recall.runs.claims import DEPLOYED_RECEIPTS, UNPLANNED, Audit, Audited, Claims, Layout, Results, scored_sides
+from recall.runs.stage import EXPORT, KEPT, RECORD, FinishedStage
+from recall.runs.validation import overflow_rule
+from recall.state.formats import StateFormat
+from recall.training.spec import StageSpec
+from recall.training.whole_model import masters_file
+
+Run = Audited[FinetuneRunSettings]
+
+
+def _kept(s: FinetuneSettings, stage: FinishedStage) -> list[Path]:
+    epochs = range(int(not s.start_competes), len(stage.notes.having("epoch")))
+    return [stage.folder / KEPT / epoch_folder(epoch) for epoch in epochs]
+
+
+def _layout(run: Run) -> Layout:
+    s, export = run.settings.replay_finetune, f"{NAME}/{EXPORT}"
+    tiered = StateFormat(**open_export(run.root / CALIBRATION)["state"]).tiered
+    kept, exports, bases = [], {}, {}
+    if s.lora is not None:
+        kept = [x.relative_to(run.root).as_posix() for x in _kept(s, FinishedStage.open(run.root / NAME))]
+        exports = {QUANTIZED: CALIBRATION, NAME: export}
+    elif tiered:
+        tuned = load_base(Source(run.root / export), torch.device("cpu"), "float32")
+        exports = {QUANTIZED: DEPLOYED}
+        bases[DEPLOYED] = {"sha256": tuned.sha256, "tokenizer_sha256": tuned.tokenizer_sha256, "source": f"../{export}"}
+    manifests: dict[str, Binding] = {name: {} for name in (CALIBRATION, *exports.values(), *kept)}
+    return Layout([NAME], [BASELINE, *exports] * tiered, exports, manifests, bases=bases)
+
+
+def _notes(s: FinetuneSettings, stage: FinishedStage, per_epoch: int) -> Document:
+    """Counts patience again, and requires the stage to end with the first epoch that gives a reason to."""
+    rows, epochs, ended = [], list[Document](), None
+    for row in stage.notes.measurements:
+        if ended:
+            raise ProofError(f"{stage.folder / RECORD}: the stage went on, although {ended}")
+        epoch, within = divmod(row["update"], per_epoch)
+        if within:
+            rows.append(row | {"epoch": None})
+            continue
+        rows.append(row := row | {"epoch": epoch} | counters([*epochs, row], s.plateau, s.retention))
+        epochs.append(row)
+        ended = reason_to_stop(row, s.plateau, s.retention)
+    require_same(f"{stage.folder / RECORD}: the last update", stage.record["progress"]["updates"], epochs[-1]["update"])
+    return UNPLANNED | {"measurements": rows, "ended": ended}
+
+
+def _audit_kept(s: FinetuneSettings, stage: FinishedStage) -> None:
+    """The last epoch is the export. A link may be gone, or be a folder, in a copy of the run."""
+    masters, kept = masters_file(s.lora), _kept(s, stage)
+    if unlisted := {folder / masters for folder in kept} - stage.files.keys():
+        raise ProofError(f"{stage.folder / RECORD} does not list {min(unlisted)}")
+    if stage.files[kept[-1] / masters] != stage.files[stage.exported_masters]:
+        raise ProofError(f"{kept[-1]} is the last epoch, but does not have the weights of {stage.export}")
+    for name, epoch in best_epochs(stage.notes.having("epoch"), s.retention, s.start_competes).items():
+        link, target = (stage.folder / KEPT / each / masters for each in (name, epoch_folder(epoch)))
+        if link.exists() and not link.samefile(target) and file_sha256(link) != stage.files[target]:
+            raise ProofError(f"{link.parent} is not {epoch_folder(epoch)}, which the measurements choose")
+
+
+def _claims(run: Run, stage: FinishedStage, parent: FinishedStage | None) -> Claims:
+    settings, s = run.settings, run.settings.replay_finetune
+    order = job.order_of(settings, stage.record["binding"]["order.count"])
+    own, rule = {"calibration": file_sha256(run.root / CALIBRATION / MANIFEST)}, s.precision == "fp16"
+    spec = StageSpec.bound(NAME, own, job.schedule_of(settings, order), order, s.clip, **overflow_rule(settings, rule))
+    decays = {"matrices": s.weight_decay, "vectors": 0.0}
+    notes, weights = (
+        _notes(s, stage, order.per_epoch),
+        {"task_ce": 1 - s.language.weight, "language_ce": s.language.weight},
+    )
+    _audit_kept(s, stage)
+    return Claims(
+        spec,
+        {x: {"lr": s.rate, "betas": s.betas, "weight_decay": decays[x]} for x in decays if x in stage.record["rates"]},
+        order.describe,
+        lambda update: weights,
+        masters_file(s.lora),
+        notes,
+        lambda update: any(update % every == 0 for every in (order.per_epoch, s.subset.every) if every),
+        DEPLOYED_RECEIPTS if s.lora else (),
+    )
+
+
+def _results(run: Run, stages: list[FinishedStage]) -> Results:
+    (stage,) = stages
+    epochs, place = stage.notes.having("epoch"), str(stage.folder / RECORD)
+    for row, pairs in zip((epochs[0], epochs[-1]), scored_sides(run, Scored(stage.folder, "pair"))):  # noqa: B905
+        require_part(f"{place}: epoch {row['epoch']}", row, {"task_loss": pairs.loss, "accuracy": pairs.accuracy})
+    if windows := scored_sides(run, Scored(stage.folder, "window")):  # the count of characters is not stored
+        bits = epochs[0]["bits_per_character"] * windows[1].nll / windows[0].nll
+        require_part(f"{place}: epoch {epochs[-1]['epoch']}", epochs[-1], {"bits_per_character": bits})
+    if DEPLOYED in run.report["exports"].values():
+        deployed = open_export(run.root / DEPLOYED)
+        require_same(
+            f"{run.root / DEPLOYED / MANIFEST}: binding",
+            *(x["binding"] | {UPGRADES: None} for x in (deployed, stage.record)),
+        )
+    figures = job.summary(run.settings, stage)
+    return Results({"summary": figures}, job.tables(stage, figures))
+
+
+AUDIT: Audit[FinetuneRunSettings] = Audit(
+    layout=_layout, claims=_claims, results=_results, again=lambda context, root: job.run(context)
+)
