@@ -111,6 +111,7 @@ def test_the_deadline_leaves_room_for_what_scoring_saving_and_exporting_took(tim
     timed("timed_continue.until=1970-01-01T00:01:10Z", *late).ok()
     first = record(tmp_path / "out", NAME)["notes"]["measurements"][0]
     assert [first[f"{name}_seconds"] for name in ("saving", "closing", "scoring")] == [4, 10, 3]
+    assert record(tmp_path / "out", NAME)["notes"]["laps"] == [1] * 5
     # After 5 updates 18 seconds have gone. The end needs 2 + 1.25 * 17 and the next save 4, and an update costs 2.
     found = report(tmp_path / "out")["summary"]
     assert (found["length"], found["schedule_finished"]) == (5 + int(24.75 / 2 / 1.25), True)

@@ -103,8 +103,8 @@ class Deadline(Hook):
     def after_update(self, module: TrainingModule[Any]) -> None:
         notes, done, held = module.notes, module.progress.updates, module.spec.schedule
         before, left = self.until, self._look(module)
-        if notes.replanned is None:
-            notes.laps.append(before - self.until)
+        if notes.replanned is None:  # the first score falls within the first lap
+            notes.laps.append(max(before - self.until - _timed(notes, _SCORING) * (done == 1), 0.0))
         lap = max(statistics.median(notes.laps[_SLOW_START:] or notes.laps), 1e-9)
         if notes.replanned is None and (done >= self.pace.measure_after or left <= 0):
             length = min(done + self._fitting(notes, left, lap), held.updates)
