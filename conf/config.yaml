@@ -97,6 +97,7 @@ lm_eval:
   limit: null # documents of each task; default: all
   num_fewshot: null # default: each task's own
   batch_size: 16
+  split_ragged: true # as under `evaluation`
   max_length: null # tokens; default: nothing is cut
   chat: false # put the questions in the tokenizer's chat template
   generation: null # laid over each task's generation_kwargs: {max_gen_toks: 512}

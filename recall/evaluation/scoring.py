@@ -9,7 +9,8 @@ from torch import Tensor
 
 from recall.errors import NumericalError
 from recall.models.base import Base
-from recall.models.generation import Sampling, generate_ids, length_sorted_batches, prefill
+from recall.models.batching import length_sorted_batches, pass_tokens
+from recall.models.generation import Sampling, generate_ids, prefill
 from recall.models.interface import RecurrentModel
 from recall.models.variant import Variant
 from recall.provenance.documents import Document
@@ -20,9 +21,11 @@ from recall.tasks.verdicts import ended, is_right
 OVERFLOWED = "overflowed"  # marks the row of a text on which the state left the finite range
 
 
-def case_batches(cases: list[Case], base: Base, size: int) -> list[list[tuple[Case, list[int]]]]:
+def case_batches(cases: list[Case], base: Base, size: int, split: bool) -> list[list[tuple[Case, list[int]]]]:
+    """With `split`, a batch is split where its padding would cost more than the passes of another batch."""
     prompts = [prompt_ids(case, base.tokenizer) for case in cases]
-    return [[(cases[i], prompts[i]) for i in batch] for batch in length_sorted_batches(prompts, size)]
+    overhead = pass_tokens(base.model, max((case.max_new_tokens for case in cases), default=0)) if split else None
+    return [[(cases[i], prompts[i]) for i in batch] for batch in length_sorted_batches(prompts, size, overhead)]
 
 
 def answer_cases(

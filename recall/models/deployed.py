@@ -11,9 +11,10 @@ from torch import Tensor, nn
 from recall.errors import InputError
 from recall.models.arguments import file_path, items, number, whole_number
 from recall.models.base import Base
+from recall.models.batching import decoding_batches
 from recall.models.cache import Cache
 from recall.models.cache_file import Owner, read_cache, require_owner
-from recall.models.generation import Batch, Sampling, length_sorted_batches, new_tokens, prefill
+from recall.models.generation import Batch, Sampling, new_tokens, prefill
 from recall.models.modes import default_modes, in_default_modes
 from recall.models.prompts import Prompt, checked_ids, checked_text, is_chat
 from recall.models.speculation import BLOCK, require_same_tokens, speculate
@@ -286,7 +287,7 @@ class Model:
         if draft_tokens != BLOCK or draft_confidence:
             raise InputError("draft_tokens and draft_confidence need a drafter, given as draft=")
         outputs: list[list[str]] = [[] for _ in asked]
-        for batch in length_sorted_batches([x.ids for x in asked], size):
+        for batch in decoding_batches(self._base.model, [x.ids for x in asked], size):
             for row, piece in self._pieces([asked[index] for index in batch], cache, most, sampling, stops):
                 outputs[batch[row]].append(piece)
         return list(map("".join, outputs))

@@ -3,15 +3,16 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import groupby
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from recall.errors import InputError
 from recall.models.arguments import number, whole_number
 from recall.models.base import Base
+from recall.models.batching import batches_freely, pass_tokens, similar_lengths
 from recall.models.cache import Cache
 from recall.models.interface import RecurrentModel
 from recall.models.variant import Variant
@@ -31,6 +32,16 @@ def prefill(
     for start in range(0, ids.shape[1], width):
         real = None if mask is None else mask[:, start : start + width]
         yield model(ids[:, start : start + width], variant, cache, real).hidden
+
+
+def likeliest_first(logits: Tensor) -> Tensor:
+    """Returns the order of a stable, descending sort of FP32 `logits`.
+
+    Each is packed with its token into one integer, because NumPy sorts those many times faster.
+    """
+    bits = (0 - logits.numpy()).view(np.int32)  # 0 - x has only one zero
+    ordered = bits ^ ((bits >> 31) & 0x7FFFFFFF)
+    return torch.from_numpy(np.sort((ordered.astype(np.int64) << 32) | np.arange(len(bits))) & 0xFFFFFFFF)
 
 
 @dataclass(frozen=True)
@@ -63,13 +74,13 @@ class Sampling:
     def choosers(self, keys: list[list[int]]) -> list[Chooser]:
         """Returns what picks the tokens of each sequence. A key is the prompt, or something that stands for it."""
         if self.temperature == 0:
-            return [lambda logits: int(logits.argmax())] * len(keys)
+            return [lambda logits: int(logits.numpy().argmax())] * len(keys)
         seeds = [int(data_sha256([self.seed, key])[:15], 16) for key in keys]
         return [partial(self._draw, generator=torch.Generator().manual_seed(seed)) for seed in seeds]
 
     def _draw(self, logits: Tensor, generator: torch.Generator) -> int:
-        ranked, tokens = logits.double().sort(descending=True, stable=True)
-        chances = (ranked[: self.top_k] / max(self.temperature, _COLDEST)).softmax(0)
+        tokens = likeliest_first(logits)[: self.top_k]
+        chances = (logits[tokens].double() / max(self.temperature, _COLDEST)).softmax(0)
         chances = chances[chances.cumsum(0) - chances < self.top_p]
         return int(tokens[torch.multinomial(chances, 1, generator=generator)])
 
@@ -77,13 +88,26 @@ class Sampling:
 class Batch:
     """Sequences that have read their prompts, and are decoded together."""
 
-    def __init__(self, base: Base, variant: Variant, prompts: list[list[int]], prefix: Cache | None = None) -> None:
-        """`prefix` holds what each sequence has read before its prompt, and is not changed."""
+    def __init__(
+        self, base: Base, variant: Variant, prompts: list[list[int]], prefix: Cache | None = None, apart: bool = True
+    ) -> None:
+        """`prefix` holds what each sequence has read before its prompt, and is not changed.
+
+        With `apart`, prompts of very different lengths are read in separate passes, and their caches are joined.
+        """
         self.base, self.variant = base, variant
-        if prefix is None:
-            self.cache, self.hidden = self._from_nothing(prompts)
+        lengths = list(map(len, prompts))
+        if prefix is not None:  # padding in the middle would decay the state, so none is allowed
+            groups = similar_lengths(lengths, 0)
         else:
-            self.cache, self.hidden = self._from_prefix(prompts, prefix)
+            groups = similar_lengths(lengths, pass_tokens(base.model)) if apart else []
+        groups = groups if groups[1:] else [list(range(len(prompts)))]
+        parts = (self._begin([prompts[row] for row in rows], prefix and prefix.select(rows)) for rows in groups)
+        (first, *later), hidden = zip(*parts, strict=True)
+        self.cache: Cache = first.joined(later) if later else first
+        self.hidden = torch.cat(hidden)
+        if (order := [row for rows in groups for row in rows]) != sorted(order):
+            self.keep(sorted(range(len(order)), key=order.__getitem__))
 
     def _read(self, ids: list[list[int]], cache: Cache, mask: Tensor | None = None) -> Tensor:
         """Advances `cache`, and returns the hidden states of the last tokens."""
@@ -92,21 +116,15 @@ class Batch:
             last = hidden[:, -1]
         return last
 
-    def _from_nothing(self, prompts: list[list[int]]) -> tuple[Cache, Tensor]:
+    def _begin(self, prompts: list[list[int]], prefix: Cache | None) -> tuple[Cache, Tensor]:
         longest, device = max(map(len, prompts)), self.base.model.head.device
+        if prefix is not None:
+            cache = prefix.ending_prompts(longest)
+            return cache, self._read(prompts, cache)
         padding = torch.tensor([longest - len(prompt) for prompt in prompts], device=device)
         mask = torch.arange(longest, device=device) >= padding[:, None] if padding.any() else None
         cache = self.base.model.new_cache(self.variant, len(prompts), longest - padding)
         return cache, self._read([[0] * (longest - len(prompt)) + prompt for prompt in prompts], cache, mask)
-
-    def _from_prefix(self, prompts: list[list[int]], prefix: Cache) -> tuple[Cache, Tensor]:
-        """Padding in the middle would decay the state, so each run of prompts of one length is read by itself."""
-        caches, hidden = [], []
-        for length, run in groupby(range(len(prompts)), lambda row: len(prompts[row])):
-            rows = list(run)
-            caches.append(prefix.select(rows).ending_prompts(length))
-            hidden.append(self._read([prompts[row] for row in rows], caches[-1]))
-        return caches[0].joined(caches[1:]) if caches[1:] else caches[0], torch.cat(hidden)
 
     def logits(self) -> Tensor:
         """Returns [batch, tokenizer's size] for the next tokens. The head may have rows of padding beyond."""
@@ -130,7 +148,7 @@ def decode(
     base: Base, variant: Variant, prompts: list[list[int]], sampling: Sampling
 ) -> Iterator[tuple[Tensor, list[int]]]:
     """Without end: the logits [batch, tokenizer's size] for each next token, and the tokens chosen from them."""
-    batch, choosers = Batch(base, variant, prompts), sampling.choosers(prompts)
+    batch, choosers = Batch(base, variant, prompts, apart=batches_freely(base.model)), sampling.choosers(prompts)
     while True:
         logits, tokens = batch.choose(choosers)
         yield logits, tokens
@@ -170,13 +188,13 @@ def generate_ids(
 ) -> list[list[int]]:
     """Returns what follows each prompt of one batch, up to but not including EOS. The limit may be each prompt's own.
 
-    Runs store these tokens, so finished sequences leave the batch only where its size changes no bit.
+    Runs store these tokens, so prompts are read apart, and leave when finished, only where that changes no bit.
     """
     limits = [max_new_tokens] * len(prompts) if isinstance(max_new_tokens, int) else max_new_tokens
     outputs: list[list[int]] = [[] for _ in prompts]
-    shrink = not base.model.geometry.wrapped and base.model.head.device.type == "cpu"
-    batch, choosers = Batch(base, variant, prompts), sampling.choosers(prompts)
-    for row, token in new_tokens(batch, choosers, max(limits), lambda row: len(outputs[row]) >= limits[row], shrink):
+    free = batches_freely(base.model)
+    batch, choosers = Batch(base, variant, prompts, apart=free), sampling.choosers(prompts)
+    for row, token in new_tokens(batch, choosers, max(limits), lambda row: len(outputs[row]) >= limits[row], free):
         outputs[row].append(token)
     return [ids[:limit] for ids, limit in zip(outputs, limits, strict=True)]
 
@@ -186,9 +204,3 @@ def generate(
 ) -> list[str]:
     outputs = generate_ids(base, variant, prompts, max_new_tokens, sampling)
     return [base.tokenizer.continuation(*pair) for pair in zip(prompts, outputs, strict=True)]
-
-
-def length_sorted_batches(prompts: list[list[int]], size: int) -> list[list[int]]:
-    """Indices of prompts, grouped so that little padding is needed."""
-    order = sorted(range(len(prompts)), key=lambda index: len(prompts[index]))
-    return [order[start : start + size] for start in range(0, len(order), size)]

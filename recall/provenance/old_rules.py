@@ -6,6 +6,8 @@ _BEFORE_THEY_EXISTED = {
     "data.reading": 1,
     "drafter.rules": 1,
     "evaluation.long": None,
+    "evaluation.split_ragged": False,
+    "lm_eval.split_ragged": False,
     "never_zero": False,
     "pretrain.gpt.residual_convolution": False,
     "pretrain.loss.shaping.normalized": False,

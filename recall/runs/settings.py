@@ -131,6 +131,7 @@ class EvaluationSettings(Schema):
     window: PositiveInt
     max_new_tokens: PositiveInt | None
     batch_size: PositiveInt
+    split_ragged: bool = False
     drift: PositiveInt
     long: int | None = Field(ge=4, le=2**20)
     distances: list[Annotated[int, Field(ge=0, le=2**17)]]

@@ -18,7 +18,8 @@ from torch.nn.utils.rnn import pad_sequence
 from recall.errors import InputError
 from recall.jobs.settings import Settings
 from recall.models.base import Base
-from recall.models.generation import Sampling, decode, length_sorted_batches, prefill
+from recall.models.batching import length_sorted_batches, pass_tokens
+from recall.models.generation import Sampling, decode, prefill
 from recall.models.variant import Variant
 from recall.objectives.cross_entropy import token_scores
 from recall.runs.folder import RunFolder
@@ -126,9 +127,15 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
             warnings.warn(f"lm_eval.max_length={limit} cuts the start off {cut} context(s)", stacklevel=1)
         return fitted
 
-    def _in_batches(self, title: str, inputs: Sequence[Sequence[int]], work: Callable[[list[int]], list[T]]) -> list[T]:
-        """Returns a result for each of `inputs`. `work` is given the indices of one batch, the longest batch first."""
-        batches = length_sorted_batches([list(x) for x in inputs], self.options.batch_size)[::-1]
+    def _in_batches(
+        self, title: str, inputs: Sequence[Sequence[int]], work: Callable[[list[int]], list[T]], passes: int = 1
+    ) -> list[T]:
+        """Returns a result for each of `inputs`.
+
+        `work` is given the indices of one batch, the longest batch first, and makes up to `passes` forward passes.
+        """
+        overhead = pass_tokens(self.base.model, passes) if self.options.split_ragged else None
+        batches = length_sorted_batches(inputs, self.options.batch_size, overhead)[::-1]
         tasks = [(len(batch), partial(work, batch)) for batch in batches]
         done = self.run_folder.share_out(f"{title} {self.arm}", "sequences", tasks)
         results = {
@@ -217,7 +224,8 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
         for (options, repeat), indices in groups.items():
             contexts = [self.tok_encode(requests[index].args[0]) for index in indices]
             prompts = self._fitted(contexts, [options.max_new_tokens] * len(indices))
-            texts = self._in_batches("generate", prompts, partial(self._generate, prompts, options, repeat))
+            work = partial(self._generate, prompts, options, repeat)
+            texts = self._in_batches("generate", prompts, work, options.max_new_tokens)
             outputs.update(zip(indices, texts, strict=True))
         return [outputs[index] for index in range(len(requests))]
 
