@@ -247,9 +247,20 @@ def round_update(u: Lanes, layout: Layout) -> Lanes:
 def write_plain(h: Array, live: int, carry: Array, start: int, factors: Factors, u: Lanes, key: Array, at: int) -> None:
     """Sets `h` to the decayed carry plus u times the key. Under a window that product is exact, so it may be fused."""
     decay, decay_at, stride = factors
+    shared = splat_at(decay, decay_at)
     for n in range(live):
-        faded = splat_at(decay, decay_at + stride * n) * load(carry, start + n * W)
+        faded = (splat_at(decay, decay_at + n) if stride else shared) * load(carry, start + n * W)
         store(h, n * W, multiply_add(u, splat_at(key, at + n), faded))
+
+
+@inner
+def write_two(
+    h: Array, live: int, decays: tuple[Lanes, Lanes], u: tuple[Lanes, Lanes], key: Array, at: tuple[int, int]
+) -> None:
+    """Is `write_plain` for two tokens in one pass, if all coordinates decay alike."""
+    for n in range(live):
+        between = multiply_add(u[0], splat_at(key, at[0] + n), decays[0] * load(h, n * W))
+        store(h, n * W, multiply_add(u[1], splat_at(key, at[1] + n), decays[1] * between))
 
 
 @inner

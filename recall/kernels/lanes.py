@@ -108,14 +108,24 @@ def _halves(builder: Any, a: Any, b: Any) -> Any:
     return builder.fadd(*(_shuffle(builder, a, b, picks) for picks in _SIDES))
 
 
+def _fold(builder: Any, a: Any, b: Any, width: int) -> Any:
+    """Adds the lanes that are `width` apart. The sums of a go to the lower lane of each pair, and those of b above."""
+    kept = _shuffle(builder, a, b, [W + i if i & width else i for i in range(W)])
+    moved = _shuffle(builder, a, b, [W + i - width if i & width else i + width for i in range(W)])
+    return builder.fadd(kept, moved)
+
+
 def _folded(builder: Any, first: Any, row: int, width: int, rows: int) -> Any:
     """Adds up each run of `rows` lanes in `rows` rows from `row` on. Lane i of a run gets the sum from row i."""
     if width == rows:
         return builder.load(builder.gep(builder.bitcast(first, _FLOATS.as_pointer()), [_INT(row)]), align=1)
     a, b = (_folded(builder, first, each, 2 * width, rows) for each in (row, row + width))
-    kept = _shuffle(builder, a, b, [W + i if i & width else i for i in range(W)])
-    moved = _shuffle(builder, a, b, [W + i - width if i & width else i + width for i in range(W)])
-    return builder.fadd(kept, moved)
+    return _fold(builder, a, b, width)
+
+
+def folding(width: int) -> Any:
+    """Returns one level of `row_totals` for two rows in registers. The levels have the widths 8, 4, 2 and 1."""
+    return _binary(lambda builder, a, b: _fold(builder, a, b, width))
 
 
 def _through_bf16(builder: Any, a: Any) -> Any:
@@ -206,6 +216,8 @@ def _narrow_bits(width: int, shift: int) -> tuple[Any, Any]:
 
 
 halves = _binary(_halves)  # the lanes of a summed down to eight, beside those of b
+# Puts the sums in the order of their rows, if `folding` has joined neighbouring rows first.
+unfolded = _unary(lambda builder, a: _shuffle(builder, a, a, [int(f"{i:04b}"[::-1], 2) for i in range(W)]))
 round_half_away = _unary(lambda builder, z: _call(builder, "roundeven", _off_the_tie(builder, z)))
 power_of_two = _unary(_power_of_two)  # of whole numbers from -126 to 127
 floor = _unary(lambda builder, a: _call(builder, "floor", a))

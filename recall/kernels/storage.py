@@ -5,7 +5,7 @@
 
 import numpy as np
 
-from recall.kernels.blocks import WHOLE, Drawn, bounds_of, code, four_codes, fours_end, noise_of, write_plain
+from recall.kernels.blocks import WHOLE, Drawn, bounds_of, code, four_codes, fours_end, noise_of, write_plain, write_two
 from recall.kernels.lanes import (
     Lanes,
     W,
@@ -15,6 +15,7 @@ from recall.kernels.lanes import (
     load_fp32,
     multiply_add,
     splat,
+    splat_at,
     store,
     store_bf16,
     store_byte,
@@ -97,11 +98,19 @@ def begin(
     _unpack(h, spare, where, layout, P, place)
     if layout.window == 1:
         return
-    slots, group = layout.window - 1, head // (H // G)
-    for slot in range((b + 1) * slots - phases[b], (b + 1) * slots):
+    end, group = (b + 1) * (layout.window - 1), head // (H // G)
+    paired = end if stride else end - phases[b] // 2 * 2
+    for slot in range(end - phases[b], paired):
         row = slot * H + head
         factors = (decay, row * N if stride else row, stride)
         write_plain(h, layout.live, h, 0, factors, load(u, row * P + p), key, (slot * G + group) * N)
+    for slot in range(paired, end, 2):
+        row, at = slot * H + head, (slot * G + group) * N
+        decays, updates = (
+            (splat_at(decay, row), splat_at(decay, row + H)),
+            (load(u, row * P + p), load(u, (row + H) * P + p)),
+        )
+        write_two(h, layout.live, decays, updates, key, (at, at + G * N))
 
 
 @inner

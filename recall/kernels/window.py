@@ -3,11 +3,11 @@
 In torch they are some fifty small operations, which would take longer than the rest of a decode step.
 """
 
+from collections.abc import Callable
 from functools import lru_cache
 
 import numpy as np
 from numba import prange
-from torch import Tensor
 
 from recall.kernels.blocks import coded_update
 from recall.kernels.lanes import (
@@ -28,13 +28,13 @@ from recall.kernels.lanes import (
     store_half,
     total,
 )
-from recall.kernels.launch import Array, inner, launch, signed, threaded
+from recall.kernels.launch import Array, Kernel, inner, signed, threaded
 from recall.kernels.packed import CLOCK, DECAYS, EXPONENTS, KEYS, UPDATES, Packed, address_of
 from recall.kernels.storage import Waiting
 from recall.state.window import FRACTION_BITS, WindowShape, kept_indices
 
 Sizes = tuple[int, int, int, int, int, int]  # slots, H, P in whole lanes, a token's keys and its decays, largest code
-Numbers = Array | Tensor
+Ready = Callable[[Kernel], Kernel]  # what `launching` yields
 
 NOTHING: Array = np.empty(0, np.float32)
 _NO_WINDOW = (np.empty(0, np.int32), NOTHING, NOTHING, NOTHING)
@@ -49,16 +49,16 @@ def _plan(shape: WindowShape, N: int) -> tuple[Array, Array, Array, Sizes]:
     return heads, keys, decays, sizes
 
 
-def rounded(packed: Packed, key: Array, decay: Array) -> tuple[Array, Array]:
+def rounded(ready: Ready, packed: Packed, key: Array, decay: Array) -> tuple[Array, Array]:
     """Returns a token's key and decay as the recurrence uses them: `rounded_key` and `rounded_decay`, in a window."""
     if packed.window is None:
         return key, decay
     kept = np.empty_like(key), np.empty_like(decay)
-    launch(_round, key, decay, *kept, packed.shape[0])
+    ready(_round)(key, decay, *kept, packed.shape[0])
     return kept
 
 
-def pending(packed: Packed, N: int) -> Waiting:
+def pending(ready: Ready, packed: Packed, N: int) -> Waiting:
     """Returns the window's tokens, with keys padded to `N`. Only what a kernel replays is filled in."""
     if packed.window is None:
         return _NO_WINDOW
@@ -66,14 +66,14 @@ def pending(packed: Packed, N: int) -> Waiting:
     (slots, H, P, keys, decays, _), batch = sizes, packed.shape[0]
     u, key, decay = (np.empty(batch * slots * size, np.float32) for size in (H * P, keys, decays))
     phases = np.empty(batch, np.int32)
-    launch(_read, packed.where, *kept, phases, u, key, decay, sizes)
+    ready(_read)(packed.where, *kept, phases, u, key, decay, sizes)
     return phases, u, key, decay
 
 
-def take(packed: Packed, T: int, N: int, u: Numbers, rates: Numbers, key: Numbers, decay: Numbers) -> None:
-    """Moves the window and its clock on by a call's tokens. Unless they are empty, `rates` [batch, T, H] multiply u."""
+def take(ready: Ready, packed: Packed, T: int, N: int, tokens: tuple[Array, Array, Array, Array]) -> None:
+    """Moves the window and its clock on by a call's `tokens`: u, rates that multiply it or `NOTHING`, key and decay."""
     if packed.window is not None:
-        launch(_write, packed.where, u, rates, key, decay, packed.shape[0], T, *_plan(packed.window, N))
+        ready(_write)(packed.where, *tokens, packed.shape[0], T, *_plan(packed.window, N))
 
 
 @threaded

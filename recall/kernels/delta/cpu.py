@@ -14,10 +14,10 @@ from recall.kernels.delta.cpu_backward import backward
 from recall.kernels.delta.cpu_forward import forward
 from recall.kernels.interface import Inputs, Scanned
 from recall.kernels.lanes import W
-from recall.kernels.launch import Array, launch
+from recall.kernels.launch import Array, flat, launch, launching
 from recall.kernels.layout import SPAN, Shape
 from recall.kernels.packed import Copy, Packed
-from recall.kernels.window import NOTHING, Numbers
+from recall.kernels.window import NOTHING, Ready
 from recall.state.noise import Noise
 from recall.state.packing import State
 
@@ -46,13 +46,19 @@ class _Gradient(torch.autograd.Function):
 
 
 def _advance(
-    packed: Packed, shape: Shape, stride: int, inputs: Sequence[Numbers], noise: Numbers, outputs: Sequence[Numbers]
+    ready: Ready,
+    packed: Packed,
+    shape: Shape,
+    stride: int,
+    inputs: Sequence[Array],
+    noise: Array,
+    outputs: Sequence[Array],
 ) -> tuple[bool, Array]:
     """Fills y, `overlap`, `errors` and `saved`. Returns whether all stays finite, and where each window stood."""
     (_, decay, beta, write, _, _), (_, T, _, _, _, N) = inputs, shape
-    waiting, poison = window.pending(packed, N), np.empty(torch.get_num_threads(), np.float32)
-    launch(forward, *inputs, noise, packed.where, *waiting, *outputs, poison, packed.plan.table, shape, stride)
-    window.take(packed, T, N, outputs[2], beta, write, decay)
+    waiting, poison = window.pending(ready, packed, N), np.empty(torch.get_num_threads(), np.float32)
+    ready(forward)(*inputs, noise, packed.where, *waiting, *outputs, poison, packed.plan.table, shape, stride)
+    window.take(ready, packed, T, N, (outputs[2], beta, write, decay))
     return not any(poison.tolist()), waiting[0]
 
 
@@ -66,7 +72,9 @@ def scan(inputs: Inputs, state: State, noise: Noise | None, link: Tensor | None)
     y, overlap = torch.empty_like(v), v.new_empty(batch, T, G)
     errors = v.new_empty(v.shape if save or state.format.window else 0)  # a window takes u from them
     saved = v.new_empty(blocks * -(-T // SPAN) * plan.size if save else 0)
-    finite, phases = _advance(copy.packed, shape, stride, padded, drawn, (y, overlap, errors, saved))
+    with launching() as ready:
+        outputs = [flat(x) for x in (y, overlap, errors, saved)]
+        finite, phases = _advance(ready, copy.packed, shape, stride, [flat(x) for x in padded], flat(drawn), outputs)
     last = v.new_zeros(()).expand(batch, H, plan.widest, P)
     if save:
         first, sizes = None if link is None else whole_lanes(link), (phases, plan.table, shape, stride)
@@ -77,7 +85,9 @@ def scan(inputs: Inputs, state: State, noise: Noise | None, link: Tensor | None)
 def step(packed: Packed, arrays: Sequence[Array]) -> bool:
     """As `Stepper.step`, but it trusts the sizes."""
     (v, decay, beta, write, erase, query, y), (batch, H, P, N) = arrays, packed.shape
-    (write, decay), G = window.rounded(packed, write, decay), write.size // (batch * N)
+    G, stride = write.size // (batch * N), int(decay.size > beta.size)
     outputs = (y, np.empty(batch * G, np.float32), np.empty_like(v) if packed.window else NOTHING, NOTHING)
-    inputs, stride = (v, decay, beta, write, erase, query), int(decay.size > beta.size)
-    return _advance(packed, (batch, 1, H, P, G, N), stride, inputs, NOTHING, outputs)[0]
+    with launching() as ready:
+        write, decay = window.rounded(ready, packed, write, decay)
+        inputs = (v, decay, beta, write, erase, query)
+        return _advance(ready, packed, (batch, 1, H, P, G, N), stride, inputs, NOTHING, outputs)[0]

@@ -12,18 +12,18 @@ from recall.kernels import window
 from recall.kernels.blocks import noise_table, whole_lanes
 from recall.kernels.interface import Scanned
 from recall.kernels.lanes import W
-from recall.kernels.launch import Array, launch
+from recall.kernels.launch import Array, flat, launch, launching
 from recall.kernels.layout import SPAN, Shape, plan_of
 from recall.kernels.mamba2.cpu_backward import backward
 from recall.kernels.mamba2.cpu_forward import forward
 from recall.kernels.packed import Copy, Packed
 from recall.kernels.surrogate import beyond_live, shared_gradients
-from recall.kernels.window import NOTHING, Numbers
+from recall.kernels.window import NOTHING, Ready
 from recall.state.formats import StateFormat
 from recall.state.noise import Noise
 from recall.state.packing import State
 
-_TEAM_BLOCKS = 8
+_BLOCKS_IN_TURN = 8  # of forward: their states stay in L2, and a span of their inputs in L1
 _TEAM_CHANNELS = 64  # larger teams need less memory for their sums; smaller ones feed more threads
 
 
@@ -55,14 +55,14 @@ class _Gradient(torch.autograd.Function):
 
 
 def _advance(
-    packed: Packed, shape: Shape, inputs: Sequence[Numbers], noise: Numbers, outputs: Sequence[Numbers]
+    ready: Ready, packed: Packed, shape: Shape, inputs: Sequence[Array], noise: Array, outputs: Sequence[Array]
 ) -> tuple[bool, Array]:
     """Fills y, `passing` and `saved`. Returns whether all stays finite, and where each sequence's window stood."""
     (u, decay, B, _), (_, T, _, _, _, N), plan = inputs, shape, packed.plan
-    waiting, poison = window.pending(packed, N), np.empty(torch.get_num_threads(), np.float32)
-    sizes = (plan.cuts, plan.table, shape, _TEAM_BLOCKS if T > SPAN else 1)
-    launch(forward, *inputs, noise, packed.where, *waiting, *outputs, poison, *sizes)
-    window.take(packed, T, N, u, NOTHING, B, decay)
+    waiting, poison = window.pending(ready, packed, N), np.empty(torch.get_num_threads(), np.float32)
+    sizes = (plan.cuts, plan.table, shape, _BLOCKS_IN_TURN if T > SPAN else 1)
+    ready(forward)(*inputs, noise, packed.where, *waiting, *outputs, poison, *sizes)
+    window.take(ready, packed, T, N, (u, NOTHING, B, decay))
     return not any(poison.tolist()), waiting[0]
 
 
@@ -75,7 +75,9 @@ def scan(u: Tensor, decay: Tensor, B: Tensor, C: Tensor, state: State, noise: No
     plan, blocks = copy.packed.plan, batch * H * P // W
     y, passing = torch.empty_like(u), u.new_empty(batch, T, G, len(plan.cuts))
     saved = u.new_empty(blocks * -(-T // SPAN) * plan.size if save else 0)
-    finite, phases = _advance(copy.packed, shape, inputs, drawn, (y, passing, saved))
+    with launching() as ready:
+        outputs = [flat(x) for x in (y, passing, saved)]
+        finite, phases = _advance(ready, copy.packed, shape, [flat(x) for x in inputs], flat(drawn), outputs)
     if save:
         y = _Gradient.apply((y, passing, drawn, saved), state.format, phases, *inputs)
     return Scanned(y[..., :channels] if channels % W else y, copy.result(), finite)
@@ -84,6 +86,8 @@ def scan(u: Tensor, decay: Tensor, B: Tensor, C: Tensor, state: State, noise: No
 def step(packed: Packed, arrays: Sequence[Array]) -> bool:
     """As `Stepper.step`, but it trusts the sizes."""
     (u, decay, B, C, y), (batch, H, P, N) = arrays, packed.shape
-    (B, decay), G = window.rounded(packed, B, decay), B.size // (batch * N)
-    passing = np.empty(batch * G * len(packed.plan.cuts), np.float32)
-    return _advance(packed, (batch, 1, H, P, G, N), (u, decay, B, C), NOTHING, (y, passing, NOTHING))[0]
+    G = B.size // (batch * N)
+    outputs = (y, np.empty(batch * G * len(packed.plan.cuts), np.float32), NOTHING)
+    with launching() as ready:
+        B, decay = window.rounded(ready, packed, B, decay)
+        return _advance(ready, packed, (batch, 1, H, P, G, N), (u, decay, B, C), NOTHING, outputs)[0]

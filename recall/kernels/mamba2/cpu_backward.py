@@ -8,10 +8,60 @@ on the shape alone, which makes the result independent of the thread count.
 from numba import prange
 
 from recall.kernels.blocks import copy_block, round_update
-from recall.kernels.lanes import W, load, multiply_add, row_totals, splat, splat_at, store, total
-from recall.kernels.launch import Array, aligned_zeros, inner, signed, threaded
+from recall.kernels.lanes import (
+    Lanes,
+    W,
+    folding,
+    load,
+    multiply_add,
+    pointer,
+    prefetch,
+    row_totals,
+    splat,
+    splat_at,
+    store,
+    total,
+    unfolded,
+)
+from recall.kernels.launch import Array, Kernel, aligned_zeros, inner, signed, threaded
 from recall.kernels.layout import SPAN, Layout, Place, Shape, layout_of
 from recall.kernels.mamba2.cpu_forward import Inputs, advance
+
+_AHEAD = 2  # tokens
+
+
+Token = tuple[Lanes, Lanes, Lanes, int, int]  # u, the decay, dy, where B and C start, and the first row of the carries
+Arrays = tuple[Array, Array, Array, Array]  # B, C, the carries, and the gradient to the next carry
+Rows = tuple[Lanes, Lanes, Lanes, Lanes]  # du and the decay's gradient so far, and these rows' parts of dB and dC
+
+
+@inner
+def _row(arrays: Arrays, token: Token, n: int, dx: Lanes, da: Lanes) -> Rows:
+    (B, C, carries, dcarry), (x, a, dout, shared, slot) = arrays, token
+    carry, dh = load(carries, (slot + n) * W), multiply_add(dout, splat_at(C, shared + n), load(dcarry, n * W))
+    store(dcarry, n * W, dh * a)
+    return multiply_add(dh, splat_at(B, shared + n), dx), multiply_add(dh, carry, da), dh * x, dout * a * carry
+
+
+def _twice(rows: Kernel, count: int) -> Kernel:
+    """Returns what takes twice the `count` of `rows` back, and sums their parts across lanes by one more level."""
+    fold = folding(W // 2 // count)
+
+    def both(arrays: Arrays, token: Token, n: int, dx: Lanes, da: Lanes) -> Rows:
+        dx, da, first_B, first_C = rows(arrays, token, n, dx, da)
+        dx, da, second_B, second_C = rows(arrays, token, n + count, dx, da)
+        return dx, da, fold(first_B, second_B), fold(first_C, second_C)
+
+    return inner(both)
+
+
+# The sums of `row_totals`, made in registers while du and the decay's gradient wait for their own chains.
+_sixteen_rows = _twice(_twice(_twice(_twice(_row, 1), 2), 4), 8)
+
+
+@inner
+def _add(array: Array, at: int, value: Lanes) -> None:
+    store(array, at, load(array, at) + value)
 
 
 @inner
@@ -34,8 +84,9 @@ def _reverse_block(
     live, size = layout.live, layout.size
     b, head, p = place
     block, group = ((b * H + head) * P + p) // W, head // (H // G)
-    spans, padded, width = (T + SPAN - 1) // SPAN, (live + W - 1) // W * W, (layout.widest + W - 1) // W * W
+    spans, whole, width = (T + SPAN - 1) // SPAN, live // W * W, (layout.widest + W - 1) // W * W
     h, carries, dcarry, for_B, for_C = room
+    arrays = (pointer(B), pointer(C), pointer(carries), pointer(dcarry))
     for n in range(live):
         store(dcarry, n * W, splat(0))
     for span in range(spans - 1, -1, -1):
@@ -45,19 +96,23 @@ def _reverse_block(
         for t in range(end - 1, start - 1, -1):
             row, shared, slot = (b * T + t) * H + head, (b * T + t) * G + group, (t - start) * live
             x, a, dout = round_update(load(u, row * P + p), layout), splat_at(decay, row), load(dy, row * P + p)
-            dx, da, dout_a = dout * splat_at(passing, shared * layout.cuts + layout.cut), splat(0), dout * a
-            for n in range(live):
-                carry = load(carries, (slot + n) * W)
-                dh = multiply_add(dout, splat_at(C, shared * N + n), load(dcarry, n * W))
-                dx = multiply_add(dh, splat_at(B, shared * N + n), dx)
-                da = multiply_add(dh, carry, da)
-                store(for_B, n * W, dh * x)
-                store(for_C, n * W, dout_a * carry)
-                store(dcarry, n * W, dh * a)
-            for n in range(0, padded, W):
-                at = (team * T + t) * width + n
-                store(team_B, at, load(team_B, at) + row_totals(for_B, n * W))
-                store(team_C, at, load(team_C, at) + row_totals(for_C, n * W))
+            dx, da = dout * splat_at(passing, shared * layout.cuts + layout.cut), splat(0)
+            token, at = (x, a, dout, shared * N, slot), (team * T + t) * width
+            prefetch(dy, (row - _AHEAD * H) * P + p)
+            prefetch(du, (row - _AHEAD * H) * P + p)
+            for n in range(0, whole, W):
+                prefetch(team_B, at + n - _AHEAD * width)
+                prefetch(team_C, at + n - _AHEAD * width)
+                dx, da, dB, dC = _sixteen_rows(arrays, token, n, dx, da)
+                _add(team_B, at + n, unfolded(dB))
+                _add(team_C, at + n, unfolded(dC))
+            if whole < live:
+                for n in range(whole, live):
+                    dx, da, dB, dC = _row(arrays, token, n, dx, da)
+                    store(for_B, (n - whole) * W, dB)
+                    store(for_C, (n - whole) * W, dC)
+                _add(team_B, at + whole, row_totals(for_B, 0))
+                _add(team_C, at + whole, row_totals(for_C, 0))
             store(du, row * P + p, dx)
             ddecay[(b * H + head) * T + t] += total(da)
             own = total(dout * x)
@@ -96,9 +151,9 @@ def backward(
         team = signed(item)
         for head in range(team * team_size, (team + 1) * team_size):
             layout = layout_of(table, head % H)
-            size, padded = layout.live * W, (layout.live + W - 1) // W * W * W
+            size = layout.live * W
             h, carries, dcarry = aligned_zeros(layout.size), aligned_zeros(SPAN * size), aligned_zeros(size)
-            for_B, for_C = aligned_zeros(padded), aligned_zeros(padded)
+            for_B, for_C = aligned_zeros(W * W), aligned_zeros(W * W)
             for p in range(0, P, W):
                 _reverse_block(
                     (u, decay, B, C, passing, noise),
