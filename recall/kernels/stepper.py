@@ -14,6 +14,8 @@ from recall.state.formats import StateFormat
 from recall.state.packing import State
 from recall.state.tables import Rule
 
+STEPS = {"mamba2": mamba2.step, "delta": delta.step, "kda": delta.step}  # as `Stepper.step`, on any `Packed`
+
 
 def steps_in_place(format: StateFormat, P: int, N: int, rule: Rule) -> bool:
     """Noise and an exact prompt need torch at every token, and other sizes need padding."""
@@ -38,11 +40,9 @@ class Stepper:
         self.state, self._layer = state.rebuilt(parts), (groups, rule)
         self._packed, (batch, H, P, N) = Packed.over(state, parts), state.shape
         values, heads, keys = batch * H * P, batch * H, batch * groups * N
-        if rule == "mamba2":
-            self._step, self._sizes = mamba2.step, [values, heads, keys, keys, values]
-        else:
-            decays = heads * N if rule == "kda" else heads
-            self._step, self._sizes = delta.step, [values, decays, heads, keys, keys, keys, values]
+        self._step, decays = STEPS[rule], heads * N if rule == "kda" else heads
+        middle = [keys, keys] if rule == "mamba2" else [heads, keys, keys, keys]
+        self._sizes = [values, decays, *middle, values]
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy must not keep the addresses of this one's tensors."""

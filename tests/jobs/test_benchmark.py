@@ -6,11 +6,12 @@ import torch
 
 from recall import scan
 from recall.errors import ProofError
-from recall.jobs.benchmark import delta, layers, peers, race, scans, update
+from recall.jobs.benchmark import delta, formats, hybrids, layers, peers, race, scans, update
 from recall.kernels.mamba2 import chunked, cpu
 from recall.models.variant import Variant
 from recall.models.wrapped.model import Hybrid
 from recall.state.formats import FP32, StateFormat
+from recall.state.presets import StatePreset
 from tests.helpers import GEOMETRY, random_ids, random_model, report
 from tests.models.wrapped.tiny import build
 
@@ -42,6 +43,40 @@ def test_the_everyday_cases_have_their_ratios(tiny, tmp_path):
     alone, crowded = found["updates"]
     assert crowded["of_alone"] == crowded["median_ms"] / alone["median_ms"]
     assert "busy" in out
+
+
+def test_a_budget_is_calibrated_and_races_the_baseline_with_and_without_a_window(tiny, tmp_path):
+    budget = ["state.bits=4", "calibration.windows=1", "calibration.cases=1", "calibration.long=0"]
+    tiny(*SMALL, *budget, "benchmark.parts=[formats,updates]", "out=out").ok()
+    found = report(tmp_path / "out")
+    times = {(row["race"], row["work"]): row for row in found["timings"]}
+    assert len(times) == 9
+    ours, baseline = (times["base, formats in 8 steps at batch 2", name] for name in ("4 bits", "sq3p25"))
+    assert ours["ratios"] == {"sq3p25": ours["median_ms"] / baseline["median_ms"]}
+    assert set(times["base, formats in prefill", "4 bits with a window of 8"]["ratios"]) == {scans.CHUNKED, "sq3p25"}
+    assert found["updates"][0]["updates"] == 2
+    tiny(*SMALL, *budget, "benchmark.shapes=[mamba2_130m]").refused("fit no shape with 128")
+
+
+def test_a_typical_layer_takes_heads_of_all_sizes():
+    picked = tuple(tuple(((count, 8),) for count in layer) for layer in ((1, 6, 3), (8, 2, 7), (5, 9, 4)))
+    state = formats.Formats(StatePreset(name="budget", bits=3), picked)
+    assert state.of(3, 16).heads == (((8, 8),), ((2, 8),), ((5, 8),))
+    assert sorted(state.of(18, 16).heads) == sorted(head for layer in picked * 2 for head in layer)
+
+
+def test_wrapped_mixers_race_stock_once_they_agree_with_it(tiny, tmp_path, monkeypatch):
+    small = {
+        name: x._replace(d_model=32, heads=4, head_dim=16, state_size=32, groups=2)
+        for name, x in hybrids.SHAPES.items()
+    }
+    monkeypatch.setattr(hybrids, "SHAPES", small)
+    tiny(*SMALL, "benchmark.parts=[hybrids]", "out=out").ok()
+    found = report(tmp_path / "out")
+    assert [list(row["ratios"]) for row in found["timings"]] == [[], ["transformers"]] * 2
+    assert {f"agreement, wrapped {name}" for name in small} <= set(found["checks"])
+    monkeypatch.setattr("recall.models.wrapped.passes.STEPS", {"mamba2": lambda _, arrays: arrays[-1].fill(0) or True})
+    tiny(*SMALL, "benchmark.parts=[hybrids]").refused("the wrapped mixer and the stock one disagree")
 
 
 def test_the_busy_processes_end_with_an_error():

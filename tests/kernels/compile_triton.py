@@ -18,8 +18,13 @@ from recall.state.formats import FP32, S16, StateFormat
 from recall.state.packing import State, new_clock
 
 H, P, G = 4, 64, 2
-ALLOTMENTS = [(((8, 8), (20, 3)), (), ((32, 2),), ((1, 16),)), (((3, 5),), ((4, 4), (4, 16)), (), ()), ((),) * H]
-# Each recurrence is there for both architectures, and each option and way to pack at least once.
+ALLOTMENTS = [
+    (((8, 8), (20, 3)), (), ((32, 2),), ((1, 16),)),
+    (((3, 5), (2, 6)), ((4, 4), (4, 16)), ((9, 7),), ()),
+    ((),) * H,
+]
+# Each recurrence is there for both architectures with tiers by head and with a window. Each other option and way to
+# pack is there at least once.
 BUILDS = [
     (90, "mamba2", 128, StateFormat(16, 64, 48)),
     (80, "mamba2", 16, StateFormat(16, 0, 0, rounding="stochastic", stored_scale=True, window=64)),
@@ -27,6 +32,8 @@ BUILDS = [
     (80, "mamba2", 32, StateFormat(0, 32, 0, refit=True)),
     (90, "mamba2", 16, StateFormat(dense="bf16")),
     *((80, "mamba2", 32, StateFormat(heads=heads, size=32)) for heads in ALLOTMENTS),
+    (90, "mamba2", 16, StateFormat(heads=ALLOTMENTS[1], size=16, window=3)),
+    (80, "delta", 16, StateFormat(heads=ALLOTMENTS[1], size=16)),
     (90, "delta", 16, StateFormat(3, 9, 4, rounding="dither", stored_scale=True)),
     (80, "kda", 16, S16),
     (80, "delta", 64, StateFormat(dense="bf16", window=4)),

@@ -15,6 +15,7 @@ from recall.errors import NumericalError
 from recall.kernels import scan as entry
 from recall.models.variant import Variant
 from recall.state.formats import FP32, S16
+from recall.state.heads import WIDTHS
 from tests.helpers import ROOT, random_adapter, random_ids, random_model, relative_error, report
 from tests.kernels.cases import OPTIONS, SQ, inputs, random_case, require_agreement, same_bits
 
@@ -112,12 +113,21 @@ def compiled(tmp_path_factory):
 
 
 def test_the_kernels_compile_for_ampere_and_hopper_without_fused_or_approximate_arithmetic(compiled):
-    assert len(compiled["builds"]) == 12
+    assert len(compiled["builds"]) == 14
     for build in compiled["builds"]:
         replay = ["fma.rn.f32"] if build["window"] else []  # whose product is exact
         found = {name: kernel["inexact"] for name, kernel in build["trains"].items()}
         assert found == {"forward": replay, "backward": []}, build["name"]
     assert compiled["fused"]["forward"]["inexact"]
+
+
+def test_every_width_and_a_window_are_compiled_for_both_recurrences_and_architectures():
+    from tests.kernels.compile_triton import ALLOTMENTS, BUILDS  # it needs Triton
+
+    assert {width for heads in ALLOTMENTS for head in heads for _, width in head} == set(WIDTHS)
+    for option in ("heads", "window"):
+        found = {(sm, rule == "mamba2") for sm, rule, _, format in BUILDS if getattr(format, option)}
+        assert found == {(80, True), (80, False), (90, True), (90, False)}, option
 
 
 def test_decoding_runs_the_compilation_that_trains(compiled):
@@ -128,7 +138,7 @@ def test_decoding_runs_the_compilation_that_trains(compiled):
 def test_one_compilation_serves_every_allotment(compiled):
     first, *others = (build["trains"] for build in compiled["builds"] if "N=32 heads=" in build["name"])
     assert others == [first, first]
-    assert len({build["trains"]["forward"]["hash"] for build in compiled["builds"]}) == 10
+    assert len({build["trains"]["forward"]["hash"] for build in compiled["builds"]}) == 12
 
 
 @pytest.mark.gpu

@@ -12,17 +12,20 @@ import torch
 
 from recall.display import say
 from recall.errors import InputError
-from recall.jobs.benchmark import delta, layers, llama_cpp, peers, ragged, scans
+from recall.jobs.benchmark import delta, formats, hybrids, layers, llama_cpp, peers, ragged, scans
+from recall.jobs.benchmark.formats import Formats
 from recall.jobs.benchmark.race import Race, run_race, timings_table
 from recall.jobs.benchmark.update import measure_updates, update_table
 from recall.jobs.benchmark.whole_model import PEER, WholeModel, speed_table, write_model
 from recall.jobs.settings import Settings
 from recall.models.base import compute_dtype
+from recall.models.export import read_export
 from recall.models.mamba2.model import Mamba2
 from recall.models.shape import Shape
 from recall.provenance.binding import flatten, receipt
 from recall.provenance.documents import Document
 from recall.recipes.resurface.stages import AdapterRun
+from recall.runs.calibration import Calibration
 from recall.runs.context import Context
 from recall.runs.folder import RunFolder, open_run_folder
 from recall.runs.inputs import RunInputs
@@ -45,7 +48,7 @@ def hardware(device: torch.device) -> Document:
     }
 
 
-def _races(run_folder: RunFolder[Settings], inputs: RunInputs) -> Generator[Race]:
+def _races(run_folder: RunFolder[Settings], inputs: RunInputs, state: Formats) -> Generator[Race]:
     """Made one after the other, so that only one shape's weights are held.
 
     Whole layers and models race only if they are Recall's own Mamba-2. Of a hybrid, Recall runs just the scan.
@@ -54,7 +57,7 @@ def _races(run_folder: RunFolder[Settings], inputs: RunInputs) -> Generator[Race
     dtype, base = compute_dtype(settings.model.dtype, device), inputs.base.model
     for name in options.shapes:
         g = base.geometry if name == "base" else _SHAPES[name]
-        format = settings.state.format(g.state_size)
+        format = state.of(g.heads, g.state_size)
         if isinstance(g, Shape) and g.rule == "mamba2":
             model = base if name == "base" else layers.random_model(layers.SHAPES[name], device, dtype)
             tensors = scans.random_inputs(options.tokens, g, device)
@@ -71,10 +74,34 @@ def _races(run_folder: RunFolder[Settings], inputs: RunInputs) -> Generator[Race
         yield from races
     if isinstance(base, Mamba2):
         yield layers.training_race(base, options.tokens)
-        yield layers.prefill_race(base, inputs.format, options.prefill)
+        yield layers.prefill_race(base, state.of(base.geometry.heads, base.geometry.state_size), options.prefill)
 
 
-def _whole_model_races(run_folder: RunFolder[Settings], found: dict[str, str | None]) -> Generator[Race]:
+def _format_races(run_folder: RunFolder[Settings], base: Shape, state: Formats) -> Generator[Race]:
+    options = run_folder.settings.benchmark
+    for name in options.shapes:
+        g = base if name == "base" else _SHAPES[name]
+        if isinstance(g, Shape) and g.rule == "mamba2":
+            tensors, rivals = (
+                scans.random_inputs(options.tokens, g, run_folder.ranks.device),
+                state.rivals(g.heads, g.state_size),
+            )
+            error = max(scans.agreement(tensors, format) for format in rivals.values())
+            run_folder.checks[f"agreement, {name} in each format"] = receipt(run_folder.binding, error=error)
+            yield from formats.races(name, tensors, rivals, options.batches)
+
+
+def _hybrid_races(run_folder: RunFolder[Settings], state: Formats) -> Generator[Race]:
+    settings, device = run_folder.settings, run_folder.ranks.device
+    for name, layer in hybrids.SHAPES.items() if peers.versions(device)["transformers"] else ():
+        both = hybrids.Rivals(layer, device, compute_dtype(settings.model.dtype, device))
+        run_folder.checks[f"agreement, wrapped {name}"] = receipt(run_folder.binding, error=both.agreement())
+        yield from both.races(name, state.of(layer.heads, layer.state_size), settings.benchmark.batches)
+
+
+def _whole_model_races(
+    run_folder: RunFolder[Settings], state: Formats, found: dict[str, str | None]
+) -> Generator[Race]:
     """Enters llama.cpp's version in `found`, or says why it is left out."""
     settings, options = run_folder.settings, run_folder.settings.benchmark.llama_cpp
     assert options is not None
@@ -86,7 +113,7 @@ def _whole_model_races(run_folder: RunFolder[Settings], found: dict[str, str | N
     try:
         write_model(folder, options.geometry, list(options.dtypes))
         for dtype in options.dtypes:
-            both = WholeModel(folder, dtype, settings.state.format(options.geometry.state_size), peer)
+            both = WholeModel(folder, dtype, state.of(options.geometry.heads, options.geometry.state_size), peer)
             found[PEER] = found[PEER] or peer.version(both.file)
             run_folder.checks[f"agreement, {PEER} in {dtype}"] = receipt(run_folder.binding, error=both.agreement())
             yield from both.races(settings.benchmark.tokens, options)
@@ -94,37 +121,50 @@ def _whole_model_races(run_folder: RunFolder[Settings], found: dict[str, str | N
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def _check(settings: Settings) -> None:
+def _check(settings: Settings, base: Shape) -> None:
     """Refuses what would fail only after minutes of timing."""
     options = settings.benchmark
-    for shape in options.shapes:
-        if shape != "base":
-            settings.state.format(_SHAPES[shape].state_size)
+    sizes = [_SHAPES[shape].state_size for shape in options.shapes if shape != "base"]
+    if "hybrids" in options.parts:
+        sizes += [layer.state_size for layer in hybrids.SHAPES.values()]
     if "llama_cpp" in options.parts:
         if options.llama_cpp is None:
             raise InputError("benchmark.llama_cpp is null; take llama_cpp out of benchmark.parts instead")
         if llama_cpp.missing(options.llama_cpp.folder) is None:
-            settings.state.format(options.llama_cpp.geometry.state_size)
+            sizes.append(options.llama_cpp.geometry.state_size)
+    for size in sizes:
+        settings.state.format(size)
+        if settings.state.bits is not None and size != base.state_size:
+            raise InputError(
+                f"state.bits is spent on this model's rows of {base.state_size} coordinates, so its tiers fit no "
+                f"shape with {size}; set benchmark.shapes=[base], and take hybrids and llama_cpp out of benchmark.parts"
+            )
 
 
 def run(context: Context[Settings]) -> None:
     settings, device, parts = context.settings, context.ranks.device, context.settings.benchmark.parts
-    _check(settings)
     prepared = AdapterRun.prepare(context)
+    base, g = prepared.inputs.base, prepared.inputs.base.model.geometry
+    _check(settings, g)
+    calibration = None if settings.state.bits is None else Calibration.prepare(context, prepared.inputs)
     binding = flatten({"benchmark": settings.benchmark.plain()}) | prepared.inputs.binding
+    binding |= calibration.binding if calibration else {}
     with open_run_folder(context, binding) as run_folder:
+        state = Formats(settings.state, calibration and read_export(calibration.store(run_folder), base).layers)
         found, timings = peers.versions(device), list[Document]()
         for name in (name for name, version in found.items() if version is None):
             say(f"{name} is left out: it is not installed" + (", or there is no GPU." if name == "mamba-ssm" else "."))
         sections = {  # a generator does nothing until it is asked for a race
-            "shapes": _races(run_folder, prepared.inputs),
-            "llama_cpp": _whole_model_races(run_folder, found),
-            "ragged": ragged.races(prepared.inputs.base, prepared.inputs.format, settings.benchmark.tokens),
+            "shapes": _races(run_folder, prepared.inputs, state),
+            "formats": _format_races(run_folder, g, state),
+            "hybrids": _hybrid_races(run_folder, state),
+            "llama_cpp": _whole_model_races(run_folder, state, found),
+            "ragged": ragged.races(base, state.of(g.heads, g.state_size), settings.benchmark.tokens),
         }
         for races in (races for name, races in sections.items() if name in parts):
             with closing(races):
                 timings += [row for race in races for row in run_race(run_folder, race)]
-        measured, machine = measure_updates(run_folder, prepared), hardware(device)
+        measured, machine = measure_updates(run_folder, prepared, state), hardware(device)
         title = f"{machine['gpu'] or machine['processor']} ({machine['vectors']}), {machine['threads']} threads"
         tables = [
             timings_table(f"{title}; state {settings.state.name}", timings),
@@ -135,4 +175,8 @@ def run(context: Context[Settings]) -> None:
         run_folder.finish(filled, hardware=machine, peers=found, timings=timings, updates=measured)
 
 
-JOB = Job(run=run, takes=("out",), reads=("model", "state", "data", "training", "benchmark", "seed", "checkpoint"))
+JOB = Job(
+    run=run,
+    takes=("out",),
+    reads=("model", "state", "calibration", "data", "training", "benchmark", "seed", "checkpoint"),
+)

@@ -15,6 +15,7 @@ from recall.models.shape import Shape
 from recall.state.formats import FP32, StateFormat
 from recall.state.packing import State
 
+CHUNKED = "chunked exact scan"
 AGREEMENT_TOKENS = 40  # more than a span of the kernels
 
 
@@ -40,11 +41,16 @@ def agreement(inputs: list[Tensor], format: StateFormat) -> float:
     return max(error, require_agreement("the scans", exact, chunked.scan(u, decay, B, C)[0]))
 
 
+def best_chunked(inputs: list[Tensor]) -> Work:
+    u, decay, B, C = inputs
+    exact: dict[int, Work] = {size: partial(chunked.scan, u, decay, B, C, size) for size in peers.CHUNKS}
+    return exact[fastest(exact, u.device)]
+
+
 def scan_race(shape: str, inputs: list[Tensor], format: StateFormat) -> Race:
     u, decay, B, C = inputs
     leaves = [x.clone().requires_grad_() for x in inputs]
-    exact: dict[int, Work] = {size: partial(chunked.scan, u, decay, B, C, size) for size in peers.CHUNKS}
-    rivals = {"chunked exact scan": exact[fastest(exact, u.device)]}
+    rivals = {CHUNKED: best_chunked(inputs)}
     if peers.versions(u.device)["mamba-ssm"]:
         rivals["mamba-ssm"] = peers.mamba_ssm_scan(u, decay, B, C)
 
@@ -53,5 +59,5 @@ def scan_race(shape: str, inputs: list[Tensor], format: StateFormat) -> Race:
 
     rivals["forward"] = partial(forward, inputs)
     rivals["forward and backward"] = lambda: torch.autograd.grad(forward(leaves), leaves, u)
-    against = {"forward": ["chunked exact scan", "mamba-ssm"], "forward and backward": ["forward"]}
+    against = {"forward": [CHUNKED, "mamba-ssm"], "forward and backward": ["forward"]}
     return Race(f"{shape}, scan", rivals, against)

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from recall.display import say
+from recall.jobs.benchmark.formats import Formats
 from recall.jobs.benchmark.layers import random_model
 from recall.jobs.settings import Settings
 from recall.models.base import compute_dtype
@@ -26,6 +27,7 @@ from recall.reports.tables import Table
 from recall.runs.folder import RunFolder
 from recall.runs.memory import GIB, MemoryEstimate, available_bytes
 from recall.runs.stage import stage_hooks
+from recall.state.tables import identity_tables
 from recall.training.fit import fit
 from recall.training.module import Hook, Row, TrainingModule
 
@@ -60,16 +62,16 @@ def busy_processes(count: int) -> Iterator[list[subprocess.Popen[bytes]]]:
         yield started
 
 
-def measure_updates(run_folder: RunFolder[Settings], prepared: AdapterRun) -> list[Document]:
+def measure_updates(run_folder: RunFolder[Settings], prepared: AdapterRun, state: Formats) -> list[Document]:
     """On the base, alone and beside busy processes, and on a GPU also on random weights of `benchmark.gpu_geometry`."""
     settings, device, parts = run_folder.settings, run_folder.ranks.device, run_folder.settings.benchmark.parts
     if not {"updates", "busy"} & set(parts):
         return []
-    alone = _measure(run_folder, prepared, settings.benchmark.updates)
+    alone = _measure(run_folder, prepared, state, settings.benchmark.updates)
     found = [{"model": "base", **alone}]
     if "busy" in parts:
         with busy_processes(count := torch.get_num_threads()):
-            crowded = _measure(run_folder, prepared, min(settings.benchmark.updates, _BUSY_UPDATES))
+            crowded = _measure(run_folder, prepared, state, min(settings.benchmark.updates, _BUSY_UPDATES))
         found.append({"model": "base", **crowded, "busy": count, "of_alone": crowded["median_ms"] / alone["median_ms"]})
     if "updates" in parts and device.type == "cuda" and (geometry := settings.benchmark.gpu_geometry) is not None:
         estimate, inputs = MemoryEstimate(settings, geometry, device), prepared.inputs
@@ -80,15 +82,18 @@ def measure_updates(run_folder: RunFolder[Settings], prepared: AdapterRun) -> li
         training = prepared.settings.model_copy(update={"recompute": estimate.recompute, "rate_multiplier": 1.0})
         inputs = replace(inputs, base=base, format=settings.state.format(geometry.state_size))
         large = replace(prepared, inputs=inputs, settings=training, teacher=Teacher(base, 0))
-        found.append({"model": "gpu_geometry", **_measure(run_folder, large, settings.benchmark.updates)})
+        found.append({"model": "gpu_geometry", **_measure(run_folder, large, state, settings.benchmark.updates)})
     return found
 
 
-def _measure(run_folder: RunFolder[Settings], prepared: AdapterRun, updates: int) -> Document:
+def _measure(run_folder: RunFolder[Settings], prepared: AdapterRun, state: Formats, updates: int) -> Document:
     settings, device, base = run_folder.settings, run_folder.ranks.device, prepared.inputs.base
     root, watch = run_folder.root / ".updates", _Stopwatch()
     try:
-        variant = MemoryEstimate(settings, base.model.geometry, device).variant(settings.state, "magnitude")
+        g = base.model.geometry
+        variant = MemoryEstimate(settings, g, device).variant(settings.state, "magnitude")
+        if heads := state.of(g.heads, g.state_size).heads:
+            variant = replace(variant, tables=identity_tables(g.table_shape), layers=(heads,) * g.layers)
         write_export(root / "calibration", base, variant, prepared.binding)
         training = prepared.stage(root / "calibration", None, {})
         module = training.module()

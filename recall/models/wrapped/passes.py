@@ -13,10 +13,13 @@ import torch
 from torch import Tensor
 
 from recall.errors import InputError
+from recall.kernels.interface import Inputs
+from recall.kernels.launch import flat
 from recall.kernels.scan import require_finite
+from recall.kernels.stepper import STEPS, steps_in_place
 from recall.models.interface import Trace
 from recall.models.variant import Variant
-from recall.models.wrapped.rows import from_row, to_row
+from recall.models.wrapped.rows import from_row, in_place, to_row
 from recall.state.packing import PromptEnd, State, new_clock
 from recall.state.tables import Rule
 
@@ -90,6 +93,23 @@ class Call:
             state = replace(state, clock=state.clock - torch.stack([torch.zeros_like(padding), padding], dim=1).int())
         return state
 
+    def step(self, row: Tensor | None, inputs: Inputs, rule: Rule) -> tuple[Tensor, bool] | None:
+        """Decodes one token within the cache's `row`, and returns y and whether all is finite.
+
+        Returns None for any scan but a plain decoding step on the CPU. `inputs` are those of the recurrence's scan.
+        """
+        (batch, T, H, P), (G, N) = inputs[0].shape, inputs[-1].shape[2:]
+        if T != 1 or row is None or not (self.continued and row.is_cpu and inputs[0].is_cpu and row.is_contiguous()):
+            return None
+        if self.whole.mask is not None or self.cache.is_recording_past(self.mixer.layer_idx):
+            return None
+        format = self.whole.variant_on(row.device).layer_format(self.index)
+        if not steps_in_place(format, P, N, rule) or any(x.requires_grad for x in inputs):
+            return None
+        y = row.new_empty(batch, 1, H, P)
+        arrays = [flat(x.float().contiguous()) for x in (*inputs, y)]
+        return y, STEPS[rule](in_place(row, format, (batch, H, P, N), G, rule), arrays)
+
     def note(self, trace: Trace, finite: bool | Tensor) -> None:
         """Keeps what the pass wants of a scan. A traced output takes a gradient even if all weights are frozen."""
         self.whole.finite.setdefault(self.index, []).append(finite)
@@ -108,13 +128,13 @@ class Call:
         y, self.whole.gate_logits[self.index] = adapter.get_submodule(f"layer{self.index}")(y, inputs)
         return y
 
-    def row_after(self, state: State, before: Tensor | None) -> Tensor:
-        """The row for stock code to store. It overwrites the row `before`, unless the cache keeps that one."""
+    def row_after(self, state: State, before: Tensor | None, tokens: int) -> Tensor:
+        """The row for stock code to store after `tokens` more. It overwrites `before`, unless the cache keeps that."""
         layer = self.mixer.layer_idx
         recording = self.cache.is_recording_past(layer)
         row = to_row(state, None if recording else before)
         held = self.cache.layers[layer].recurrent_states[0]
-        last = self.done == self.inputs.shape[1]
+        last = self.done + tokens == self.inputs.shape[1]
         if last and state.format.exact_prompt and (held is None or held.shape != row.shape):
             if recording and self.continued:
                 raise InputError("an exact prompt that is fed in pieces cannot go with a cache that records its past")

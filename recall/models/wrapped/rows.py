@@ -4,13 +4,17 @@ The row is typed FP32 because stock code casts a state to that type. Besides tha
 indexes the row, which changes no bit. Some of the bytes spell NaN, so compare rows as `int32`.
 """
 
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import lru_cache
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from recall.errors import InputError
+from recall.kernels.launch import Array
+from recall.kernels.packed import Packed, part_names
 from recall.state.formats import StateFormat
 from recall.state.packing import State
 from recall.state.tables import Rule
@@ -42,15 +46,21 @@ def row_bytes(format: StateFormat, H: int, P: int, N: int, groups: int | None = 
     return _WORD * min(_layouts(format, H, P, N, groups, rule))
 
 
-def _views(row: Tensor, like: State) -> dict[str, Tensor]:
-    views, start = {}, 0
+def _spans(like: State) -> Iterator[tuple[str, Tensor, slice]]:
+    """Yields each part of a state with its name, and its bytes within a row."""
+    start = 0
     for name, part in _parts(like):
-        shape, stop = (len(row), *part.shape[1:]), start + part[0].nbytes
-        if stop == start:
+        yield name, part, slice(start, start := start + part[0].nbytes)
+
+
+def _views(row: Tensor, like: State) -> dict[str, Tensor]:
+    views = {}
+    for name, part, span in _spans(like):
+        shape = (len(row), *part.shape[1:])
+        if span.stop == span.start:
             views[name] = row.new_empty(shape, dtype=part.dtype)
         else:
-            views[name] = row.view(torch.uint8)[:, start:stop].view(part.dtype).view(shape)
-        start = stop
+            views[name] = row.view(torch.uint8)[:, span].view(part.dtype).view(shape)
     return views
 
 
@@ -68,7 +78,29 @@ def from_row(
     row: Tensor, format: StateFormat, shape: tuple[int, int, int, int], groups: int | None = None, rule: Rule = "mamba2"
 ) -> State:
     """The state of `shape` (batch, H, P, N). For a single sequence its tensors are views of the row."""
-    like = _layouts(format, *shape[1:], groups, rule).get(row.shape[-1])
-    if like is None or row.ndim != 2 or row.dtype != torch.float32:
-        raise InputError(f"the cache holds a state of shape {list(row.shape)}, which is not one packed as {format}")
+    like = _layout_of(row, format, shape, groups, rule)
     return like.rebuilt({name: view.contiguous() for name, view in _views(row, like).items()})
+
+
+def in_place(row: Tensor, format: StateFormat, shape: tuple[int, int, int, int], groups: int, rule: Rule) -> Packed:
+    """Returns a contiguous row on the CPU as the kernels take it, in a format without an exact prompt."""
+    like, where = _layout_of(row, format, shape, groups, rule), _offsets(format, *shape[1:], groups, rule).copy()
+    where[::2] += row.data_ptr()
+    return Packed(like, len(row), where)
+
+
+@lru_cache(maxsize=1024)
+def _offsets(format: StateFormat, H: int, P: int, N: int, groups: int, rule: Rule) -> Array:
+    """Returns the `where` of `kernels.packed` for a row at address 0."""
+    [(words, like)] = _layouts(format, H, P, N, groups, rule).items()
+    starts = {name: span.start for name, _, span in _spans(like)}
+    return np.array([(starts.get(name, 0), _WORD * words) for name in part_names(like)], np.int64).reshape(-1)
+
+
+def _layout_of(
+    row: Tensor, format: StateFormat, shape: tuple[int, int, int, int], groups: int | None, rule: Rule
+) -> State:
+    like = _layouts(format, *shape[1:], groups, rule).get(row.shape[-1])
+    if like is None or row.shape[:-1] != shape[:1] or row.dtype != torch.float32:
+        raise InputError(f"the cache holds a state of shape {list(row.shape)}, which is not one packed as {format}")
+    return like

@@ -13,17 +13,23 @@ from torch import Tensor
 
 from recall.errors import InputError
 from recall.kernels import rowwise
+from recall.kernels.interface import Inputs
 from recall.kernels.launch import untraced
 from recall.kernels.scan import unchecked_delta_scan, unchecked_scan
 from recall.models.delta import DeltaTrace, scan_inputs
+from recall.models.interface import Trace
 from recall.models.mamba2.trace import Mamba2Trace
 from recall.models.wrapped.families import FAMILIES, modeling_module, transformers
 from recall.models.wrapped.passes import CALL, Call
-from recall.state.packing import State
 from recall.state.tables import Rule
 
 Scan = Callable[..., Any]
 
+_RULES: dict[Rule, tuple[Scan, Callable[..., Trace]]] = {
+    "mamba2": (unchecked_scan, Mamba2Trace),
+    "delta": (unchecked_delta_scan, DeltaTrace),
+    "kda": (unchecked_delta_scan, DeltaTrace),
+}
 _installing = threading.Lock()
 
 
@@ -32,17 +38,26 @@ def changed(family: str, what: str) -> InputError:
     return InputError(f"Recall cannot wrap {family} in this transformers ({transformers().__version__}): {what}")
 
 
-def _mamba2(
-    call: Call, x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Tensor, bias: Tensor, row: Tensor | None
-) -> tuple[Tensor, State]:
+def _scan(call: Call, inputs: Inputs, row: Tensor | None, rule: Rule, keep: bool) -> tuple[Tensor, Tensor | None]:
+    """Returns y and, if stock code is going to `keep` it, the row after these tokens. That may be `row` itself."""
+    scan, trace = _RULES[rule]
+    if keep and (stepped := call.step(row, inputs, rule)):
+        y, finite = stepped
+    else:
+        y, state, finite = scan(*inputs, call.state_before(row, inputs[0], inputs[-1], rule))
+        row = call.row_after(state, row, inputs[0].shape[1]) if keep else None
+    call.note(trace(*inputs, y), finite)
+    return y, row
+
+
+def _mamba2(call: Call, tensors: tuple[Tensor, ...], row: Tensor | None, keep: bool) -> tuple[Tensor, Tensor | None]:
     """dt is clamped for every token, though stock skips that in decoding: how tokens are split must not matter."""
+    x, dt, A, B, C, D, bias = tensors
     x = x.float()
     dt = rowwise.softplus(dt.float() + bias.float()).clamp(*call.mixer.time_step_limit)
     B, C = call.whole.variant_on(x.device).arrange(call.index, B.float(), C.float())
-    u, decay = dt[..., None] * x, (dt * A).exp()
-    y, state, finite = unchecked_scan(u, decay, B, C, call.state_before(row, x, B, "mamba2"))
-    call.note(Mamba2Trace(u, decay, B, C, y), finite)
-    return call.finish(y + D.float()[:, None] * x), state
+    y, row = _scan(call, (dt[..., None] * x, (dt * A).exp(), B, C), row, "mamba2", keep)
+    return call.finish(y + D.float()[:, None] * x), row
 
 
 def _mamba2_prefill(
@@ -59,8 +74,8 @@ def _mamba2_prefill(
     return_final_states: bool,
     **_: Any,
 ) -> Tensor | tuple[Tensor, Tensor]:
-    y, state = _mamba2(call, x, dt, A, B, C, D, dt_bias, initial_states)
-    return (y, call.row_after(state, initial_states)) if return_final_states else y
+    y, row = _mamba2(call, (x, dt, A, B, C, D, dt_bias), initial_states, return_final_states)
+    return y if row is None else (y, row)
 
 
 def _mamba2_step(
@@ -77,8 +92,8 @@ def _mamba2_step(
 ) -> Tensor:
     """Stock gives one token, with each head's numbers repeated over its channels, and expects `row` to change."""
     token = (x[:, None], dt[:, None, :, 0], A[:, 0, 0], B[:, None], C[:, None], D[:, 0], dt_bias[:, 0])
-    y, state = _mamba2(call, *token, row)
-    if (new := call.row_after(state, row)) is not row:
+    y, new = _mamba2(call, token, row, True)
+    if new is not row:
         row.set_(new)  # type: ignore[call-overload]
     return y[:, 0].to(x.dtype)
 
@@ -96,10 +111,8 @@ def _delta(
     **_: Any,
 ) -> tuple[Tensor, Tensor | None]:
     inputs = scan_inputs(call.whole.variant_on(value.device), call.index, query, key, value, g, beta)
-    state = call.state_before(initial_state, value, inputs[3], "kda" if g.ndim == 4 else "delta")
-    y, state, finite = unchecked_delta_scan(*inputs, state)
-    call.note(DeltaTrace(*inputs, y), finite)
-    return call.finish(y).to(value.dtype), call.row_after(state, initial_state) if output_final_state else None
+    y, row = _scan(call, inputs, initial_state, "kda" if g.ndim == 4 else "delta", output_final_state)
+    return call.finish(y).to(value.dtype), row
 
 
 def _decline(call: Call, *_: Any, **__: Any) -> None:

@@ -41,16 +41,22 @@ class _SmallConfig:
         return getattr(self.config, name)
 
 
-def _miniature(parts: Parts, generator: torch.Generator) -> Any:
-    real = parts.mixers[0]
+def random_mixer(kind: Any, config: Any, layer: int, generator: torch.Generator) -> Any:
+    """Returns a mixer of this class in FP32 on the CPU, with weights under which the recurrence decides its output."""
     with torch.device("meta"):  # so that the global random numbers are left alone
-        mixer = type(real)(config=_SmallConfig(parts.decoder.config), layer_idx=real.layer_idx)
-    mixer.to_empty(device="cpu").float().eval()
+        mixer = kind(config=config, layer_idx=layer)
+    mixer.to_empty(device="cpu").float().eval().requires_grad_(False)
     for name, weight in mixer.named_parameters():
         if name.endswith(("A_log", "dt_bias")):  # a slow decay
             weight.uniform_(-2, -1, generator=generator)
         else:
             weight.normal_(0, weight.shape[-1] ** -0.5, generator=generator)
+    return mixer
+
+
+def _miniature(parts: Parts, generator: torch.Generator) -> Any:
+    real = parts.mixers[0]
+    mixer = random_mixer(type(real), _SmallConfig(parts.decoder.config), real.layer_idx, generator)
     for name, _ in real.named_buffers(recurse=False):  # Falcon-H1's multipliers, which its model adds to each mixer
         mixer.register_buffer(name, torch.ones((), device="cpu"))
     return mixer

@@ -15,6 +15,7 @@ import recall
 from recall import RecallError, StateFormat
 from recall.errors import NumericalError
 from recall.models.variant import Variant
+from recall.models.wrapped import passes
 from recall.models.wrapped.families import find_parts, modeling_module
 from recall.models.wrapped.rows import from_row, row_bytes, to_row
 from recall.models.wrapped.shape import shape_of
@@ -307,3 +308,39 @@ def test_a_multimodal_model_reads_an_image_through_the_packed_state():
     stock = scores(model, ids, **image)
     assert gap(scores(recall.wrap(model, state="fp32"), ids, **image), stock) < 1e-5
     assert gap(scores(recall.wrap(model, state="int4"), ids, **image), stock) > 1e-3
+
+
+WHOLE_LANES = {
+    "falcon_h1": {"mamba_n_heads": 4, "mamba_d_head": 16},
+    "qwen3_5_text": {"linear_value_head_dim": 16},
+    "kimi_linear": {},
+}
+
+
+@each_rule
+@pytest.mark.parametrize("format", [StateFormat(3, 9, 4), StateFormat(int4=16, refit=True, window=3)], ids=str)
+def test_decoding_in_place_leaves_the_rows_and_logits_of_a_scan(name, format, monkeypatch):
+    model, ids, sizes = recall.wrap(build(name, **WHOLE_LANES[name]), state=format), tokens(3, 9), [2] + [1] * 7
+    unpacked = []
+    monkeypatch.setattr(passes, "from_row", lambda *given: unpacked.append(1) or from_row(*given))
+    logits, cache = stepwise(model, ids, sizes)
+    assert not unpacked
+    monkeypatch.setattr(passes, "steps_in_place", lambda *_: False)
+    expected, scanned = stepwise(model, ids, sizes)
+    assert unpacked
+    assert torch.equal(logits, expected)
+    assert torch.equal(first_row(model, cache), first_row(model, scanned))
+
+
+@each_rule
+def test_a_step_is_not_taken_in_place_if_it_may_be_undone_or_needs_a_gradient(name):
+    model, ids = recall.wrap(build(name, **WHOLE_LANES[name]), state="int8"), tokens(2, 5)
+    _, cache = stepwise(model, ids[:, :4], [3, 1])
+    before, twin = first_row(model, cache).clone(), copy.deepcopy(cache)
+    cache.activate_past_recording(recurrent_states_to_keep=2)
+    model(ids[:, 4:], cache=cache)
+    cache.crop(-1)
+    assert torch.equal(first_row(model, cache), before)
+    with torch.enable_grad():
+        mixer = find_parts(model).mixers[0]
+        assert torch.autograd.grad(model(ids[:, 4:], cache=twin).logits.sum(), mixer.dt_bias)[0].any()
