@@ -113,7 +113,7 @@ audit:
   replay: false # true: do all of the run's work again; last: train each stage from its last checkpoint but one
 
 benchmark:
-  parts: [shapes, llama_cpp, ragged, updates, busy] # busy: the updates again, beside a busy process for each thread
+  parts: [shapes, formats, hybrids, llama_cpp, ragged, updates, busy] # docs/performance.md says what each races
   tokens: 512
   shapes: [base, mamba2_130m, nvidia_8b, qwen3_5] # model=, and one random layer of each of the others; also kimi_linear
   batches: [1, 64, 128] # of decoding

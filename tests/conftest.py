@@ -28,6 +28,7 @@ from tests.processes import Process
 FIRST = [
     *("test_wheel", "kernels/test_delta", "kernels/test_triton", "kernels/test_scan", "kernels/test_delta_triton"),
     *("models/test_mamba2", "runs/test_resume", "cli/test_launchers", "recipes/test_every_recipe"),
+    "test_gpu_check",
 ]
 
 

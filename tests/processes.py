@@ -98,7 +98,7 @@ def _main(arguments, fault, environment, new_interpreters, folder, log):
     cli.main()
 
 
-def _start_server():
+def start_server():
     """The server imports from its own search path, and passes over a module that it does not find."""
     places = [str(Path(__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]
     with mock.patch.dict(os.environ, PYTHONPATH=os.pathsep.join(places)):
@@ -107,7 +107,7 @@ def _start_server():
 
 class Process:
     def __init__(self, arguments, fault=None, environment=None, new_interpreters=False):
-        _start_server()
+        start_server()
         self.scratch = tempfile.TemporaryDirectory()
         self.log = Path(self.scratch.name) / "log"
         self.log.touch()

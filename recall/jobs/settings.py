@@ -86,7 +86,7 @@ class LlamaCppSettings(Schema):
 
 
 class BenchmarkSettings(Schema):
-    parts: list[Literal["shapes", "llama_cpp", "ragged", "updates", "busy"]] = Field(
+    parts: list[Literal["shapes", "formats", "hybrids", "llama_cpp", "ragged", "updates", "busy"]] = Field(
         ["shapes", "updates"], min_length=1
     )
     llama_cpp: LlamaCppSettings | None = None

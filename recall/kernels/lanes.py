@@ -323,7 +323,7 @@ def load_word(typing: Any, data: Any, indices: Any) -> Typed:
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         rows = [builder.load(row, align=1) for row in _byte_rows(builder, *args)]
-        low, high = (_picked(builder, *rows[i : i + 2], list(range(2 * W))) for i in (0, 2))
+        low, high = (_picked(builder, rows[i], rows[i + 1], list(range(2 * W))) for i in (0, 2))
         return builder.bitcast(_picked(builder, low, high, [i // 4 + i % 4 * W for i in range(4 * W)]), _FLOATS)
 
     return _lanes(data, indices), emit

@@ -31,7 +31,7 @@ _INLINED = {"error_model": "numpy", "forceinline": True, "no_cpython_wrapper": T
 # These count no references, which would be calls in the middle of a loop. So they may not allocate or return an array.
 inner: Callable[[Kernel], Kernel] = numba.njit(**_INLINED, _nrt=False)
 _allocating: Callable[[Kernel], Kernel] = numba.njit(**_INLINED)
-signed: Callable[[int], int] = numba.int64  # a `prange` index is unsigned, and mixing signs gives floats
+signed: Callable[[Any], int] = numba.int64  # a `prange` index is unsigned, and mixing signs gives floats
 
 _WORDS = {torch.float16: torch.int16, torch.bfloat16: torch.uint16}
 _AUTOMATIC_THREADING = ("comprehension", "reduction", "inplace_binop", "setitem", "numpy")
@@ -84,13 +84,18 @@ class _Cache(FunctionCache):
             warnings.warn(f"a compiled kernel could not be kept in {self.cache_path}: {error!r}", stacklevel=1)
 
 
+@cache  # Numba resets Python's record of which warnings were shown
+def _warn_of_no_cache() -> None:
+    warnings.warn(
+        "each process compiles the CPU kernels anew, because neither the package nor the home folder is writable; "
+        "set NUMBA_CACHE_DIR to a folder that is",
+        stacklevel=1,
+    )
+
+
 class _NoCache(NullCache):
     def save_overload(self, *_: Any) -> None:
-        warnings.warn(
-            "each process compiles the CPU kernels anew, because neither the package nor the home folder is writable; "
-            "set NUMBA_CACHE_DIR to a folder that is",
-            stacklevel=1,
-        )
+        _warn_of_no_cache()
 
 
 def _cached(kernel: Any) -> Kernel:

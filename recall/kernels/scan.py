@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from importlib import import_module
+from subprocess import CalledProcessError
 from typing import Any, Literal
 
 import torch
@@ -148,6 +149,20 @@ def find_backend(
         return import_module(f"recall.kernels.{recurrence}.{name}").scan
     except ModuleNotFoundError as error:
         raise InputError(f"the {name} backend needs the {error.name} package: pip install {error.name}") from error
+
+
+def require_backend(device: torch.device) -> None:
+    """Says before a long load what would stop the first scan. Triton compiles a little C as its driver starts."""
+    if device.type != "cuda":
+        return
+    find_backend("auto", device)
+    try:
+        import_module("triton.runtime").driver.active.get_current_target()
+    except (RuntimeError, AssertionError, OSError, CalledProcessError) as error:  # it asserts that libcuda is there
+        raise InputError(
+            "Triton cannot start. It needs a C compiler (gcc or clang on PATH, or CC), Python's header files and "
+            f"NVIDIA's driver. It said: {str(error).splitlines()[0]}"
+        ) from error
 
 
 def _require_tensors(inputs: Sequence[object]) -> None:

@@ -105,7 +105,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
 @lru_cache(maxsize=16)
 def _compiled(template: str) -> jinja2.Template:
     sandbox = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols])
-    filters = sandbox.filters | {"tojson": _to_json, "counted": _counted, "bounded": _bounded}
+    filters: dict[str, Any] = sandbox.filters | {"tojson": _to_json, "counted": _counted, "bounded": _bounded}
     sandbox.filters = {name: _guarded(name, function) for name, function in filters.items()}
     sandbox.globals |= {"raise_exception": _refuse, "strftime_now": lambda form: datetime.now().strftime(form)}
     tree = sandbox.parse(template)

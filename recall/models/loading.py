@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 
 from recall.errors import InputError
+from recall.kernels.scan import require_backend
 from recall.models.arguments import place as checked_place
 from recall.models.base import Base, checked_device, describe, load_base
 from recall.models.deployed import Model
@@ -50,6 +51,7 @@ def load(
     )
     place, device = Source(checked_place("the source", source), revision), checked_device(device)
     dtype = str(dtype).removeprefix("torch.")
+    require_backend(device)
     if (folder := find_export(place)) is not None:
         loaded = _base_of(folder, base, revision if place.folder else None, device, dtype, tokenizer)
         variant = read_export(folder, loaded)

@@ -12,7 +12,7 @@ from typing import Any, Generic, Self, TypeVar, cast
 import torch
 
 from recall import display
-from recall.kernels.scan import device_backend, find_backend
+from recall.kernels.scan import device_backend, require_backend
 from recall.models.base import compute_dtype
 from recall.models.export import has_own_sums
 from recall.provenance.binding import SHA256, Binding, differences, flatten, group, under
@@ -151,8 +151,8 @@ def open_context(settings: S, launch: Launch, resumed: Document | None, plugins:
             display.console.quiet = quiet or not ranks.is_rank0
             torch.set_num_threads(settings.threads or threads)
             torch.set_float32_matmul_precision("highest")
+            require_backend(ranks.device)
             if ranks.device.type == "cuda":
-                find_backend("auto", ranks.device)  # Triton's absence is said before a long load
                 os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
                 torch.use_deterministic_algorithms(True)
             yield Context(settings, ranks, launch, resumed, plugins)

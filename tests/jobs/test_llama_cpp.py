@@ -109,6 +109,12 @@ def test_the_file_holds_every_weight_in_its_type(tmp_path):
     assert np.array_equal(widened, mixer.in_proj.weight.bfloat16().float())
 
 
+def test_recall_races_with_its_own_sums_on_weights_as_narrow_as_the_peers(tmp_path):
+    whole_model.write_model(tmp_path / "model", SHAPE, "bfloat16")
+    model = whole_model.WholeModel(tmp_path / "model", "bfloat16", S16, LlamaCpp(None, 1)).base.model
+    assert (model.own_sums, model.head.weight.dtype, model.head.dtype) == (True, torch.bfloat16, torch.float32)
+
+
 def test_the_floor_reads_every_byte(threads):
     assert floor.fastest_read(2**20)() == 2**20
 

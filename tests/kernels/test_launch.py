@@ -39,6 +39,7 @@ def test_kernels_run_where_no_folder_is_writable(monkeypatch):
     monkeypatch.setattr(caching._CacheLocator, "ensure_cache_path", refuse)
     with pytest.warns(UserWarning, match="set NUMBA_CACHE_DIR"):
         assert doubled() == 2
+    assert doubled() == 2  # and it is said once
 
 
 def test_a_kernels_name_follows_all_that_it_imports(monkeypatch):

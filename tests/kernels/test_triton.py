@@ -10,7 +10,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from recall import StateFormat, scan
+from recall import RecallError, StateFormat, load, scan
 from recall.errors import NumericalError
 from recall.kernels import scan as entry
 from recall.models.variant import Variant
@@ -75,6 +75,20 @@ def test_overflow_is_an_error(format, token, value):
     u[0, token, 0, 3] = value
     with pytest.raises(NumericalError, match="overflowed FP16"):
         scan(u, *rest, format, backend="triton")
+
+
+def test_a_missing_c_compiler_is_said_before_anything_is_loaded(monkeypatch, tmp_path):
+    from triton.runtime import build, driver
+
+    def start(_):
+        build._build("utils", "utils.c", str(tmp_path), [], [], [], [])
+
+    monkeypatch.setattr(type(driver), "active", property(start))
+    monkeypatch.setattr("recall.models.loading.checked_device", torch.device)
+    monkeypatch.setenv("PATH", "")
+    monkeypatch.delenv("CC", raising=False)
+    with pytest.raises(RecallError, match=r"needs a C compiler.*It said: Failed to find C compiler"):
+        load("bundled", device="cuda")
 
 
 class CountReads(TorchDispatchMode):

@@ -55,11 +55,12 @@ def _races(run_folder: RunFolder[Settings], inputs: RunInputs, state: Formats) -
     """
     settings, options, device = run_folder.settings, run_folder.settings.benchmark, run_folder.ranks.device
     dtype, base = compute_dtype(settings.model.dtype, device), inputs.base.model
+    own_sums = run_folder.context.own_sums
     for name in options.shapes:
         g = base.geometry if name == "base" else _SHAPES[name]
         format = state.of(g.heads, g.state_size)
         if isinstance(g, Shape) and g.rule == "mamba2":
-            model = base if name == "base" else layers.random_model(layers.SHAPES[name], device, dtype)
+            model = base if name == "base" else layers.random_model(layers.SHAPES[name], device, dtype, own_sums)
             tensors = scans.random_inputs(options.tokens, g, device)
             error = scans.agreement(tensors, format)
             races: Iterable[Race] = [scans.scan_race(name, tensors, format)]
@@ -111,9 +112,9 @@ def _whole_model_races(
         return
     peer, folder = llama_cpp.LlamaCpp(options.folder, torch.get_num_threads()), run_folder.root / ".whole_model"
     try:
-        write_model(folder, options.geometry, list(options.dtypes))
         for dtype in options.dtypes:
-            both = WholeModel(folder, dtype, state.of(options.geometry.heads, options.geometry.state_size), peer)
+            write_model(folder / dtype, g := options.geometry, dtype)
+            both = WholeModel(folder / dtype, dtype, state.of(g.heads, g.state_size), peer)
             found[PEER] = found[PEER] or peer.version(both.file)
             run_folder.checks[f"agreement, {PEER} in {dtype}"] = receipt(run_folder.binding, error=both.agreement())
             yield from both.races(settings.benchmark.tokens, options)

@@ -33,9 +33,12 @@ _LONGER = 10
 _TUNED = "its best chunk"  # transformers again, at the fastest of our chunk sizes in place of its default
 
 
-def random_model(geometry: Geometry, device: torch.device, dtype: torch.dtype) -> Mamba2:
+def random_model(geometry: Geometry, device: torch.device, dtype: torch.dtype, own_sums: bool = False) -> Mamba2:
     """Every layer is a copy of one random layer, so that no more than that is ever held on the host."""
-    model = fresh_model(replace(geometry, layers=1), 0, "plain", []).requires_grad_(False)
+    weights = fresh_model(replace(geometry, layers=1), 0, "plain", []).state_dict()
+    with torch.device("meta"):
+        model = Mamba2(replace(geometry, layers=1), own_sums=own_sums)
+    model.requires_grad_(False).load_state_dict(weights, assign=True)
     for name, parameter in model.named_parameters():
         parameter.data = parameter.to(device, dtype if Mamba2.in_compute_type(name) else torch.float32)
     model.geometry = geometry

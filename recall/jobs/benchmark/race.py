@@ -84,6 +84,7 @@ def run_race(run_folder: RunFolder[Settings], race: Race) -> list[Document]:
         with PeakMemory() as memory:
             work()
         peaks[name], repeats[name] = memory.peak, max(int(_SHORTEST_TURN / seconds(work, device)), 1)
+    turns: dict[str, Callable[[], float]]
     turns = {name: partial(seconds, work, device, repeats[name]) for name, work in race.rivals.items()}
     times: dict[str, list[float]] = {name: [] for name in (*race.self_timed, *turns)}
     deadline = time.monotonic() + options.seconds

@@ -7,7 +7,7 @@ from functools import partial
 import torch
 
 from recall.jobs.benchmark.layers import plain_variant
-from recall.jobs.benchmark.race import Race
+from recall.jobs.benchmark.race import Race, Work
 from recall.models.base import Base
 from recall.models.deployed import Model
 from recall.state.formats import StateFormat
@@ -26,7 +26,7 @@ def races(base: Base, format: StateFormat, tokens: int) -> Generator[Race]:
     def apart() -> list[str]:
         return model.generate([long], _NEW_TOKENS) + model.generate(short, _NEW_TOKENS)
 
-    rivals = {"two calls": apart, "one call": partial(model.generate, [long, *short], _NEW_TOKENS)}
+    rivals: dict[str, Work] = {"two calls": apart, "one call": partial(model.generate, [long, *short], _NEW_TOKENS)}
     yield Race(f"base, 1 long prompt and {len(short)} short", rivals, {"one call": ["two calls"]})
     ids = torch.tensor([long[:1]], device=base.model.head.device)
 

@@ -88,6 +88,8 @@ def measure_updates(run_folder: RunFolder[Settings], prepared: AdapterRun, state
 
 def _measure(run_folder: RunFolder[Settings], prepared: AdapterRun, state: Formats, updates: int) -> Document:
     settings, device, base = run_folder.settings, run_folder.ranks.device, prepared.inputs.base
+    longer = settings.changed({"stages": {"resurface": {"updates": _WARM_UP + updates + 2}}})  # never reaches its end
+    prepared = replace(prepared, context=prepared.context.with_settings(longer))
     root, watch = run_folder.root / ".updates", _Stopwatch()
     try:
         g = base.model.geometry

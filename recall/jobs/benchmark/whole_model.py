@@ -27,27 +27,28 @@ PEER, FLOOR = "llama.cpp", "reading the weights"
 # With BF16 weights, llama.cpp also rounds what they multiply to 8 bits.
 _TOLERANCES = {"float32": TOLERANCE, "bfloat16": 3e-2}
 _TEXT = "Both read this text, and must agree on what follows it."
+_FILE = "model.gguf"
 _DECODED = 32  # tokens in a turn, over the batch
 
 
-def write_model(folder: Path, geometry: Geometry, dtypes: list[str]) -> None:
-    """Writes random weights as a checkpoint, and as llama.cpp's file in each type. BF16 holds them exactly."""
+def write_model(folder: Path, geometry: Geometry, dtype: str) -> None:
+    """Writes random weights in one type, as a checkpoint and as llama.cpp's file."""
     model = fresh_model(geometry, 0, "plain", []).requires_grad_(False)
+    folder.mkdir(parents=True)
+    write_gguf(folder / _FILE, model, DTYPES[dtype])
     for name, parameter in model.named_parameters():
         if Mamba2.in_compute_type(name):
-            parameter.copy_(parameter.bfloat16())
+            parameter.data = parameter.to(DTYPES[dtype])
     model.save(folder, open_vocabulary(describe(Source("bundled")), None).tokenizer)
-    for dtype in dtypes:
-        write_gguf(folder / f"{dtype}.gguf", model, DTYPES[dtype])
 
 
 class WholeModel:
-    """The files of `write_model`, opened by both sides in one type."""
+    """The files of `write_model`, opened by both sides. Recall opens its own as `recall.load` would."""
 
     def __init__(self, folder: Path, dtype: str, format: StateFormat, peer: LlamaCpp) -> None:
-        self.base = load_base(Source(folder), torch.device("cpu"), dtype)
+        self.base = load_base(Source(folder), torch.device("cpu"), own_sums=True)
         self.model = Model(self.base, plain_variant(self.base.model, format))
-        self.dtype, self.peer, self.file = dtype, peer, folder / f"{dtype}.gguf"
+        self.dtype, self.peer, self.file = dtype, peer, folder / _FILE
 
     def agreement(self) -> float:
         """Holds the logits of the exact state to llama.cpp's, which has no other."""

@@ -58,9 +58,9 @@ class Decoder:
                 _call(multiply, self.normed, mixer.in_proj.weight, projected, g.d_model, self.threads),
                 _call(before_scan, projected, _or_empty(mixer.in_proj.bias), history, *constants, *inputs, sizes),
             ]
-            constants = (mixer.D, *self._adapter(index), mixer.norm.weight)
+            closing = (mixer.D, *self._adapter(index), mixer.norm.weight)
             after = [
-                _call(after_scan, y, projected, self.normed, *constants, gated, g.eps, sizes),
+                _call(after_scan, y, projected, self.normed, *closing, gated, g.eps, sizes),
                 _call(multiply, gated, mixer.out_proj.weight, change, g.inner, self.threads),
             ]
             self.layers.append(_Layer(before, stepper, after))

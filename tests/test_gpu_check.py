@@ -1,0 +1,62 @@
+"""The CPU form of `make gpu-check`."""
+
+import json
+import os
+import time
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests import gpu_check
+from tests.processes import start_server
+
+pytest.importorskip("triton", reason="Triton is built for Linux only")
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the tests' processes have compiled kernels for the GPU")
+def test_every_step_passes_through_the_interpreter(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")  # so that it is put back
+    start_server()
+    status = gpu_check.main(["--device=cpu"])
+    found = json.loads(Path("gpu-check.json").read_text())
+    assert (status, found["passed"]) == (0, True), [step.get("log") for step in found["steps"].values()]
+    assert list(found["steps"]) == ["tests", "mamba2", "delta", "hybrid", "benchmark"]
+    assert found["steps"]["tests"]["result"]["tests"] == 1
+    assert all("resurface.parity_end" in found["steps"][name]["result"]["checks"] for name in gpu_check.BUNDLED)
+    assert [row["met"] for row in found["targets"]] == [None] * 3
+
+
+@pytest.mark.filterwarnings("ignore:.*encountered:RuntimeWarning")
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs Triton's interpreter")
+def test_a_wrong_triton_kernel_shows_in_an_export(finished, monkeypatch):
+    from recall.kernels.mamba2 import reference
+
+    def wrong(u, *rest):
+        return reference.scan(u * 1.1, *rest)
+
+    monkeypatch.setattr("recall.kernels.mamba2.triton.scan", wrong)
+    assert gpu_check.triton_against_reference(finished / "resurface_more/export", "cpu") > gpu_check.TOLERANCE
+
+
+def test_a_step_that_fails_or_dies_or_hangs_is_reported_beside_the_others():
+    start_server()
+    steps = {"fine": int, "raises": len, "dies": os._exit}
+    found = gpu_check.side_by_side(steps, False, time.monotonic() + 120)
+    assert [step["status"] for step in found.values()] == ["passed", "failed", "died with status 0"]
+    assert "TypeError" in found["raises"]["log"][-1]
+    late = gpu_check.side_by_side({"late": gpu_check.benchmark}, False, time.monotonic())
+    assert late["late"]["status"] == "out of time"
+
+
+def test_the_targets_are_read_from_the_benchmark():
+    timings = [{"race": "nvidia_8b, decode 128", "work": "Recall", "ratios": {"FP16 state": 0.4}}]
+    updates = [{"model": "gpu_geometry", "median_ms": 700, "gpu_peak_bytes": 21 * 2**30}]
+    found = gpu_check.targets({"timings": timings, "updates": updates})
+    assert [(row["measured"], row["met"]) for row in found] == [(0.4, True), (0.7, False), (21, True)]
+
+
+def test_without_a_gpu_it_says_so(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.raises(SystemExit, match="no CUDA GPU"):
+        gpu_check.main([])
