@@ -1,9 +1,10 @@
 """Times greedy generation with and without a drafter, one prompt at a time, and compares the texts.
 
-python examples/time_drafter.py TEACHER DRAFTER PROMPTS.txt --tokens 32 --blocks 1 2 5
+python examples/time_drafter.py TEACHER DRAFTER PROMPTS --tokens 32 --blocks 1 2 5
 """
 
 import argparse
+import json
 import time
 from pathlib import Path
 
@@ -16,14 +17,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("teacher")
     parser.add_argument("drafter")
-    parser.add_argument("prompts", type=Path, help="one a line")
+    parser.add_argument("prompts", type=Path, help="one a line, or the speculation.jsonl of a drafter's run")
+    parser.add_argument("--first", type=int, help="time only this many of the prompts")
     parser.add_argument("--tokens", type=int, default=32, help="new tokens after each prompt")
     parser.add_argument("--blocks", type=int, nargs="+", default=[5], help="values of draft_tokens to time")
     parser.add_argument("--confidence", type=float, default=0.0, help="the value of draft_confidence")
     parser.add_argument("--device", default="cpu")
     given = parser.parse_args()
     teacher, drafter = (recall.load(source, device=given.device) for source in (given.teacher, given.drafter))
-    prompts = list(filter(None, given.prompts.read_text(encoding="utf-8").splitlines()))
+    prompts = list(filter(None, given.prompts.read_text(encoding="utf-8").split("\n")))[: given.first]
+    if given.prompts.suffix == ".jsonl":
+        prompts = [json.loads(line)["prompt"] for line in prompts]
 
     def timed(prompt: str, tokens: int, block: int) -> tuple[float, list[str]]:
         start = time.perf_counter()

@@ -13,7 +13,7 @@ targets: null # an earlier run whose stored targets are used again
 start: null # an earlier drafter's export
 plan: null # a file of batches, in place of a shuffle
 training:
-  rank: 32
+  rank: 32 # of the LoRA; null trains all the weights
   loss: tv # or kl, ace
   positions: [1.0, 0.8, 0.65, 0.5, 0.4]
   fallback: 0.1

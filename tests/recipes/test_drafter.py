@@ -56,6 +56,15 @@ def test_distillation_raises_acceptance_and_the_text_stays_the_teachers(draft, f
         teacher.generate(prompts, draft=drafter, temperature=1)
 
 
+def test_a_pilot_of_all_the_weights_on_a_packed_state_vouches_for_a_formal_run(draft, recall_cli, tmp_path):
+    draft("drafter.training.rank=null", "drafter.training.rate=0.001", "drafter.pilot=true", "out=pilot").ok()
+    draft("drafter.receipts=pilot", "drafter.training.rank=null", "drafter.epochs=1", "out=out").ok()
+    for name in ("pilot", "out"):
+        recall_cli("+experiment=audit", f"run={name}").ok()
+    assert [report(tmp_path / x)["exports"] for x in ("pilot", "out")] == [{}, {"drafter": "confidence/export"}]
+    assert recall.load("out/confidence/export").state.tiered
+
+
 def test_speculation_that_is_not_the_teachers_text_fails_the_run(draft, monkeypatch):
     monkeypatch.setattr(speculation.Speculation, "_picks", lambda self, guessed: [*guessed, 1])
     draft("drafter.model=null").refused("is not the teacher's greedy text", "behind the best logit")
@@ -128,12 +137,16 @@ def test_the_splits_are_disjoint_and_share_their_training_prompts(draft, monkeyp
     assert not set(dev) & set(prepared(*prose_only, "drafter.trial.prompts=14")[1])
 
 
-def test_positions_are_weighted_within_each_block(draft, monkeypatch, tmp_path):
+def test_positions_are_weighted_within_each_block_and_no_update_has_rate_0(draft, monkeypatch, tmp_path):
     def numbered(hidden, *_):
         return 0 * hidden.sum(1) + torch.arange(len(hidden)) % 5
 
     monkeypatch.setattr(drafting, "bucket_losses", numbered)
-    draft("drafter.model=null", "out=out").ok()
+    draft("drafter.model=null", "drafter.training.batch=8", "drafter.epochs=3", "out=out").ok()
+    factors = [[row["lr_factor"] for row in journal(tmp_path / "out", name)] for name in ("drafter", "confidence")]
+    assert factors == [pytest.approx([1, 0.75, 0.25]), [1]]
+    seconds = [row["seconds"] for path in tmp_path.glob("out/*/attempts.jsonl") for row in read_rows(path)]
+    assert report(tmp_path / "out")["summary"]["training_seconds"] == pytest.approx(sum(seconds))
     expected = (0.8 + 2 * 0.65 + 3 * 0.5 + 4 * 0.4) / (1 + 0.8 + 0.65 + 0.5 + 0.4)
     assert journal(tmp_path / "out", "drafter")[0]["losses"]["kl"] == pytest.approx(expected)
 

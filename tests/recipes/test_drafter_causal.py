@@ -66,10 +66,20 @@ def test_a_run_resumes_is_replayed_and_opens_in_peft(draft, models, recall_cli, 
     assert hybrids.gap(recall.load(export).logits(ids), adapted) < 1e-5 < 1e-2 < hybrids.gap(plain, adapted)
     assert transformers.AutoTokenizer.from_pretrained(export).encode("ban") == recall.load(export).encode("ban")
 
-    (tmp_path / "prompts.txt").write_text("ban\nban ban\n")
-    monkeypatch.setattr(sys, "argv", ["", f"{models}/teacher", str(export), "prompts.txt", "--tokens", "30"])
+    monkeypatch.setattr(sys, "argv", ["", f"{models}/teacher", str(export), "out/speculation.jsonl", "--tokens", "14"])
     runpy.run_path(str(ROOT / "examples/time_drafter.py"), run_name="__main__")
-    assert capsys.readouterr().out.endswith("the same text for 2 of 2 prompts\n")
+    assert capsys.readouterr().out.endswith("the same text for 1 of 1 prompts\n")
+
+
+def test_all_the_weights_are_trained_and_open_in_transformers(draft, models, recall_cli, tmp_path):
+    draft("drafter.training.rank=null", "drafter.training.rate=0.003", "out=made").ok()
+    (tmp_path / "made").rename(out := tmp_path / "moved")
+    recall_cli("+experiment=audit", "run=moved", "audit.replay=true").ok()
+    before, after = map(transformers.AutoModelForCausalLM.from_pretrained, (models / "small", out / "drafter/export"))
+    assert not any(map(torch.equal, before.parameters(), after.parameters()))
+    drafter, teacher, ids = recall.load(out / "confidence/export"), recall.load(models / "teacher"), random_ids(2, 9)
+    assert hybrids.gap(drafter.logits(ids), after(ids).logits.detach()) < 1e-5
+    assert teacher.generate(["ban"], 9, draft=drafter, draft_confidence=0.01) == teacher.generate(["ban"], 9)
 
 
 def test_a_hybrid_with_a_packed_state_drafts_for_a_model_without_one(draft, tokenizer, models, recall_cli, tmp_path):
@@ -101,6 +111,11 @@ def test_what_does_not_suit_is_refused_before_any_weights_are_read(draft, monkey
     draft("drafter.model=other").refused("has another tokenizer", "its token")
     draft("drafter.model=null").refused("no recurrent state", "drafter.model=")
     draft("state=int4").refused("state=int4", "small")
+    draft("drafter.training.rank=null", "drafter.start=other").refused("drafter.start takes a LoRA", "drafter.model=")
+    transformers.BertConfig(architectures=["BertForMaskedLM"]).save_pretrained("encoder")
+    draft("drafter.model=encoder").refused("encoder")
+    (tmp_path / "encoder/config.json").write_text('{"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}')
+    draft("drafter.model=encoder").refused("code")
     draft("drafter.prose_tokens=20").refused("drafter.prose_tokens=20", "limit of 24 positions")
     draft("drafter.trial.tokens=24").refused("drafter.trial.tokens=24", "limit of 24 positions")
 

@@ -39,8 +39,9 @@ def test_a_whole_model_takes_what_was_planned(job, tiny, tmp_path):
     [
         [*(x for x in TINY_TIMED if "pretrain" not in x or "validation" in x), "timed_continue.max_updates=6"],
         [*TINY_DRAFTER, "drafter.model={}", "drafter.training.rank=64"],
+        [*TINY_DRAFTER, "drafter.model={}", "drafter.training.rank=null"],
     ],
-    ids=["timed", "drafter"],
+    ids=["timed", "drafter", "whole drafter"],
 )
 def test_any_model_takes_what_was_planned(job, tiny, tokenizer, clock, tmp_path):
     gpt2 = save("gpt2", tmp_path / "gpt2", tokenizer)

@@ -81,7 +81,10 @@ def run(context: Context[DrafterRunSettings]) -> None:
             stages.append(run_stage(run_folder, job.rating(root, stages[0])))
             decode_trials(run_folder, job, stages[1].export)
         run_folder.checks |= admitted | {f"admission.{name}": receipt(subject, **x) for name, x in found.items()}
-        run_folder.exports[DISTIL] = stages[-1].export.relative_to(root).as_posix()
+        if job.lora is None:
+            run_folder.exports.clear()  # the calibration names the weights that it started from
+        if (stages[-1].export / MANIFEST).exists():
+            run_folder.exports[DISTIL] = stages[-1].export.relative_to(root).as_posix()
         figures = summary(root, settings, stages)
         run_folder.finish(tables(s, figures), summary=figures, subject=subject)
         say(f"A formal run takes: drafter.receipts={root}" if s.pilot else f"The drafter: {root / RATE / 'export'}")

@@ -16,8 +16,9 @@ _NOTHING = -1e30  # a logit that adds nothing to a sum, and unlike -inf leaves e
 
 def _logits_of(ids: Tensor, hidden: Tensor, head: Head) -> Tensor:
     """Returns the logits of the `ids`, [rows, k]."""
-    chosen = head.of(ids)
-    logits = chosen.finish((chosen.weight @ hidden[..., None])[..., 0])
+    rows = ids.clamp_min(0)  # the gradient of an index is summed by threads in any order, and that of an embedding not
+    bias = None if head.bias is None else F.embedding(rows, head.bias[:, None])[..., 0]
+    logits = head._replace(bias=bias).finish((F.embedding(rows, head.weight) @ hidden[..., None])[..., 0])
     return logits.masked_fill(ids == ABSENT, _NOTHING)
 
 

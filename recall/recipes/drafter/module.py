@@ -1,4 +1,4 @@
-"""The two stages of a drafter: LoRA distilled from stored targets, then a confidence head alone."""
+"""The two stages of a drafter: a LoRA or all its weights distilled from stored targets, then a confidence head."""
 
 import math
 import operator
@@ -40,14 +40,14 @@ class _Drafter(TrainingModule[Lesson]):
         ranks: Ranks,
         recompute: bool,
     ) -> None:
-        trained, rate = self.choose(variant, settings)
+        trained, rate = self.choose(base, variant, settings)
         group = {"name": spec.name, "params": list(trained.requires_grad_().parameters())}
         adam = torch.optim.AdamW([group], rate, weight_decay=settings.weight_decay)
         super().__init__(spec, stream, trained, [adam], ranks)
         self.base, self.variant, self.settings, self.recompute = base, variant, settings, recompute
 
     @staticmethod
-    def choose(variant: Variant, settings: DraftingSettings) -> tuple[nn.Module, float]:
+    def choose(base: Base, variant: Variant, settings: DraftingSettings) -> tuple[nn.Module, float]:
         raise NotImplementedError
 
     def forward(self, ids: Tensor, prompt_end: int = 0) -> Output:
@@ -62,9 +62,8 @@ class _Drafter(TrainingModule[Lesson]):
 
 class Distilling(_Drafter):
     @staticmethod
-    def choose(variant: Variant, settings: DraftingSettings) -> tuple[nn.Module, float]:
-        assert variant.lora is not None
-        return variant.lora, settings.rate
+    def choose(base: Base, variant: Variant, settings: DraftingSettings) -> tuple[nn.Module, float]:
+        return base.model if variant.lora is None else variant.lora, settings.rate
 
     def weight(self, per_place: list[int]) -> float:
         """Returns what so many positions at each place of a block weigh, in whole blocks."""
@@ -87,7 +86,7 @@ class Distilling(_Drafter):
 
 class Rating(_Drafter):
     @staticmethod
-    def choose(variant: Variant, settings: DraftingSettings) -> tuple[nn.Module, float]:
+    def choose(base: Base, variant: Variant, settings: DraftingSettings) -> tuple[nn.Module, float]:
         assert variant.confidence is not None
         return variant.confidence, settings.confidence_rate
 

@@ -15,6 +15,7 @@ from recall.runs.context import Context
 from recall.runs.fitting import exact, fit_to_model, model_shape
 from recall.runs.inputs import RunInputs, open_base, state_binding
 from recall.runs.memory import MemoryEstimate
+from recall.runs.validation import weight_copies
 
 _OF_A_PRESET = ("revision", "geometry", "weights_sha256", "tokenizer_sha256", "dataset", "tuned")
 
@@ -66,9 +67,13 @@ def _shared_shape(settings: DrafterRunSettings) -> Shape:
     return shape
 
 
+def _copies(settings: DrafterRunSettings) -> int:
+    return weight_copies(settings.drafter.training.rank)
+
+
 def _of_one_base(context: Context[DrafterRunSettings]) -> Pair:
     context, limit = _fitted(context, _shared_shape(context.settings))
-    inputs = RunInputs.prepare(context, training=True)
+    inputs = RunInputs.prepare(context, training=True, copies=_copies(context.settings))
     return Pair(context, inputs, inputs, limit)
 
 
@@ -95,15 +100,21 @@ def drafters_own(context: Context[DrafterRunSettings]) -> DrafterRunSettings:
 
 def open_pair(context: Context[DrafterRunSettings]) -> Pair:
     """The drafter's inputs are the teacher's text and cases, with its own base and state."""
-    if (source := context.settings.drafter.model) is None:
+    s = context.settings.drafter
+    if s.start is not None and s.training.rank is None:
+        raise InputError(
+            "drafter.start takes a LoRA, and drafter.training.rank=null trains all the weights; "
+            "give earlier weights as drafter.model=RUN/drafter/export"
+        )
+    if (source := s.model) is None:
         return _of_one_base(context)
     shapes, conventions = _described(context.settings, source)
     context, limit = _fitted(context, *shapes)
     settings, device = context.settings, context.ranks.device
     own = _with_model(settings, source)
-    MemoryEstimate.make(own, device).require_memory(training=True, copies=1)  # before the teacher is loaded
+    MemoryEstimate.make(own, device).require_memory(True, _copies(settings))  # before the teacher is loaded
     teacher = RunInputs.prepare(context.with_settings(exact(settings)))
-    base, numerics = open_base(context.with_settings(own), training=True), {}
+    base, numerics = open_base(context.with_settings(own), training=True, copies=_copies(settings)), {}
     if settings.drafter.corrected:  # the binding's BOS and EOS are the teacher's, and an export loads in its own type
         base = base.following(conventions)
         library = {key: x for key, x in (teacher.base.numerics | base.numerics).items() if under(key, ["code"])}

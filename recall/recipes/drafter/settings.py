@@ -12,7 +12,7 @@ from recall.schema import Schema, Share
 class DraftingSettings(Schema):
     """What a formal run inherits from its pilot."""
 
-    rank: PositiveInt
+    rank: PositiveInt | None  # None: all the weights are trained
     loss: Divergence
     positions: list[NonNegativeFloat] = Field(min_length=1)  # the weight of each token of a block
     fallback: NonNegativeFloat

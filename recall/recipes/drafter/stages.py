@@ -5,7 +5,7 @@ from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,9 +17,12 @@ from recall.callbacks.measuring import Measuring
 from recall.callbacks.provenance import Provenance
 from recall.data.orders import Epochs
 from recall.errors import InputError
-from recall.models.export import CONFIDENCE, LORA, MANIFEST, read_export, write_export
+from recall.models.base import Base, load_base
+from recall.models.export import CONFIDENCE, MANIFEST, read_export, write_export
 from recall.models.lora import Confidence, Lora
+from recall.models.source import Source
 from recall.models.variant import Variant
+from recall.models.weight_files import WEIGHTS
 from recall.provenance.binding import Binding, flatten
 from recall.provenance.hashing import file_sha256, tensors_sha256
 from recall.recipes.drafter.module import Distilling, Rating
@@ -31,15 +34,32 @@ from recall.runs.calibration import CALIBRATION, Calibration
 from recall.runs.context import Context
 from recall.runs.inputs import RunInputs
 from recall.runs.memory import MemoryEstimate
-from recall.runs.stage import FinishedStage, Stage
+from recall.runs.stage import EXPORT, FinishedStage, Stage
 from recall.runs.validation import overflow_rule
 from recall.training.module import Hook
 from recall.training.progress import Lineage
 from recall.training.schedule import Schedule
 from recall.training.spec import StageSpec
+from recall.training.whole_model import masters_file, trainable_copy
 
 DISTIL, RATE, START = "drafter", "confidence", "start"
 _PLACES = {"model", "prompts", "plan", "start", "targets", "receipts"}  # files may move; their content is bound
+
+
+class _Start(NamedTuple):
+    """The drafter as a stage finds it."""
+
+    base: Base
+    variant: Variant
+    file: Path  # whose hash stands for it: an export's manifest, or the weights that the run has trained
+
+
+def _first_lora(base: Base, rank: int, seed: int, start: Path | None) -> Lora:
+    lora = base.model.new_lora(rank, seed) if start is None else read_export(start, base).lora
+    if lora is None or lora.rank != rank:
+        found = "no LoRA" if lora is None else f"rank {lora.rank}, and drafter.training.rank is {rank}"
+        raise InputError(f"{start} has {found}")
+    return lora.to(base.model.head.device)
 
 
 @dataclass(frozen=True)
@@ -49,7 +69,7 @@ class DrafterRun:
     calibration: Calibration
     teaching: Teaching
     order: Epochs | Planned
-    lora: Lora  # to start from
+    lora: Lora | None  # to start from; None if all the weights are trained
 
     @classmethod
     def prepare(cls, context: Context[DrafterRunSettings], start: Path | None) -> "DrafterRun":
@@ -63,21 +83,15 @@ class DrafterRun:
             order = Epochs(seed=settings.seed, count=len(teaching.prompts), size=s.training.batch, pool=s.training.pool)
         else:
             raise InputError(f"a batch needs a prompt for each of the {size} ranks")
-        lora: Lora | None = inputs.base.model.new_lora(s.training.rank, settings.seed)
-        if start is not None:
-            lora = read_export(start, inputs.base).lora
-        if lora is None or lora.rank != s.training.rank:
-            found = "no LoRA" if lora is None else f"rank {lora.rank}, and drafter.training.rank is {s.training.rank}"
-            raise InputError(f"{start} has {found}")
-        return cls(
-            context, inputs, Calibration.prepare(context, inputs), teaching, order, lora.to(context.ranks.device)
-        )
+        lora = None if s.training.rank is None else _first_lora(inputs.base, s.training.rank, settings.seed, start)
+        return cls(context, inputs, Calibration.prepare(context, inputs), teaching, order, lora)
 
     @property
     def binding(self) -> Binding:
         s = self.context.settings.drafter
         own = s.model_dump(mode="json", exclude=_PLACES if s.corrected else {*_PLACES, "rules"})
-        own |= {"start": tensors_sha256(self.lora.state_dict()), "order": self.order.plain()}
+        start = None if self.lora is None else tensors_sha256(self.lora.state_dict())
+        own |= {"start": start, "order": self.order.plain()}
         bound = flatten({"drafter": own, "seed": self.context.settings.seed})
         return self.inputs.binding | self.calibration.binding | self.teaching.binding | bound
 
@@ -85,17 +99,26 @@ class DrafterRun:
         variant = replace(read_export(root / CALIBRATION, self.inputs.base), lora=self.lora)
         write_export(root / START, self.inputs.base, variant, self.binding)
 
+    def distilled_base(self, root: Path) -> Base:
+        """Returns the base of the finished drafter, named from the folder of the last export if it is the run's own."""
+        if self.lora is not None:
+            return self.inputs.base
+        context, place = self.context, f"{DISTIL}/{EXPORT}"
+        base = load_base(
+            Source(root / place), context.ranks.device, context.settings.model.dtype, None, context.own_sums
+        )
+        base = base.following(self.inputs.base.tokenizer.conventions)
+        return replace(base, origin=base.origin | {"source": f"../../{place}"})
+
     def _stage(
-        self, root: Path, spec: StageSpec, before: Path, build: Callable[[Variant], Any], masters: str, measure: Any
+        self, root: Path, spec: StageSpec, start: _Start, build: Callable[[], Any], masters: str, measure: Any
     ) -> Stage:
-        """`before` is the export that the stage starts from."""
-        base, folder = self.inputs.base, root / FOLDER
+        (base, variant, before), folder = start, root / FOLDER
         stored = {
             folder / name: sha256 for name, sha256 in open_targets(folder, self.teaching.fingerprint)["files"].items()
         }
-        files = base.files | stored | {before / MANIFEST: spec.binding["before"]}
+        files = base.files | stored | {before: spec.binding["before"]}
         probe = self.inputs.windows[0, : self.context.settings.training.probe_tokens].tolist()
-        variant = read_export(before, base)
 
         def frozen() -> dict[str, Tensor]:
             kept = dict(variant.lora.named_parameters()) if variant.lora and masters == CONFIDENCE else {}
@@ -106,28 +129,28 @@ class DrafterRun:
             )
 
         def guards(export: Path) -> list[Hook]:
-            parity = DeployParity(base, probe, before, export)
-            return [Provenance(files, dict), FrozenBase(frozen), FiniteMasters(torch.float32), parity]
+            """Whole weights are proved to deploy by the next stage, which loads them."""
+            first = before.parent if before.name == MANIFEST else variant
+            parity = [] if masters == WEIGHTS else [DeployParity(base, probe, first, export)]
+            return [Provenance(files, dict), FrozenBase(frozen), FiniteMasters(torch.float32), *parity]
 
-        return Stage(
-            spec,
-            lambda: build(variant),
-            guards,
-            lambda module, export: write_export(export, base, module.variant, module.spec.binding),
-            masters,
-            None,
-            lambda _: [Measuring(measure)],
-        )
+        def write(module: Distilling | Rating, export: Path) -> None:
+            if masters == WEIGHTS:
+                module.base.model.save(export, base.tokenizer, next(iter(base.eos), None))
+            else:
+                write_export(export, base, module.variant, module.spec.binding)
+
+        return Stage(spec, build, guards, write, masters, None, lambda _: [Measuring(measure)])
 
     def _spec(self, root: Path, name: str, before: Path, updates: int, **rule: Any) -> StageSpec:
         s = self.context.settings.drafter.training
         schedule = Schedule(updates=updates, peak=1, end=0, shape="cosine", warmup=s.warmup, decay=None)
         schedule = schedule.above_zero(self.context.settings.never_zero)
-        hashes = {"before": file_sha256(before / MANIFEST), "targets": file_sha256(root / FOLDER / TARGETS)}
+        hashes = {"before": file_sha256(before), "targets": file_sha256(root / FOLDER / TARGETS)}
         return StageSpec.bound(name, self.binding | hashes, schedule, self.order, s.clip, **rule)
 
-    def _arguments(self, root: Path, variant: Variant) -> tuple[Any, ...]:
-        settings, ranks, base = self.context.settings, self.context.ranks, self.inputs.base
+    def _arguments(self, root: Path, base: Base, variant: Variant) -> tuple[Any, ...]:
+        settings, ranks = self.context.settings, self.context.ranks
         stream = TargetStream(self.order, ranks.size, Targets(root / FOLDER, self.teaching.prompts), self.teaching.ends)
         recompute = MemoryEstimate(settings, base.model.geometry, ranks.device).recompute
         return stream, base, variant, settings.drafter.training, ranks, recompute
@@ -136,12 +159,19 @@ class DrafterRun:
         return module.progress.updates % self.order.per_epoch == 0 or module.progress.updates == module.stop_at
 
     def distilling(self, root: Path) -> Stage:
-        s, fp16 = self.context.settings.drafter, self.inputs.base.model.head.dtype == torch.float16
+        s, base = self.context.settings.drafter, self.inputs.base
+        fp16 = self.lora is not None and base.model.head.dtype == torch.float16  # whole weights train in FP32
         updates = s.pilot_updates if s.pilot else s.epochs * self.order.per_epoch
-        spec = self._spec(root, DISTIL, root / START, updates, **overflow_rule(self.context.settings, fp16))
+        start = _Start(base, variant := read_export(root / START, base), root / START / MANIFEST)
+        spec = self._spec(root, DISTIL, start.file, updates, **overflow_rule(self.context.settings, fp16))
 
-        def build(variant: Variant) -> Distilling:
-            return Distilling(spec, *self._arguments(root, replace(variant, lora=deepcopy(variant.lora))))
+        def build() -> Distilling:
+            own = (
+                replace(base, model=trainable_copy(base.model, self.context.ranks.device))
+                if self.lora is None
+                else base
+            )
+            return Distilling(spec, *self._arguments(root, own, replace(variant, lora=deepcopy(variant.lora))))
 
         def measure(module: Distilling) -> dict[str, float]:
             if not self._due(module):
@@ -151,15 +181,20 @@ class DrafterRun:
             parts = module.ranks.deal(lambda x: float(module.loss(x, weight).total), lessons)
             return {"held_out_loss": math.fsum(parts)}
 
-        return self._stage(root, spec, root / START, build, LORA, measure)
+        return self._stage(root, spec, start, build, masters_file(s.training.rank), measure)
 
     def rating(self, root: Path, distilled: FinishedStage) -> Stage:
         updates = self.context.settings.drafter.confidence_epochs * self.order.per_epoch
-        spec = self._spec(root, RATE, distilled.export, updates, lineage=Lineage(totals=distilled.record["totals"]))
+        base = self.distilled_base(root)
+        if self.lora is None:
+            start = _Start(base, read_export(root / START, self.inputs.base), distilled.exported_masters)
+        else:
+            start = _Start(base, read_export(distilled.export, base), distilled.export / MANIFEST)
+        spec = self._spec(root, RATE, start.file, updates, lineage=Lineage(totals=distilled.record["totals"]))
 
-        def build(variant: Variant) -> Rating:
+        def build() -> Rating:
             head = Confidence(self.inputs.base.model.geometry).to(self.context.ranks.device)
-            return Rating(spec, *self._arguments(root, replace(variant, confidence=head)))
+            return Rating(spec, *self._arguments(root, base, replace(start.variant, confidence=head)))
 
         def measure(module: Rating) -> dict[str, float]:
             if not self._due(module):
@@ -171,4 +206,4 @@ class DrafterRun:
             ]
             return {"held_out_squared_error": math.fsum(errors) / len(errors)} if errors else {}
 
-        return self._stage(root, spec, distilled.export, build, CONFIDENCE, measure)
+        return self._stage(root, spec, start, build, CONFIDENCE, measure)

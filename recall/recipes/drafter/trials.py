@@ -8,8 +8,7 @@ import torch
 from recall.models.base import Base
 from recall.models.export import read_export
 from recall.models.generation import Batch, Sampling, generate_ids
-from recall.models.speculation import Speculation
-from recall.models.variant import Variant
+from recall.models.speculation import Runner, Speculation
 from recall.provenance.binding import receipt
 from recall.provenance.documents import Document, write_rows
 from recall.recipes.drafter.acceptance import AFTER, BEFORE, GATED, TRIALS, require_same_text
@@ -20,10 +19,10 @@ from recall.recipes.drafter.ties import shortfall
 from recall.runs.folder import RunFolder
 
 
-def _speculated(job: DrafterRun, variant: Variant, least: float, prompt: list[int]) -> Document:
+def _speculated(job: DrafterRun, drafter: Runner, least: float, prompt: list[int]) -> Document:
     """The last block is drafted whole, so that the end of a trial does not lower the count."""
     teaching, length = job.teaching, job.context.settings.drafter.trial.tokens
-    speculation = Speculation((teaching.teacher, TEACHER), (job.inputs.base, variant), prompt, least)
+    speculation = Speculation((teaching.teacher, TEACHER), drafter, prompt, least)
     tokens, accepted, end = list[int](), [], None
     while len(tokens) < length and end is None:
         tokens += (block := speculation.block(teaching.block, teaching.ends))
@@ -44,12 +43,12 @@ def _departures(teacher: Base, prompt: list[int], tokens: list[int], length: int
     return found
 
 
-def _trial(job: DrafterRun, drafters: dict[str, tuple[Variant, float]], number: int) -> Document:
+def _trial(job: DrafterRun, drafters: dict[str, tuple[Runner, float]], number: int) -> Document:
     teacher, (kind, prompt) = job.teaching.teacher, job.teaching.trials[number]
     length, found = job.context.settings.drafter.trial.tokens, {}
     (own,) = generate_ids(teacher, TEACHER, [prompt], length, Sampling())
-    for name, (variant, least) in drafters.items():
-        found[name] = trial = _speculated(job, variant, least, prompt)
+    for name, (drafter, least) in drafters.items():
+        found[name] = trial = _speculated(job, drafter, least, prompt)
         if trial["tokens"] != own:
             trial["departures"] = _departures(teacher, prompt, trial["tokens"], length)
     text = teacher.tokenizer.continuation(prompt, own)
@@ -58,7 +57,8 @@ def _trial(job: DrafterRun, drafters: dict[str, tuple[Variant, float]], number: 
 
 
 def decode_trials(run_folder: RunFolder[DrafterRunSettings], job: DrafterRun, trained: Path) -> None:
-    before, after = (read_export(folder, job.inputs.base) for folder in (run_folder.root / START, trained))
+    places = (job.inputs.base, run_folder.root / START), (job.distilled_base(run_folder.root), trained)
+    before, after = ((base, read_export(folder, base)) for base, folder in places)
     least, count = job.context.settings.drafter.trial.least_confidence, len(job.teaching.trials)
     drafters = {BEFORE: (before, 0.0), AFTER: (after, 0.0)} | ({GATED: (after, least)} if least else {})
     trials = [(1, partial(_trial, job, drafters, number)) for number in range(count)]
