@@ -29,6 +29,7 @@ from recall.training.ranks import Ranks
 from recall.training.spec import StageSpec
 
 Batch = TypeVar("Batch")
+Trained = TypeVar("Trained", bound=LanguageModel)
 Precision = Literal["fp32", "bf16", "fp16"]
 PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -92,7 +93,7 @@ class WholeModelModule(TrainingModule[Batch]):
         return language_loss(name, weight, hidden.to(self.low), head, targets, chunk, scale, z, shaping)
 
 
-def trainable_copy(model: LanguageModel, device: torch.device) -> LanguageModel:
+def trainable_copy(model: Trained, device: torch.device) -> Trained:
     return deepcopy(model).to(device, torch.float32).requires_grad_()
 
 

@@ -65,6 +65,7 @@ RUNS = {
     "tuned LoRA": [*TUNED, "state=sq3p25", "replay_finetune.lora=2"],
     "pilot": [*DRAFTED, "drafter.pilot=true"],
     "drafter": [*DRAFTED, "drafter.receipts={pilot}"],
+    "whole drafter": [*DRAFTED, "drafter.training.rank=null"],
 }
 # With another value in one of these, such a small run would have come out the same, so its files are still true.
 WITHOUT_EFFECT = [

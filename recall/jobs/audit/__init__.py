@@ -19,7 +19,8 @@ from recall.runs.context import Context
 from recall.runs.folder import REPORT, finished_report
 from recall.runs.job import Job, Recipe
 
-Jobs, Audits = Mapping[str, Job[Settings]], Mapping[str, Audit[Settings]]
+Jobs = Mapping[str, Job[Settings]]
+Audits = Mapping[str, Audit[Settings]]
 
 
 @contextmanager

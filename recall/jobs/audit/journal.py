@@ -38,7 +38,7 @@ def audit_journal(stage: FinishedStage, claims: Claims, scaler: ScalerState) -> 
         overflow = bool(row["losses"]) and row["grad_norm"] is None
         if spec.scaler is not None and row["losses"]:
             scaler = transition(scaler, overflow, spec.scaler.growth_interval)
-        expected = {"attempt": attempt, "update": update, "overflow": overflow, "lr_factor": factor}
+        expected: Document = {"attempt": attempt, "update": update, "overflow": overflow, "lr_factor": factor}
         expected["rates"] = {name: options["lr"] * factor for name, options in claims.groups.items()}
         expected |= {"scaler_before": before._asdict(), "scaler_after": scaler._asdict()}
         require_part(place, row, expected | claims.describe(update) | ({} if row["losses"] else {"grad_norm": None}))

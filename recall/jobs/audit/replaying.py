@@ -17,7 +17,7 @@ from recall.jobs.replay import replay, replay_whole, require_replayable
 from recall.jobs.settings import Settings
 from recall.provenance.binding import UPGRADES
 from recall.provenance.compare import require_same
-from recall.provenance.documents import read_bytes, read_document, read_rows
+from recall.provenance.documents import Document, read_bytes, read_document, read_rows
 from recall.provenance.hashing import file_sha256
 from recall.provenance.upgrades import upgrades
 from recall.runs.claims import Audited
@@ -75,7 +75,7 @@ class Replay:
             self.run,
         )
         if changed := context.code_changes():  # as after an upgrade, so that today's code may write a report
-            upgrade = {"changed": changed, "at": None, "reproduced": [], "differs": None}
+            upgrade: Document = {"changed": changed, "at": None, "reproduced": [], "differs": None}
             binding = run.binding | {UPGRADES: [*upgrades(run.binding), upgrade]}
             context = replace(context, resumed=run.report | {"binding": binding})
 

@@ -13,7 +13,7 @@ from recall.jobs.settings import Settings
 from recall.models.export import MANIFEST, open_export
 from recall.models.variant import Variant
 from recall.provenance.compare import require_part, require_same
-from recall.provenance.documents import stored_version
+from recall.provenance.documents import Document, stored_version
 from recall.provenance.upgrades import require_chain, upgrades
 from recall.reports.closing import upgrade_notes
 from recall.runs.claims import Audit, Audited, Layout, Results, require_listed
@@ -53,7 +53,7 @@ def audit_report(run: Audited[Settings], audit: Audit[Settings] | None) -> Itera
     require_part(place, report, {"stages": list(layout.stages), "exports": layout.exports})
     _audit_documents(run, layout)
     deployed = audit_exports(run, layout)
-    stages, checks = [FinishedStage.open(run.root / name) for name in layout.stages], {}
+    stages, checks = [FinishedStage.open(run.root / name) for name in layout.stages], dict[str, Document]()
     for name, (parent, stage) in zip(layout.stages, with_parents(stages), strict=True):
         assert audit.claims is not None
         export = f"{name}/{EXPORT}"

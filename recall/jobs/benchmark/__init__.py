@@ -6,6 +6,7 @@ from collections.abc import Generator, Iterable
 from contextlib import closing, suppress
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 import psutil
 import torch
@@ -151,7 +152,8 @@ def run(context: Context[Settings]) -> None:
     binding = flatten({"benchmark": settings.benchmark.plain()}) | prepared.inputs.binding
     binding |= calibration.binding if calibration else {}
     with open_run_folder(context, binding) as run_folder:
-        state = Formats(settings.state, calibration and read_export(calibration.store(run_folder), base).layers)
+        picked: Any = calibration and read_export(calibration.store(run_folder), base).layers
+        state = Formats(settings.state, picked)
         found, timings = peers.versions(device), list[Document]()
         for name in (name for name, version in found.items() if version is None):
             say(f"{name} is left out: it is not installed" + (", or there is no GPU." if name == "mamba-ssm" else "."))

@@ -65,7 +65,8 @@ def _decoding(token: list[Tensor], format: StateFormat) -> Work:
 
 def races(shape: str, inputs: list[Tensor], formats: dict[str, StateFormat], batches: list[int]) -> Generator[Race]:
     """A decoding step's sequences take the first tokens of `inputs`, one each."""
-    forwards: dict[str, Work] = {name: partial(scan, *inputs, x, prompt_end=0) for name, x in formats.items()}
+    u, decay, B, C = inputs
+    forwards: dict[str, Work] = {name: partial(scan, u, decay, B, C, x, prompt_end=0) for name, x in formats.items()}
     against = {name: [scans.CHUNKED, *[BASELINE] * (name != BASELINE)] for name in formats}
     yield Race(f"{shape}, formats in prefill", {scans.CHUNKED: scans.best_chunked(inputs), **forwards}, against)
     for batch in batches:

@@ -2,10 +2,14 @@
 
 from pathlib import Path
 
+import torch
+
 from recall.data.orders import Epochs
 from recall.errors import ProofError
 from recall.evaluation.comparison import QUANTIZED
+from recall.models.base import load_base
 from recall.models.export import CONFIDENCE, LORA, MANIFEST, open_export
+from recall.models.source import Source
 from recall.models.tensors import read_safetensors
 from recall.provenance.binding import Binding, flatten, group, receipt, under
 from recall.provenance.compare import require_part, require_same
@@ -26,15 +30,23 @@ from recall.runs.validation import overflow_rule
 from recall.training.progress import Lineage
 from recall.training.schedule import Schedule
 from recall.training.spec import StageSpec
+from recall.training.whole_model import masters_file
 
 Run = Audited[DrafterRunSettings]
 
 
 def _layout(run: Run) -> Layout:
-    stages = [DISTIL] if run.settings.drafter.pilot else [DISTIL, RATE]
-    exports = [f"{name}/{EXPORT}" for name in stages]
+    """A drafter's whole weights are a base and no export, and the confidence head's export is for that base."""
+    s, distilled, rated = run.settings.drafter, f"{DISTIL}/{EXPORT}", f"{RATE}/{EXPORT}"
+    stages, whole = [DISTIL] if s.pilot else [DISTIL, RATE], s.training.rank is None
+    exports, bases = [distilled] * (not whole) + [rated] * (not s.pilot), {}
+    if whole and not s.pilot:
+        tuned = load_base(Source(run.root / distilled), torch.device("cpu"), "float32")
+        hashes = {"sha256": tuned.sha256, "tokenizer_sha256": tuned.tokenizer_sha256}
+        bases[rated] = hashes | {"source": f"../../{distilled}"}
+    arms = ({} if whole else {QUANTIZED: CALIBRATION}) | ({DISTIL: exports[-1]} if exports else {})
     manifests: dict[str, Binding] = {name: {} for name in (CALIBRATION, START, *exports)}
-    return Layout(stages, (), {QUANTIZED: CALIBRATION, DISTIL: exports[-1]}, manifests)
+    return Layout(stages, (), arms, manifests, bases=bases)
 
 
 def _audit_targets(run: Run) -> int:
@@ -57,17 +69,21 @@ def _claims(run: Run, stage: FinishedStage, parent: FinishedStage | None) -> Cla
     order: Epochs | Planned = Epochs(seed=settings.seed, count=_audit_targets(run), size=t.batch, pool=t.pool)
     if s.plan is not None:
         order = Planned(**group(run.binding, "drafter.order"))
-    before, start = parent.export if parent else run.root / START, read_safetensors(run.root / START / LORA)
-    own = flatten({"drafter": {"order": order.plain(), "start": tensors_sha256(start)}})
-    own |= {"before": file_sha256(before / MANIFEST), "targets": file_sha256(run.root / FOLDER / TARGETS)}
+    whole, before = t.rank is None, run.root / START / MANIFEST
+    if parent is not None:
+        before = parent.exported_masters if whole else parent.export / MANIFEST
+    start = None if whole else tensors_sha256(read_safetensors(run.root / START / LORA))
+    own = flatten({"drafter": {"order": order.plain(), "start": start}})
+    own |= {"before": file_sha256(before), "targets": file_sha256(run.root / FOLDER / TARGETS)}
+    term: str
     if parent is None:
-        name, masters, rate, term = DISTIL, LORA, t.rate, t.loss
+        name, masters, rate, term = DISTIL, masters_file(t.rank), t.rate, t.loss
         updates = s.pilot_updates if s.pilot else s.epochs * order.per_epoch
-        rule = overflow_rule(settings, run.binding["numerics.dtype"] == "float16")
+        rule = overflow_rule(settings, not whole and run.binding["numerics.dtype"] == "float16")
     else:
         name, masters, rate, term = RATE, CONFIDENCE, t.confidence_rate, "squared_error"
         updates, rule = s.confidence_epochs * order.per_epoch, {"lineage": Lineage(totals=parent.record["totals"])}
-        frozen = open_export(before)["files"][LORA]
+        frozen = None if whole else open_export(parent.export)["files"][LORA]
         require_part(f"{stage.export / MANIFEST}: files", open_export(stage.export)["files"], {LORA: frozen})
     schedule = Schedule(updates=updates, peak=1, end=0, shape="cosine", warmup=t.warmup, decay=None)
 
@@ -83,7 +99,7 @@ def _claims(run: Run, stage: FinishedStage, parent: FinishedStage | None) -> Cla
         masters,
         UNPLANNED,
         due,
-        DEPLOYED_RECEIPTS,
+        ("frozen_base",) if whole and parent is None else DEPLOYED_RECEIPTS,
     )
 
 
