@@ -29,14 +29,14 @@ def test_every_step_passes_through_the_interpreter(monkeypatch):
 
 @pytest.mark.filterwarnings("ignore:.*encountered:RuntimeWarning")
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs Triton's interpreter")
-def test_a_wrong_triton_kernel_shows_in_an_export(finished, monkeypatch):
+def test_a_wrong_triton_kernel_shows_in_a_trained_model(monkeypatch):
     from recall.kernels.mamba2 import reference
 
     def wrong(u, *rest):
         return reference.scan(u * 1.1, *rest)
 
     monkeypatch.setattr("recall.kernels.mamba2.triton.scan", wrong)
-    assert gpu_check.triton_against_reference(finished / "resurface_more/export", "cpu") > gpu_check.TOLERANCE
+    assert gpu_check.triton_against_reference("bundled", "cpu") > gpu_check.TOLERANCE
 
 
 def test_a_step_that_fails_or_dies_or_hangs_is_reported_beside_the_others():

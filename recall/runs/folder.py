@@ -113,7 +113,7 @@ class RunFolder(Generic[S_co]):
             "exports": self.exports,
             "binding": self.binding,
             "settings": self.settings.plain(),
-            "environment": environment(),
+            "environment": environment() | {"peak_gpu_bytes": self._peak_gpu_bytes},
         }
         if error is None and self.settings.report_html:
             from recall.reports.page import page  # imports matplotlib

@@ -70,7 +70,7 @@ RUNS = {
 # With another value in one of these, such a small run would have come out the same, so its files are still true.
 WITHOUT_EFFECT = [
     *("evaluation.samples", "frontier.tolerance", "evaluation.statistics.*"),
-    *("data.cases.confirm.keys", "data.cases.confirm.pool"),
+    *("data.cases.confirm.keys", "data.cases.confirm.values", "data.cases.confirm.pool"),
 ]
 # Where the copies of a field are only equal by chance, or belong to another run.
 ROWS_AND_PARENTS = ("*.jsonl", "parent/*")

@@ -70,7 +70,7 @@ def test_a_stopped_frontier_resumes_to_the_same_result(frontier, tiny, recall_cl
 def test_an_audit_sees_another_choice(frontier, recall_cli, tmp_path):
     shutil.copytree(frontier[0], tmp_path / "run")
     reseal(tmp_path / "run/report.json", "report", lambda found: found["summary"].update(choice="best_4"))
-    recall_cli("+experiment=audit", "run=run").refused("summary", "choice")
+    recall_cli("+experiment=audit", "run=run").refused("export/manifest.json", "state.bits is 1.5, but should be 4.0")
 
 
 def test_the_choice_is_the_smallest_that_keeps_the_score_and_perplexity_and_never_overflows():

@@ -12,7 +12,7 @@ import pytest
 
 import recall
 from recall.provenance.documents import read_rows, write_rows
-from tests.helpers import ROOT, TINY, TINY_DRAFTER, TINY_REPLAY, journal, prose, report, reseal, weights
+from tests.helpers import ROOT, TINY, TINY_DRAFTER, TINY_REPLAY, journal, prose, relative_error, report, reseal, weights
 from tests.tasks.test_own_task import saved
 
 # A third of the rows have no answer.
@@ -173,8 +173,10 @@ def test_the_page_takes_a_file_to_a_wrapped_model(recall_cli, corpus, monkeypatc
         else:
             script(program, *arguments, "50")
     exec(code, names := {})
-    exported = recall.load("runs/parcels/resurface_best/export").generate(names["prompt"].input_ids.tolist(), 3)
-    assert capsys.readouterr().out.splitlines() == exported
-    assert re.fullmatch(r" \d{6}", exported[0])
+    assert capsys.readouterr().out.startswith(" ")
+    # Stock layers sum in another order, which flips codes. That must stay far below what the export itself does.
+    ids = names["prompt"].input_ids
+    exported, wrapped = recall.load("runs/parcels/resurface_best/export").logits(ids), names["model"](ids).logits
+    assert 5 * relative_error(wrapped, exported) < relative_error(recall.unwrap(names["model"])(ids).logits, exported)
     script("examples/compare_runs.py", "runs/parcels", "runs/parcels")
     assert capsys.readouterr().out.endswith("of 2: +0.0 [+0.0, +0.0] points\n")

@@ -55,8 +55,8 @@ def test_z_loss_and_shaping_against_their_definitions():
     loss = language_loss("ce", 0.5, hidden, Head(head, bias), targets, 32, 1.0, z=0.01, shaping=shaping)
     logits = hidden @ head.T + bias
     losses = F.cross_entropy(logits, targets, reduction="none")
-    shaped = losses.sort().values * torch.tensor([0.5] * 10 + [1.0] * 88 + [0.3] * 2)
-    dense = 0.5 * (shaped.mean() + 0.01 * logits.logsumexp(1).square().mean())
+    weights = torch.tensor([0.5] * 10 + [1.0] * 88 + [0.3] * 2)
+    dense = 0.5 * (losses.sort().values @ weights / weights.sum() + 0.01 * logits.logsumexp(1).square().mean())
     assert relative_error(torch.stack([loss.total, loss.terms["ce"]]), torch.stack([dense, losses.mean()])) < 1e-6
     for a, b in zip(*(torch.autograd.grad(x, leaves) for x in (loss.total, dense)), strict=True):
         assert relative_error(a, b) < 1e-5

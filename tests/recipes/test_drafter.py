@@ -57,8 +57,8 @@ def test_distillation_raises_acceptance_and_the_text_stays_the_teachers(draft, f
 
 
 def test_a_pilot_of_all_the_weights_on_a_packed_state_vouches_for_a_formal_run(draft, recall_cli, tmp_path):
-    draft("drafter.training.rank=null", "drafter.training.rate=0.001", "drafter.pilot=true", "out=pilot").ok()
-    draft("drafter.receipts=pilot", "drafter.training.rank=null", "drafter.epochs=1", "out=out").ok()
+    draft("drafter.training.rank=null", "drafter.training.rate=0.01", "drafter.pilot=true", "out=pilot").ok()
+    draft("drafter.receipts=pilot", "drafter.training.rank=null", "drafter.epochs=4", "out=out").ok()
     for name in ("pilot", "out"):
         recall_cli("+experiment=audit", f"run={name}").ok()
     assert [report(tmp_path / x)["exports"] for x in ("pilot", "out")] == [{}, {"drafter": "confidence/export"}]

@@ -314,7 +314,7 @@ def test_train_only_text(tmp_path):
         ("pretrain.compile=absent", "pretrain.compile"),
         ("state=s16", "on an exact state"),
         ("model.dtype=float16", "pretrain.precision"),
-        ("pretrain.geometry.state_size=1000000000", "GiB are available"),
+        ("pretrain.geometry.state_size=1000000000", "no model has more than"),
     ],
 )
 def test_settings_that_cannot_apply(tiny, option, phrase):

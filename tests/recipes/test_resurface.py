@@ -149,7 +149,7 @@ def test_default_folders_never_collide_and_paths_stay_text(tiny, corpus, tmp_pat
         (["parent=taken"], "is not a run"),
         (["+experiment=resurface", "parent=taken"], "parent= does not apply"),
         (["hydra.run.dir=x"], "with out=DIR"),
-        (["trainer.num_nodes=2"], "need torchrun or SLURM"),
+        (["trainer.num_nodes=2"], "need torchrun or srun"),
     ],
 )
 def test_bad_input_gets_one_message_and_touches_nothing(tiny, tmp_path, overrides, phrase):

@@ -120,7 +120,7 @@ def test_a_hub_id_is_planned_from_its_config_and_no_other_file(recall_cli, tmp_p
         huggingface_hub, "hf_hub_download", lambda _, file, revision: asked.append(file) or snapshot / file
     )
     out = recall_cli(*DRY, "model.source=tiiuae/Falcon-H1-0.5B-Base").ok().out
-    assert asked == ["config.json"]
+    assert set(asked) == {"config.json"}
     assert "falcon_h1, 36 recurrent layers" in out
     assert "521,411,104 parameters" in out
 

@@ -98,7 +98,7 @@ def test_a_signal_finishes_the_update_however_often_it_comes(tiny_arguments, tmp
 
 
 def test_kills_at_random_instants(tiny_arguments, tmp_path):
-    places, runs = kill_runs(tiny_arguments(*OVERFLOWING), 5, 0, tmp_path)
+    places, runs = kill_runs(tiny_arguments(*OVERFLOWING), 5, random.Random(0), tmp_path)
     assert (places.total(), runs > 0) == (5, True)
 
 

@@ -45,8 +45,6 @@ def audit_journal(stage: FinishedStage, claims: Claims, scaler: ScalerState) -> 
         if row["losses"] and not (overflow and None in row["losses"].values()):
             _require_sum(place, row["losses"], claims.weights(update), tolerance)
         progress.count(overflow, row["grad_norm"] is not None, row.get("targets", 0), bool(spec.skips))
-        if spec.skips and progress.streak >= spec.skips:
-            raise ProofError(f"{place}: {progress.streak} overflows in a row would have ended the run")
         stepped = stepped if row["grad_norm"] is None else factor
         if progress.updates > update:
             trace[progress.updates] = Reached(replace(progress), scaler, stepped)

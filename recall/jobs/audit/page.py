@@ -39,7 +39,7 @@ def audit_page(run: Audited[Settings], sections: Document, tables: Sequence[Tabl
     plots = _PLOT.findall(stored)
     if plots == _PLOT.findall(derived):
         yield f"ok: {PAGE} follows from the report"
-    elif run.report["environment"] == environment() and all(map(_is_drawn_as_here, plots)):
+    elif environment().items() <= run.report["environment"].items() and all(map(_is_drawn_as_here, plots)):
         raise ProofError(f"{path} has a plot that is not what {REPORT} gives")
     else:
         yield f"ok: the text of {PAGE} follows from the report"

@@ -25,7 +25,7 @@ from recall.models.wrapped.hooks import Keywords, attach
 from recall.models.wrapped.passes import PASS, Pass
 from recall.models.wrapped.selfcheck import check_against_stock
 from recall.models.wrapped.shape import recurrent_sizes
-from recall.models.wrapped.weights import is_quantized, text_tensors
+from recall.models.wrapped.weights import align, is_quantized, text_tensors
 from recall.provenance.binding import describe, differences
 from recall.provenance.hashing import data_sha256
 from recall.state.formats import StateFormat
@@ -149,6 +149,7 @@ def wrap(
         variant, stamp = _from_export(model, parts, folder, state)
     with default_modes():
         check_against_stock(parts)
+        align(model)
     unwrap(model)
     wrapping = _Wrapping({_CPU: variant}, stamp)
     wrapping.handles += [

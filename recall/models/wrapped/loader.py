@@ -30,6 +30,7 @@ from recall.models.wrapped.passes import PASS, Pass
 from recall.models.wrapped.scans import changed
 from recall.models.wrapped.shape import HybridShape, shape_of
 from recall.models.wrapped.stock import StockModel
+from recall.models.wrapped.weights import align
 from recall.provenance.documents import read_bytes
 
 _LOCAL_KERNELS = {  # transformers would fetch any other from the hub, and run it
@@ -105,6 +106,7 @@ class HybridLayout:
                 raise InputError(f"{name} {problem} {listed(names)}")
         for key, tensor in stock.requires_grad_(False).to(device).named_parameters():
             require_finite_weight(tensor, key, name)
+        align(stock)
         if isinstance(self.geometry, CausalShape):
             with _blaming(f"{name} does not run on token ids alone, as a causal language model does"):
                 return Causal(stock, self._companions(own_tokenizer)), paths

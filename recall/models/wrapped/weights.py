@@ -7,9 +7,18 @@ from typing import Any
 
 from torch import Tensor, nn
 
+_ALIGNMENT = 64  # bytes, as torch allocates
+
 
 def is_quantized(model: nn.Module) -> bool:
     return any(getattr(getattr(x, "config", None), "quantization_config", None) is not None for x in model.modules())
+
+
+def align(model: nn.Module) -> None:
+    """Copies the CPU weights that lie where their file put them: the last bits of a product depend on the address."""
+    for parameter in model.parameters():
+        if parameter.is_cpu and type(parameter) is nn.Parameter and parameter.data_ptr() % _ALIGNMENT:
+            parameter.data = parameter.data.clone()
 
 
 def _own_tensors(module: nn.Module) -> list[tuple[str, Tensor]]:
