@@ -174,8 +174,8 @@ def test_the_page_takes_a_file_to_a_wrapped_model(recall_cli, corpus, monkeypatc
             script(program, *arguments, "50")
     exec(code, names := {})
     assert capsys.readouterr().out.startswith(" ")
-    # Stock layers sum in another order, which flips codes. That must stay far below what the export itself does.
-    ids = names["prompt"].input_ids
+    # Stock layers do not round the convolution's input, which flips more and more codes as a text goes on.
+    ids = names["prompt"].input_ids[:, :16]
     exported, wrapped = recall.load("runs/parcels/resurface_best/export").logits(ids), names["model"](ids).logits
     assert 5 * relative_error(wrapped, exported) < relative_error(recall.unwrap(names["model"])(ids).logits, exported)
     script("examples/compare_runs.py", "runs/parcels", "runs/parcels")

@@ -249,13 +249,12 @@ def test_the_training_clock_counts_loading_and_stops_for_validation(tiny, monkey
 
 def test_on_a_gpu_the_clock_waits_for_it_and_the_report_gives_its_peak_memory(trained, monkeypatch, tmp_path):
     """The GPU is simulated."""
-    events, ranks = [], Ranks.alone(torch.device("cuda:0"))
+    events, ranks, stored = [], Ranks.alone(torch.device("cuda:0")), report(trained(model=TINY_GPT))
     monkeypatch.setattr(torch.cuda, "synchronize", events.append)
     monkeypatch.setattr(torch.cuda, "max_memory_allocated", {ranks.device: 12345}.get)
     monkeypatch.setattr(training, "time", SimpleNamespace(perf_counter=lambda: events.append("clock")))
     WholeModelModule._now(SimpleNamespace(ranks=ranks))
     assert events == [ranks.device, "clock"]
-    stored = report(trained(model=TINY_GPT))
     assert stored["environment"]["peak_gpu_bytes"] is None
     context = Context(Settings(**stored["settings"]), ranks, Launch([], []), None, None)
     assert RunFolder(context, tmp_path, {}, None).finish()["environment"]["peak_gpu_bytes"] == 12345
