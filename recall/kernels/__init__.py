@@ -6,4 +6,4 @@ import os
 # cores are shared. This many rounds still bridge the gaps between the kernels of one decoding step. OpenMP reads the
 # variable as torch is first imported.
 if "OMP_WAIT_POLICY" not in os.environ:
-    os.environ.setdefault("GOMP_SPINCOUNT", "10000")
+    os.environ.setdefault("GOMP_SPINCOUNT", "5000")

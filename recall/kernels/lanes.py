@@ -37,7 +37,7 @@ class _LanesType(types.Type):
         super().__init__(name="Lanes")
 
 
-_lanes = _LanesType()
+LANES = _LanesType()
 
 
 @register_model(_LanesType)
@@ -70,21 +70,21 @@ def _element(context: Any, builder: Any, signature: Any, args: Any) -> Any:
 
 def _unary(emit: Callable[..., Any]) -> Any:
     def typed(typing: Any, a: Any) -> Typed:
-        return _lanes(_lanes), lambda context, builder, signature, args: emit(builder, *args)
+        return LANES(LANES), lambda context, builder, signature, args: emit(builder, *args)
 
     return intrinsic(typed)
 
 
 def _binary(emit: Callable[..., Any]) -> Any:
     def typed(typing: Any, a: Any, b: Any) -> Typed:
-        return _lanes(_lanes, _lanes), lambda context, builder, signature, args: emit(builder, *args)
+        return LANES(LANES, LANES), lambda context, builder, signature, args: emit(builder, *args)
 
     return intrinsic(typed)
 
 
 def _operator(symbol: Any, instruction: str) -> None:
     apply = _binary(lambda builder, a, b: getattr(builder, instruction)(a, b))
-    overload(symbol)(lambda a, b: (lambda a, b: apply(a, b)) if a == b == _lanes else None)
+    overload(symbol)(lambda a, b: (lambda a, b: apply(a, b)) if a == b == LANES else None)
 
 
 _operator(operator.add, "fadd")
@@ -164,7 +164,7 @@ def _on_bits(instruction: str) -> Any:
             operands = (builder.bitcast(x, _INTS) for x in (args[0], _broadcast(builder, scalar)))
             return builder.bitcast(getattr(builder, instruction)(*operands), _FLOATS)
 
-        return _lanes(a, number), emit
+        return LANES(a, number), emit
 
     return intrinsic(typed)
 
@@ -187,7 +187,7 @@ def _funnel(name: str) -> Any:
             function = cgutils.get_or_insert_function(builder.module, kind, f"llvm.{name}.v{W}i32")
             return builder.bitcast(builder.call(function, operands), _FLOATS)
 
-        return _lanes(high, low, number), emit
+        return LANES(high, low, number), emit
 
     return intrinsic(typed)
 
@@ -202,7 +202,7 @@ def _narrow_bits(width: int, shift: int) -> tuple[Any, Any]:
             bits = builder.zext(builder.load(address, align=1), _INTS)
             return builder.bitcast(builder.shl(bits, _every(shift)), _FLOATS)
 
-        return _lanes(array, index), emit
+        return LANES(array, index), emit
 
     def typed_store(typing: Any, array: Any, index: Any, value: Any) -> Typed:
         def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
@@ -244,13 +244,13 @@ smaller = _binary(lambda builder, a, b: builder.select(builder.fcmp_ordered("<",
 @intrinsic
 def multiply_add(typing: Any, a: Any, b: Any, c: Any) -> Typed:
     """a * b + c, fused where the machine can. Not for the state, whose rounding order is fixed."""
-    return _lanes(a, b, c), lambda context, builder, signature, args: _call(builder, "fmuladd", *args)
+    return LANES(a, b, c), lambda context, builder, signature, args: _call(builder, "fmuladd", *args)
 
 
 @intrinsic
 def fused(typing: Any, a: Any, b: Any, c: Any) -> Typed:
     """a * b + c with one rounding, on every machine."""
-    return _lanes(a, b, c), lambda context, builder, signature, args: _call(builder, "fma", *args)
+    return LANES(a, b, c), lambda context, builder, signature, args: _call(builder, "fma", *args)
 
 
 @intrinsic
@@ -273,7 +273,7 @@ def splat(typing: Any, value: Any) -> Typed:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return _broadcast(builder, context.cast(builder, args[0], value, types.float32))
 
-    return _lanes(value), emit
+    return LANES(value), emit
 
 
 @intrinsic
@@ -281,7 +281,7 @@ def splat_at(typing: Any, array: Any, index: Any) -> Typed:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return _broadcast(builder, builder.load(_element(context, builder, signature, args)))
 
-    return _lanes(array, index), emit
+    return LANES(array, index), emit
 
 
 @intrinsic
@@ -293,7 +293,7 @@ def load(typing: Any, array: Any, index: Any) -> Typed:
         value = builder.load(address, align=1)
         return (builder.sitofp if stored is _BYTES else builder.fpext)(value, _FLOATS)
 
-    return _lanes(array, index), emit
+    return LANES(array, index), emit
 
 
 @intrinsic
@@ -326,7 +326,7 @@ def load_word(typing: Any, data: Any, indices: Any) -> Typed:
         low, high = (_picked(builder, rows[i], rows[i + 1], list(range(2 * W))) for i in (0, 2))
         return builder.bitcast(_picked(builder, low, high, [i // 4 + i % 4 * W for i in range(4 * W)]), _FLOATS)
 
-    return _lanes(data, indices), emit
+    return LANES(data, indices), emit
 
 
 @intrinsic
@@ -410,13 +410,13 @@ def row_totals(typing: Any, array: Any, index: Any) -> Typed:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return _folded(builder, _element(context, builder, signature, args), 0, 1, W)
 
-    return _lanes(array, index), emit
+    return LANES(array, index), emit
 
 
 @intrinsic
 def half_totals(typing: Any, array: Any, index: Any) -> Typed:
     """For 16 rows that `halves(a, b)` made, returns the `row_totals` of the rows a and of the rows b."""
-    both = types.UniTuple(_lanes, 2)
+    both = types.UniTuple(LANES, 2)
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         first = _element(context, builder, signature, args)

@@ -14,7 +14,8 @@ from torch.autograd.function import once_differentiable
 from recall.kernels import activation
 from recall.kernels.lanes import Lanes, W, load, multiply_add, splat, splat_at, store
 from recall.kernels.launch import Array, inner, launch, signed, threaded, untraced
-from recall.kernels.products import multiply
+from recall.kernels.packed_products import ROWS, multiply_packed
+from recall.kernels.products import WIDE, multiply
 
 _SIGMOID, _SOFTPLUS, _EXP = range(3)
 _SLAB = 2**22  # elements of a weight that backward copies at a time
@@ -25,15 +26,25 @@ def takes(x: Tensor) -> bool:
     return x.is_cpu and x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
 
 
+def _pays_to_pack(M: int, N: int, K: int) -> bool:
+    """With few registers, the plain product waits for the cache once x has outgrown it."""
+    return not WIDE and M >= 32 and N >= 512 and M * K >= 2**18
+
+
 def _product(rows: Tensor, weight: Tensor) -> Tensor:
-    out = rows.new_empty(len(rows), len(weight))
-    launch(multiply, rows, weight, out, weight.shape[1], torch.get_num_threads())
+    M, (N, K) = len(rows), weight.shape
+    out = rows.new_empty(M, N)
+    if _pays_to_pack(M, N, K):
+        launch(multiply_packed, rows, weight, out, rows.new_empty(M + ROWS, K), K, torch.get_num_threads())
+    else:
+        launch(multiply, rows, weight, out, K, torch.get_num_threads())
     return out
 
 
 def _back(dout: Tensor, weight: Tensor) -> Tensor:
     """Returns `dout @ weight`. No FP32 copy of a whole 16-bit weight is made."""
-    if len(dout) >= 128 and len(weight) % W == 0 and weight.numel() <= _SLAB:  # enough rows to pay for transposing
+    # Recall's product beats torch's only with wide vectors, and on enough rows to pay for transposing.
+    if WIDE and len(dout) >= 128 and len(weight) % W == 0 and weight.numel() <= _SLAB:
         return _product(dout.contiguous(), weight.T.contiguous())
     dx, count = dout.new_zeros(len(dout), weight.shape[1]), _SLAB // weight.shape[1]
     for columns, slab in zip(dout.split(count, dim=1), weight.split(count), strict=True):

@@ -7,7 +7,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from recall.kernels.lanes import Typed, W
+from recall.kernels.lanes import LANES, Typed, W
 
 _INT, _INDEX = ir.IntType(32), ir.IntType(64)
 _FLOATS, _INTS = ir.VectorType(ir.FloatType(), W), ir.VectorType(_INT, W)
@@ -27,6 +27,14 @@ def _load(builder: Any, row: Any, at: Any, dtype: Any) -> Any:
     if dtype == types.uint16:
         return builder.bitcast(builder.shl(builder.zext(value, _INTS), ir.Constant(_INTS, [16] * W)), _FLOATS)
     return builder.fpext(builder.bitcast(value, _HALVES), _FLOATS) if dtype == types.int16 else value
+
+
+@intrinsic
+def load_weights(typing: Any, weight: Any, index: Any) -> Typed:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return _load(builder, context.make_array(weight)(context, builder, args[0]).data, args[1], weight.dtype)
+
+    return LANES(weight, types.int64), emit
 
 
 def _totals(builder: Any, sums: list[Any]) -> list[Any]:

@@ -11,8 +11,8 @@ from recall.kernels.lanes import W
 from recall.kernels.launch import Array, Kernel, cpu_features, inner, signed, threaded
 from recall.kernels.product_tiles import tile
 
-_WIDE = "+avx512f" in cpu_features()  # it has 32 registers of 16 lanes, and other machines have room for 8
-_BLOCK = (96 if _WIDE else 64) * 1024  # elements of x that stay in the second-level cache while the weight passes by
+WIDE = "+avx512f" in cpu_features()  # it has 32 registers of 16 lanes, and other machines have room for 8
+_BLOCK = (96 if WIDE else 64) * 1024  # elements of x that stay in the second-level cache while the weight passes by
 _AHEAD = 4096  # bytes of the weight between the end of a tile and what it asks for
 
 
@@ -38,10 +38,10 @@ def _tiled(rows: int, columns: int, lines: int) -> Kernel:
 
 
 _single, _one_row = _tiled(1, 1, 1), _tiled(1, 2, 2)
-_two_rows = _tiled(2, 4, 4) if _WIDE else _tiled(2, 2, 2)
-_four_rows = _tiled(4, 4, 4) if _WIDE else _two_rows
-_eight_rows = _tiled(8, 3, 3) if _WIDE else _two_rows
-_many_rows = _tiled(4, 6, 1) if _WIDE else _tiled(2, 3, 1)
+_two_rows = _tiled(2, 4, 4) if WIDE else _tiled(2, 2, 2)
+_four_rows = _tiled(4, 4, 4) if WIDE else _two_rows
+_eight_rows = _tiled(8, 3, 3) if WIDE else _two_rows
+_many_rows = _tiled(4, 6, 1) if WIDE else _tiled(2, 3, 1)
 
 
 @threaded

@@ -29,8 +29,21 @@ def test_a_product_has_one_order_whatever_its_shape_threads_and_stored_type(thre
         assert torch.equal(ordered.linear(x, weight), in_the_stated_order(x, weight)), (M, N, K)
 
 
-@pytest.mark.parametrize(("rows", "outputs"), [(3, 20), (70, 20), (70, 32)])
-def test_a_product_has_torchs_gradients(rows, outputs, monkeypatch):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_the_packed_product_has_the_same_order(threads, dtype, monkeypatch):
+    monkeypatch.setattr(ordered, "_pays_to_pack", lambda *_: True)
+    monkeypatch.setattr(ordered, "multiply", None)
+    draw, generator = random.Random(0), torch.Generator().manual_seed(0)
+    for M in range(6, 40):
+        N, K = draw.randint(16, 70), 16 * draw.choice([1, 2, 3, 17])
+        x = torch.randn(M, K, generator=generator).half().float()
+        weight = torch.randn(N * K + 1, generator=generator).half().to(dtype)[1:].view(N, K)
+        assert torch.equal(ordered.linear(x, weight), in_the_stated_order(x, weight)), (M, N, K)
+
+
+@pytest.mark.parametrize(("rows", "outputs", "wide"), [(3, 20, True), (70, 20, True), (70, 32, True), (70, 32, False)])
+def test_a_product_has_torchs_gradients(rows, outputs, wide, monkeypatch):
+    monkeypatch.setattr(ordered, "WIDE", wide)
     inputs = leaves((2, rows, 48), (outputs, 48), (outputs,))
     assert_agree(ordered.linear(*inputs), F.linear(*inputs), inputs)
     x, narrow = inputs[0], inputs[1].detach().bfloat16()
