@@ -124,7 +124,8 @@ def launch(arguments, kill, rank=0):
     """Runs the job with `kill` planted in one rank. Returns whether that killed it."""
     arguments = [*arguments, f"out={kill.out}", "resume=auto"]
     if _TWO_RANKS in arguments:
-        processes = start_ranks(arguments, [kill if each == rank else None for each in range(2)])
+        spared = Kill(kill.out, kill.trace.with_name("spared"))  # the other rank needs the stopped clock too
+        processes = start_ranks(arguments, [kill if each == rank else spared for each in range(2)])
     else:
         processes = [Process(arguments, kill)]
     multiprocessing.connection.wait([each.process.sentinel for each in processes])
