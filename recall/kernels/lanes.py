@@ -21,15 +21,15 @@ W = 16
 Lanes: TypeAlias = Any  # in a kernel's annotations
 Typed: TypeAlias = tuple[Any, Callable[..., Any]]  # an intrinsic's signature and its code generator
 
-_INT = ir.IntType(32)
-_FLOATS = ir.VectorType(ir.FloatType(), W)
+INT = ir.IntType(32)
+FLOATS = ir.VectorType(ir.FloatType(), W)
 _HALVES = ir.VectorType(ir.HalfType(), W)
 _BYTES = ir.VectorType(ir.IntType(8), W)
-_INTS = ir.VectorType(_INT, W)
+INTS = ir.VectorType(INT, W)
 # Shuffles of two vectors: their first halves side by side, and their second halves.
 _SIDES = [[*range(i, i + W // 2), *range(W + i, W + i + W // 2)] for i in (0, W // 2)]
 # Numba has no FP16 arrays on the CPU, so they arrive as int16.
-_STORED = {types.float32: _FLOATS, types.int16: _HALVES, types.int8: _BYTES}
+_STORED = {types.float32: FLOATS, types.int16: _HALVES, types.int8: _BYTES}
 
 
 class _LanesType(types.Type):
@@ -37,26 +37,50 @@ class _LanesType(types.Type):
         super().__init__(name="Lanes")
 
 
-LANES = _LanesType()
+_lanes = _LanesType()
 
 
 @register_model(_LanesType)
 class _LanesModel(models.PrimitiveModel):
     def __init__(self, manager: Any, numba_type: Any) -> None:
-        super().__init__(manager, numba_type, _FLOATS)
+        super().__init__(manager, numba_type, FLOATS)
 
 
-def _call(builder: Any, name: str, *args: Any) -> Any:
-    kind = ir.FunctionType(_FLOATS, [_FLOATS] * len(args))
-    return builder.call(cgutils.get_or_insert_function(builder.module, kind, f"llvm.{name}.v{W}f32"), args)
+def _call_llvm(builder: Any, name: str, result: Any, *args: Any) -> Any:
+    kind = ir.FunctionType(result, [arg.type for arg in args])
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, f"llvm.{name}"), args)
+
+
+def emit_call(builder: Any, name: str, *args: Any) -> Any:
+    """Calls one of LLVM's functions of FP32 lanes."""
+    return _call_llvm(builder, f"{name}.v{W}f32", FLOATS, *args)
+
+
+def emit_load(builder: Any, address: Any, dtype: Any) -> Any:
+    """Widens 16 numbers to FP32. BF16 arrives as uint16."""
+    if dtype == types.uint16:
+        return _load_bits(builder, address, 16, 16)
+    stored = _STORED[dtype]
+    value = builder.load(builder.bitcast(address, stored.as_pointer()), align=1)
+    return (builder.sitofp if stored is _BYTES else builder.fpext)(value, FLOATS)
+
+
+def emit_prefetch(builder: Any, address: Any) -> None:
+    how = INT(0), INT(3), INT(1)  # to read, into every level, as data
+    _call_llvm(builder, "prefetch.p0", ir.VoidType(), builder.bitcast(address, cgutils.voidptr_t), *how)
+
+
+def _load_bits(builder: Any, address: Any, width: int, shift: int) -> Any:
+    stored = builder.load(builder.bitcast(address, ir.VectorType(ir.IntType(width), W).as_pointer()), align=1)
+    return builder.bitcast(builder.shl(builder.zext(stored, INTS), _every(shift)), FLOATS)
 
 
 def _shuffle(builder: Any, a: Any, b: Any, picks: list[int]) -> Any:
-    return builder.shuffle_vector(a, b, ir.Constant(_INTS, picks))
+    return builder.shuffle_vector(a, b, ir.Constant(INTS, picks))
 
 
 def _broadcast(builder: Any, scalar: Any) -> Any:
-    first = builder.insert_element(ir.Constant(_FLOATS, None), scalar, _INT(0))
+    first = builder.insert_element(ir.Constant(FLOATS, None), scalar, INT(0))
     return _shuffle(builder, first, first, [0] * W)
 
 
@@ -70,21 +94,21 @@ def _element(context: Any, builder: Any, signature: Any, args: Any) -> Any:
 
 def _unary(emit: Callable[..., Any]) -> Any:
     def typed(typing: Any, a: Any) -> Typed:
-        return LANES(LANES), lambda context, builder, signature, args: emit(builder, *args)
+        return _lanes(_lanes), lambda context, builder, signature, args: emit(builder, *args)
 
     return intrinsic(typed)
 
 
 def _binary(emit: Callable[..., Any]) -> Any:
     def typed(typing: Any, a: Any, b: Any) -> Typed:
-        return LANES(LANES, LANES), lambda context, builder, signature, args: emit(builder, *args)
+        return _lanes(_lanes, _lanes), lambda context, builder, signature, args: emit(builder, *args)
 
     return intrinsic(typed)
 
 
 def _operator(symbol: Any, instruction: str) -> None:
     apply = _binary(lambda builder, a, b: getattr(builder, instruction)(a, b))
-    overload(symbol)(lambda a, b: (lambda a, b: apply(a, b)) if a == b == LANES else None)
+    overload(symbol)(lambda a, b: (lambda a, b: apply(a, b)) if a == b == _lanes else None)
 
 
 _operator(operator.add, "fadd")
@@ -96,12 +120,12 @@ _operator(operator.truediv, "fdiv")
 def _off_the_tie(builder: Any, z: Any) -> Any:
     # Below 2^22 a half has its last bit clear. Setting that bit moves it off the tie, away from zero,
     # and takes no other value onto a half or across one.
-    return builder.bitcast(builder.or_(builder.bitcast(z, _INTS), ir.Constant(_INTS, [1] * W)), _FLOATS)
+    return builder.bitcast(builder.or_(builder.bitcast(z, INTS), ir.Constant(INTS, [1] * W)), FLOATS)
 
 
 def _power_of_two(builder: Any, n: Any) -> Any:
-    biased = builder.add(builder.fptosi(n, _INTS), ir.Constant(_INTS, [127] * W))
-    return builder.bitcast(builder.shl(biased, ir.Constant(_INTS, [23] * W)), _FLOATS)
+    biased = builder.add(builder.fptosi(n, INTS), ir.Constant(INTS, [127] * W))
+    return builder.bitcast(builder.shl(biased, ir.Constant(INTS, [23] * W)), FLOATS)
 
 
 def _halves(builder: Any, a: Any, b: Any) -> Any:
@@ -118,7 +142,7 @@ def _fold(builder: Any, a: Any, b: Any, width: int) -> Any:
 def _folded(builder: Any, first: Any, row: int, width: int, rows: int) -> Any:
     """Adds up each run of `rows` lanes in `rows` rows from `row` on. Lane i of a run gets the sum from row i."""
     if width == rows:
-        return builder.load(builder.gep(builder.bitcast(first, _FLOATS.as_pointer()), [_INT(row)]), align=1)
+        return builder.load(builder.gep(builder.bitcast(first, FLOATS.as_pointer()), [INT(row)]), align=1)
     a, b = (_folded(builder, first, each, 2 * width, rows) for each in (row, row + width))
     return _fold(builder, a, b, width)
 
@@ -130,9 +154,9 @@ def folding(width: int) -> Any:
 
 def _through_bf16(builder: Any, a: Any) -> Any:
     """To the nearest, and on a tie to the even one. A NaN may not stay one."""
-    bits = builder.bitcast(a, _INTS)
+    bits = builder.bitcast(a, INTS)
     odd = builder.and_(builder.lshr(bits, _every(16)), _every(1))
-    return builder.bitcast(builder.and_(builder.add(builder.add(bits, odd), _every(0x7FFF)), _every(-(2**16))), _FLOATS)
+    return builder.bitcast(builder.and_(builder.add(builder.add(bits, odd), _every(0x7FFF)), _every(-(2**16))), FLOATS)
 
 
 def _largest(builder: Any, value: Any) -> Any:
@@ -144,15 +168,14 @@ def _largest(builder: Any, value: Any) -> Any:
 
 def _larger_magnitude(builder: Any, a: Any, b: Any) -> Any:
     if "+avx512dq" not in cpu_features():
-        a = _call(builder, "fabs", a)
+        a = emit_call(builder, "fabs", a)
         return builder.select(builder.fcmp_ordered(">", a, b), a, b)
-    args = [a, b, _INT(0b1011), a, ir.IntType(W)(-1), _INT(4)]  # without its sign, in all lanes
-    kind = ir.FunctionType(_FLOATS, [x.type for x in args])
-    return builder.call(cgutils.get_or_insert_function(builder.module, kind, "llvm.x86.avx512.mask.range.ps.512"), args)
+    args = [a, b, INT(0b1011), a, ir.IntType(W)(-1), INT(4)]  # without its sign, in all lanes
+    return _call_llvm(builder, "x86.avx512.mask.range.ps.512", FLOATS, *args)
 
 
 def _every(number: int) -> Any:
-    return ir.Constant(_INTS, [number] * W)
+    return ir.Constant(INTS, [number] * W)
 
 
 def _on_bits(instruction: str) -> Any:
@@ -161,17 +184,17 @@ def _on_bits(instruction: str) -> Any:
     def typed(typing: Any, a: Any, number: Any) -> Typed:
         def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
             scalar = builder.bitcast(context.cast(builder, args[1], number, types.int32), ir.FloatType())
-            operands = (builder.bitcast(x, _INTS) for x in (args[0], _broadcast(builder, scalar)))
-            return builder.bitcast(getattr(builder, instruction)(*operands), _FLOATS)
+            operands = (builder.bitcast(x, INTS) for x in (args[0], _broadcast(builder, scalar)))
+            return builder.bitcast(getattr(builder, instruction)(*operands), FLOATS)
 
-        return LANES(a, number), emit
+        return _lanes(a, number), emit
 
     return intrinsic(typed)
 
 
 def _between_bits(instruction: str) -> Any:
     def emit(builder: Any, *both: Any) -> Any:
-        return builder.bitcast(getattr(builder, instruction)(*(builder.bitcast(x, _INTS) for x in both)), _FLOATS)
+        return builder.bitcast(getattr(builder, instruction)(*(builder.bitcast(x, INTS) for x in both)), FLOATS)
 
     return _binary(emit)
 
@@ -182,12 +205,10 @@ def _funnel(name: str) -> Any:
     def typed(typing: Any, high: Any, low: Any, number: Any) -> Typed:
         def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
             scalar = builder.bitcast(context.cast(builder, args[2], number, types.int32), ir.FloatType())
-            operands = [builder.bitcast(x, _INTS) for x in (*args[:2], _broadcast(builder, scalar))]
-            kind = ir.FunctionType(_INTS, [_INTS] * 3)
-            function = cgutils.get_or_insert_function(builder.module, kind, f"llvm.{name}.v{W}i32")
-            return builder.bitcast(builder.call(function, operands), _FLOATS)
+            operands = [builder.bitcast(x, INTS) for x in (*args[:2], _broadcast(builder, scalar))]
+            return builder.bitcast(_call_llvm(builder, f"{name}.v{W}i32", INTS, *operands), FLOATS)
 
-        return LANES(high, low, number), emit
+        return _lanes(high, low, number), emit
 
     return intrinsic(typed)
 
@@ -198,16 +219,14 @@ def _narrow_bits(width: int, shift: int) -> tuple[Any, Any]:
 
     def typed_load(typing: Any, array: Any, index: Any) -> Typed:
         def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-            address = builder.bitcast(_element(context, builder, signature, args), stored.as_pointer())
-            bits = builder.zext(builder.load(address, align=1), _INTS)
-            return builder.bitcast(builder.shl(bits, _every(shift)), _FLOATS)
+            return _load_bits(builder, _element(context, builder, signature, args), width, shift)
 
-        return LANES(array, index), emit
+        return _lanes(array, index), emit
 
     def typed_store(typing: Any, array: Any, index: Any, value: Any) -> Typed:
         def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
             address = builder.bitcast(_element(context, builder, signature, args), stored.as_pointer())
-            bits = builder.lshr(builder.bitcast(args[2], _INTS), _every(shift))
+            bits = builder.lshr(builder.bitcast(args[2], INTS), _every(shift))
             builder.store(builder.trunc(bits, stored), address, align=1)
 
         return types.void(array, index, value), emit
@@ -218,19 +237,19 @@ def _narrow_bits(width: int, shift: int) -> tuple[Any, Any]:
 halves = _binary(_halves)  # the lanes of a summed down to eight, beside those of b
 # Puts the sums in the order of their rows, if `folding` has joined neighbouring rows first.
 unfolded = _unary(lambda builder, a: _shuffle(builder, a, a, [int(f"{i:04b}"[::-1], 2) for i in range(W)]))
-round_half_away = _unary(lambda builder, z: _call(builder, "roundeven", _off_the_tie(builder, z)))
+round_half_away = _unary(lambda builder, z: emit_call(builder, "roundeven", _off_the_tie(builder, z)))
 power_of_two = _unary(_power_of_two)  # of whole numbers from -126 to 127
-floor = _unary(lambda builder, a: _call(builder, "floor", a))
-absolute = _unary(lambda builder, a: _call(builder, "fabs", a))
-through_fp16 = _unary(lambda builder, a: builder.fpext(builder.fptrunc(a, _HALVES), _FLOATS))
+floor = _unary(lambda builder, a: emit_call(builder, "floor", a))
+absolute = _unary(lambda builder, a: emit_call(builder, "fabs", a))
+through_fp16 = _unary(lambda builder, a: builder.fpext(builder.fptrunc(a, _HALVES), FLOATS))
 through_bf16 = _unary(_through_bf16)
-round_half_even = _unary(lambda builder, z: _call(builder, "roundeven", z))
+round_half_even = _unary(lambda builder, z: emit_call(builder, "roundeven", z))
 largest = _unary(_largest)  # of all lanes, in each
 load_bf16, store_bf16 = _narrow_bits(16, 16)  # the store cuts off what `through_bf16` has not rounded
 load_fp32, store_fp32 = _narrow_bits(32, 0)  # in an array of another type
 # The lanes can also hold 32-bit integers, for the operations from here to `bits_or`.
-as_bits = _unary(lambda builder, a: builder.bitcast(builder.fptosi(a, _INTS), _FLOATS))  # of whole numbers
-of_bits = _unary(lambda builder, a: builder.sitofp(builder.bitcast(a, _INTS), _FLOATS))
+as_bits = _unary(lambda builder, a: builder.bitcast(builder.fptosi(a, INTS), FLOATS))  # of whole numbers
+of_bits = _unary(lambda builder, a: builder.sitofp(builder.bitcast(a, INTS), FLOATS))
 store_byte = _narrow_bits(8, 0)[1]
 shift_left, shift_right, bits_and = map(_on_bits, ("shl", "ashr", "and_"))
 funnel_left, funnel_right = map(_funnel, ("fshl", "fshr"))  # give the high half, and the low half
@@ -244,13 +263,13 @@ smaller = _binary(lambda builder, a, b: builder.select(builder.fcmp_ordered("<",
 @intrinsic
 def multiply_add(typing: Any, a: Any, b: Any, c: Any) -> Typed:
     """a * b + c, fused where the machine can. Not for the state, whose rounding order is fixed."""
-    return LANES(a, b, c), lambda context, builder, signature, args: _call(builder, "fmuladd", *args)
+    return _lanes(a, b, c), lambda context, builder, signature, args: emit_call(builder, "fmuladd", *args)
 
 
 @intrinsic
 def fused(typing: Any, a: Any, b: Any, c: Any) -> Typed:
     """a * b + c with one rounding, on every machine."""
-    return LANES(a, b, c), lambda context, builder, signature, args: _call(builder, "fma", *args)
+    return _lanes(a, b, c), lambda context, builder, signature, args: emit_call(builder, "fma", *args)
 
 
 @intrinsic
@@ -258,12 +277,9 @@ def seldom_any(typing: Any, a: Any) -> Typed:
     """Whether any bit is set. The code is laid out for the case that none is."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        each, mask = builder.icmp_unsigned("!=", builder.bitcast(args[0], _INTS), _every(0)), ir.IntType(W)
+        each, mask = builder.icmp_unsigned("!=", builder.bitcast(args[0], INTS), _every(0)), ir.IntType(W)
         found = builder.icmp_unsigned("!=", builder.bitcast(each, mask), mask(0))
-        kind = ir.FunctionType(found.type, [found.type] * 2)
-        return builder.call(
-            cgutils.get_or_insert_function(builder.module, kind, "llvm.expect.i1"), [found, found.type(0)]
-        )
+        return _call_llvm(builder, "expect.i1", found.type, found, found.type(0))
 
     return types.boolean(a), emit
 
@@ -273,7 +289,7 @@ def splat(typing: Any, value: Any) -> Typed:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return _broadcast(builder, context.cast(builder, args[0], value, types.float32))
 
-    return LANES(value), emit
+    return _lanes(value), emit
 
 
 @intrinsic
@@ -281,19 +297,15 @@ def splat_at(typing: Any, array: Any, index: Any) -> Typed:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return _broadcast(builder, builder.load(_element(context, builder, signature, args)))
 
-    return LANES(array, index), emit
+    return _lanes(array, index), emit
 
 
 @intrinsic
 def load(typing: Any, array: Any, index: Any) -> Typed:
-    stored = _STORED[array.dtype]
-
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        address = builder.bitcast(_element(context, builder, signature, args), stored.as_pointer())
-        value = builder.load(address, align=1)
-        return (builder.sitofp if stored is _BYTES else builder.fpext)(value, _FLOATS)
+        return emit_load(builder, _element(context, builder, signature, args), array.dtype)
 
-    return LANES(array, index), emit
+    return _lanes(array, index), emit
 
 
 @intrinsic
@@ -314,7 +326,7 @@ def _byte_rows(builder: Any, data: Any, indices: Any) -> list[Any]:
 
 
 def _picked(builder: Any, a: Any, b: Any, picks: list[int]) -> Any:
-    return builder.shuffle_vector(a, b, ir.Constant(ir.VectorType(_INT, len(picks)), picks))
+    return builder.shuffle_vector(a, b, ir.Constant(ir.VectorType(INT, len(picks)), picks))
 
 
 @intrinsic
@@ -324,9 +336,9 @@ def load_word(typing: Any, data: Any, indices: Any) -> Typed:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         rows = [builder.load(row, align=1) for row in _byte_rows(builder, *args)]
         low, high = (_picked(builder, rows[i], rows[i + 1], list(range(2 * W))) for i in (0, 2))
-        return builder.bitcast(_picked(builder, low, high, [i // 4 + i % 4 * W for i in range(4 * W)]), _FLOATS)
+        return builder.bitcast(_picked(builder, low, high, [i // 4 + i % 4 * W for i in range(4 * W)]), FLOATS)
 
-    return LANES(data, indices), emit
+    return _lanes(data, indices), emit
 
 
 @intrinsic
@@ -398,7 +410,7 @@ def total(typing: Any, a: Any) -> Typed:
         value = args[0]
         for width in (8, 4, 2, 1):
             value = builder.fadd(value, _shuffle(builder, value, value, [i ^ width for i in range(W)]))
-        return builder.extract_element(value, _INT(0))
+        return builder.extract_element(value, INT(0))
 
     return types.float32(a), emit
 
@@ -410,13 +422,13 @@ def row_totals(typing: Any, array: Any, index: Any) -> Typed:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return _folded(builder, _element(context, builder, signature, args), 0, 1, W)
 
-    return LANES(array, index), emit
+    return _lanes(array, index), emit
 
 
 @intrinsic
 def half_totals(typing: Any, array: Any, index: Any) -> Typed:
     """For 16 rows that `halves(a, b)` made, returns the `row_totals` of the rows a and of the rows b."""
-    both = types.UniTuple(LANES, 2)
+    both = types.UniTuple(_lanes, 2)
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         first = _element(context, builder, signature, args)
@@ -431,9 +443,6 @@ def prefetch(typing: Any, array: Any, index: Any) -> Typed:
     """Asks for the cache line of `array[index]`. An index past the end does no harm."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        address = builder.bitcast(_element(context, builder, signature, args), cgutils.voidptr_t)
-        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, _INT, _INT, _INT])
-        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        builder.call(function, [address, _INT(0), _INT(3), _INT(1)])  # to read, into every level, as data
+        emit_prefetch(builder, _element(context, builder, signature, args))
 
     return types.void(array, index), emit

@@ -9,7 +9,6 @@ from numba import uint64 as unsigned  # an index that needs no test for a negati
 
 from recall.kernels.lanes import Lanes, W, load, multiply_add, splat, splat_at, store
 from recall.kernels.launch import Array, aligned_zeros, inner, signed, threaded
-from recall.kernels.product_tiles import load_weights
 
 ROWS = 6  # of a stripe of x; a panel of the weight has 16
 
@@ -19,7 +18,7 @@ def _pack_panel(weight: Array, n: int, K: int, square: Array, panel: Array) -> N
     """Fills panel [lane, K / 16, 16] from the weight's rows `n` on."""
     for step in range(K // W):
         for column in range(W):
-            store(square, column * W, load_weights(weight, (n + column) * K + step * W))
+            store(square, column * W, load(weight, (n + column) * K + step * W))
         for lane in range(W):
             for column in range(W):
                 panel[unsigned(lane * K + step * W + column)] = square[column * W + lane]
