@@ -53,10 +53,13 @@ def spans(head: Head) -> list[tuple[slice, int]]:
     return found
 
 
+def code_bits(head: Head) -> int:
+    return sum(count * width for count, width in head if width < FLOAT_WIDTH)
+
+
 def code_bytes(head: Head) -> int:
     """Returns the length of a row's bit stream, which is padded to a whole byte."""
-    bits = sum(count * width for count, width in head if width < FLOAT_WIDTH)
-    return (bits + 7) // 8
+    return (code_bits(head) + 7) // 8
 
 
 def is_bytewise(head: Head) -> bool:

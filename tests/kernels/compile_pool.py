@@ -2,6 +2,7 @@
 
 import json
 import sys
+from dataclasses import replace
 from unittest import mock
 
 import torch
@@ -9,6 +10,7 @@ import torch
 from recall.kernels.pool import triton as pool_kernels
 from recall.kernels.pool.interface import Gating
 from recall.state.formats import StateFormat
+from recall.state.heads import WIDTHS
 from tests.kernels.compile_triton import compiling
 from tests.kernels.costs import costs_of, decode, published_layer
 from tests.kernels.pools import layer_of, new_pool
@@ -28,17 +30,19 @@ def compiled(architecture, rule, N, format, options):
     one = torch.ones(1, dtype=torch.int32)
     with compiling(architecture) as found, mock.patch.object(pool_kernels, "require_device"):
         decode(layer)
-        decode(layer, tokens=2)
         pool_kernels.pack(layer, pool, one, one.long(), pool_kernels.unpack(layer, pool, one, one.long()))
     return [costs_of(*each)._asdict() for each in found]
 
 
 def published(name):
-    """A step, and then several tokens."""
+    """A step, then several tokens, and then a step in which every head has tiers of its own."""
+    layer = published_layer(name)
+    heads = tuple(((1 + head, WIDTHS[head % 8]), (head % 5 + 1, 2)) for head in range(layer.H))
     with compiling(90) as found:
-        decode(published_layer(name))
-        decode(published_layer(name), tokens=2)
-    return [costs_of(*each)._asdict() for each in found]
+        decode(layer)
+        decode(layer, tokens=2)
+        decode(replace(layer, format=StateFormat(heads=heads, size=layer.N)))
+    return [costs_of(*each)._asdict() | {"hash": each[0].hash} for each in found]
 
 
 if __name__ == "__main__":

@@ -1,15 +1,18 @@
 """The scans on an engine's pages. Without a GPU, the Triton kernels run under Triton's interpreter."""
 
+import random
 from dataclasses import replace
 
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from recall import StateFormat, delta_scan, scan
 from recall.kernels.pool import reference
 from recall.kernels.pool.interface import Gating
 from recall.state.formats import S16
+from recall.state.heads import WIDTHS
 from recall.state.noise import draw
 from recall.state.packing import encode
 from tests.helpers import relative_error
@@ -35,7 +38,7 @@ CASES = {
     "delta, dense with a window": ("delta", StateFormat(dense="bf16", window=2), {}),
     "kda, dither": ("kda", replace(TIERS, rounding="dither", stored_scale=True), {}),
     "kda, by head, a window": ("kda", replace(BY_HEAD, window=4), {"gating": Gating(lowest_log_decay=-5.0)}),
-    "kda, groups and blocks": ("kda", StateFormat(14, 0, 0, window=3), {"sizes": TWO_GROUPS}),
+    "kda, groups and two blocks of a window": ("kda", StateFormat(14, 0, 0, window=3), {"sizes": TWO_GROUPS}),
 }
 
 
@@ -127,6 +130,28 @@ def test_unpacking_and_packing_are_the_codecs_own(backend, case):
     assert torch.equal(torch.cat(found), expected)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(4))
+def test_tiers_of_any_length_and_width_give_the_codecs_bytes_in_place(seed):
+    chance = random.Random(seed)
+    widths = chance.sample(WIDTHS, len(WIDTHS))
+    heads = tuple(tuple((chance.randint(1, 19), width) for width in half) for half in (widths[:4], widths[4:]))
+    layer = layer_of("mamba2", StateFormat(heads=heads, size=80), (2, 3, 80, 1), DEVICE)
+    dense = torch.randn(1, 2, 3, 80, generator=torch.Generator().manual_seed(seed)).to(DEVICE)
+    text = text_of(layer, 2, seed)
+    text.gates[:] = -200  # dt is 0 in any arithmetic, so the step only rounds again what it has read
+    one = torch.ones(1, dtype=torch.int32, device=DEVICE)
+    pages = []
+    for backend in (kernels, reference):
+        memory, pool = new_pool(layer)
+        pool[1] = 0
+        backend.pack(layer, pool, one, one, dense)
+        pages.append(memory.clone())
+        step(backend, layer, pool, [(text, (1, 2), 1, [1])])
+        pages.append(memory)
+    assert torch.equal(pages[0], pages[2]) and torch.equal(pages[1], pages[3])
+
+
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_a_device_draws_the_noise_of_its_own_heads(backend):
     format = replace(TIERS, rounding="stochastic")
@@ -178,6 +203,19 @@ def test_tokens_in_16_bits_are_widened_before_any_arithmetic():
     torch.testing.assert_close(*found)
 
 
+class Operations(TorchDispatchMode):
+    """Lists what torch would launch."""
+
+    def __init__(self):
+        super().__init__()
+        self.names = []
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        if not operation.is_view and "empty" not in operation.__name__:
+            self.names.append(operation.__name__)
+        return operation(*args, **kwargs or {})
+
+
 @pytest.mark.parametrize("case", CASES)
 @pytest.mark.parametrize("columns", [1, 3])
 def test_a_decode_step_is_one_launch_and_never_asks_the_device(monkeypatch, case, columns):
@@ -185,30 +223,34 @@ def test_a_decode_step_is_one_launch_and_never_asks_the_device(monkeypatch, case
     rule, format, options = CASES[case]
     layer = layer_of(rule, format, device="meta", **options)
     launched = []
-    monkeypatch.setattr(kernels, "launch", lambda kernel, *_, **__: launched.append(kernel))
+    monkeypatch.setattr(kernels, "launch", lambda kernel, *_: launched.append(kernel))
     tokens, sequences = batch_of([(text_of(layer, 9, seed=0), (4, 4 + columns), 1, [1, 2, 3][:columns])], columns)
-    kernels.scan(layer, weights_of(layer), tokens, sequences, new_pool(layer)[1], torch.empty_like(tokens.values))
-    assert launched == [kernels.kernels.scan]
+    arguments = (layer, weights_of(layer), tokens, sequences, new_pool(layer)[1], torch.empty_like(tokens.values))
+    kernels.scan(*arguments)
+    with Operations() as others:
+        kernels.scan(*arguments)
+    assert launched == [kernels.kernels.scan] * 2
+    assert bool(others.names) == bool(format.noisy or (format.window and columns > 1))
 
 
 @pytest.mark.slow
 def test_the_kernels_compile_for_real_gpus(tmp_path):
     builds = compiled_by("compile_pool", cache=tmp_path)
-    assert builds and all([each["kernel"] for each in build] == ["scan", "scan", "unpack", "pack"] for build in builds)
+    assert builds and all([each["kernel"] for each in build] == ["scan", "unpack", "pack"] for build in builds)
 
 
 @pytest.mark.slow
-def test_a_step_of_a_large_model_takes_few_registers_and_sums_as_several_tokens_do(tmp_path):
-    one, several = compiled_by("compile_pool", "Qwen3.5-27B", cache=tmp_path)
-    assert one["registers"] <= 128 < several["registers"]
-    assert one["spilled"] == 0
-    assert one["sums"] and one["sums"] == several["sums"]
+@pytest.mark.parametrize("model", ["Qwen3.5-27B", "Nemotron-3-Nano"])
+def test_one_lean_kernel_serves_every_step_and_every_budget_of_a_large_model(model, tmp_path):
+    one, *others = compiled_by("compile_pool", model, cache=tmp_path)
+    assert one["registers"] <= 128 and one["spilled"] == 0 and one["barriers"] == 1
+    assert others == [one, one]
 
 
 @pytest.mark.slow
 @pytest.mark.skipif(DEVICE == "cuda", reason="the interpreter counts the bytes")
 def test_a_step_moves_little_more_than_the_packed_state():
-    from tests.kernels.costs import HEAD, decode, moved_bytes  # it needs Triton
+    from tests.kernels.costs import bytes_in_a_batch, published_layer  # it needs Triton
 
-    layer = layer_of("delta", StateFormat(heads=(HEAD,) * 3, size=128), (3, 128, 128, 1), matrices=True)
-    assert 2 * layer.page_bytes < moved_bytes(lambda: decode(layer)) <= 1.2 * 2 * layer.page_bytes
+    layer = published_layer("Qwen3.5-27B", one_group=True)
+    assert 2 * layer.page_bytes < bytes_in_a_batch(layer) <= 1.2 * 2 * layer.page_bytes

@@ -1,7 +1,7 @@
 """Recall's decoding kernel beside vLLM's for a BF16 state, compiled for sm_90. No GPU is needed.
 
 `python -m tests.vllm.kernel_costs` prints the table of docs/performance.md. Triton either compiles or interprets in one
-process, so the bytes are counted in a second.
+process, so the bytes and the rounds of loops are counted in a second.
 """
 
 import json
@@ -9,26 +9,32 @@ import os
 import subprocess
 import sys
 from contextlib import nullcontext
-from dataclasses import replace
 from functools import partial
 from unittest import mock
 
 from tests.vllm.environment import ON_GPU
 
-os.environ["TRITON_INTERPRET"] = "1" if "bytes" in sys.argv else "0"
+os.environ["TRITON_INTERPRET"] = "1" if "interpret" in sys.argv else "0"
 
 # isort: split
 import torch
 from vllm.model_executor.layers.mamba.ops import mamba_ssm
 from vllm.third_party.flash_linear_attention.ops import fused_recurrent_gated_delta_rule_packed_decode
 
-from recall.kernels.pool import triton as pool_kernels
-from recall.kernels.triton.table import SIZE, device_table
 from tests.kernels.compile_triton import compiling
-from tests.kernels.costs import PUBLISHED, costs_of, decode, moved_bytes, published_layer
+from tests.kernels.costs import (
+    BATCH,
+    PUBLISHED,
+    bytes_in_a_batch,
+    costs_of,
+    decode,
+    instructions_run,
+    lines_run,
+    moved_bytes,
+    published_layer,
+)
 from tests.vllm.rig.worker import mend_linear_attention_kernels
 
-BATCH = 128
 H100 = "NVIDIA_H100_80GB_HBM3"  # the name under which vLLM keeps its tuned settings
 BYTES_A_SECOND = 3.35e12
 INSTRUCTIONS_A_SECOND = 132 * 4 * 1.98e9  # its multiprocessors, their schedulers, and the highest clock
@@ -56,36 +62,35 @@ def stock_step(layer):
         )
 
 
-def with_one_tile(*arguments):
-    """Is `device_table` with a build that has code only for the first head's size of tile, as it is run."""
-    table = device_table(*arguments)
-    depth = table.build.DEPTH << int(table.entries[0, SIZE.value]) - 1
-    return table._replace(build=replace(table.build, SIZES=2, DEPTH=depth))
+def interpreted(name):
+    """Returns the bytes that both kernels move for a sequence, and the lines that a group of Recall's programs runs."""
+    layer, group = published_layer(name), published_layer(name, one_group=True)
+    moved = [round(layer.G * bytes_in_a_batch(group)), moved_bytes(partial(stock_step, layer))]
+    return moved, lines_run(partial(decode, group))
 
 
-def show(name, moved):
+def show(name, moved, lines):
     layer = published_layer(name)
     with compiling(90) as found:
         decode(layer)
-        with mock.patch.object(pool_kernels, "device_table", with_one_tile):
-            decode(layer)
         stock_step(layer)
-    whole, path, stock = (costs_of(*each) for each in found)
-    rows = [("Recall", whole, path, layer.page_bytes), ("vLLM", stock, stock, 2 * layer.H * layer.P * layer.N)]
-    for (title, kernel, run, state), size in zip(rows, moved, strict=True):
-        work = run.instructions * run.warps
+    own, stock = (costs_of(*each) for each in found)
+    rows = [
+        ("Recall", own, instructions_run(found[0][0], lines) * layer.G * own.warps // layer.H, layer.page_bytes),
+        ("vLLM", stock, stock.instructions * stock.warps, 2 * layer.H * layer.P * layer.N),  # it has no loop
+    ]
+    for (title, kernel, work, state), size in zip(rows, moved, strict=True):
         least = 1e6 * BATCH * max(size / BYTES_A_SECOND, work / INSTRUCTIONS_A_SECOND)
-        cells = (kernel.registers, kernel.spilled, run.barriers, f"{size:,} ({size / state / 2:.2f})", f"{work:,}")
+        cells = (kernel.registers, kernel.spilled, kernel.barriers, f"{size:,} ({size / state / 2:.2f})", f"{work:,}")
         print(name, title, *cells, f"{least:.0f}", sep=" | ")
 
 
-if __name__ == "__main__" and "bytes" in sys.argv:
+if __name__ == "__main__" and "interpret" in sys.argv:
     mend_linear_attention_kernels()
-    layers = map(published_layer, PUBLISHED)
-    print(json.dumps([[moved_bytes(partial(step, layer)) for step in (decode, stock_step)] for layer in layers]))
+    print(json.dumps(list(map(interpreted, PUBLISHED))))
 elif __name__ == "__main__":
     assert not ON_GPU, "hide the GPU with CUDA_VISIBLE_DEVICES="
-    said = subprocess.run([sys.executable, "-m", __spec__.name, "bytes"], stdout=subprocess.PIPE, check=True).stdout
+    said = subprocess.run([sys.executable, "-m", __spec__.name, "interpret"], stdout=subprocess.PIPE, check=True).stdout
     print("model | kernel | registers | spilled | barriers | bytes | warp instructions | least microseconds")
-    for name, moved in zip(PUBLISHED, json.loads(said.splitlines()[-1]), strict=True):
-        show(name, moved)
+    for name, counted in zip(PUBLISHED, json.loads(said.splitlines()[-1]), strict=True):
+        show(name, *counted)

@@ -52,17 +52,17 @@ def _call_llvm(builder: Any, name: str, result: Any, *args: Any) -> Any:
 
 
 def emit_call(builder: Any, name: str, *args: Any) -> Any:
-    """Calls one of LLVM's functions of FP32 lanes."""
-    return _call_llvm(builder, f"{name}.v{W}f32", FLOATS, *args)
+    """Calls one of LLVM's functions of FP32 vectors."""
+    return _call_llvm(builder, f"{name}.v{args[0].type.count}f32", args[0].type, *args)
 
 
-def emit_load(builder: Any, address: Any, dtype: Any) -> Any:
-    """Widens 16 numbers to FP32. BF16 arrives as uint16."""
+def emit_load(builder: Any, address: Any, dtype: Any, count: int = W) -> Any:
+    """Widens `count` numbers to FP32. BF16 arrives as uint16."""
     if dtype == types.uint16:
-        return _load_bits(builder, address, 16, 16)
-    stored = _STORED[dtype]
+        return _load_bits(builder, address, 16, 16, count)
+    stored = ir.VectorType(_STORED[dtype].element, count)
     value = builder.load(builder.bitcast(address, stored.as_pointer()), align=1)
-    return (builder.sitofp if stored is _BYTES else builder.fpext)(value, FLOATS)
+    return (builder.sitofp if dtype == types.int8 else builder.fpext)(value, ir.VectorType(FLOATS.element, count))
 
 
 def emit_prefetch(builder: Any, address: Any) -> None:
@@ -70,18 +70,20 @@ def emit_prefetch(builder: Any, address: Any) -> None:
     _call_llvm(builder, "prefetch.p0", ir.VoidType(), builder.bitcast(address, cgutils.voidptr_t), *how)
 
 
-def _load_bits(builder: Any, address: Any, width: int, shift: int) -> Any:
-    stored = builder.load(builder.bitcast(address, ir.VectorType(ir.IntType(width), W).as_pointer()), align=1)
-    return builder.bitcast(builder.shl(builder.zext(stored, INTS), _every(shift)), FLOATS)
+def _load_bits(builder: Any, address: Any, width: int, shift: int, count: int = W) -> Any:
+    stored = builder.load(builder.bitcast(address, ir.VectorType(ir.IntType(width), count).as_pointer()), align=1)
+    words = builder.zext(stored, ir.VectorType(INT, count))
+    return builder.bitcast(builder.shl(words, words.type([shift] * count)), ir.VectorType(FLOATS.element, count))
 
 
-def _shuffle(builder: Any, a: Any, b: Any, picks: list[int]) -> Any:
-    return builder.shuffle_vector(a, b, ir.Constant(INTS, picks))
+def emit_picks(builder: Any, a: Any, b: Any, picks: list[int]) -> Any:
+    """Returns the lanes `picks` of two vectors, numbered from the first of a to the last of b."""
+    return builder.shuffle_vector(a, b, ir.Constant(ir.VectorType(INT, len(picks)), picks))
 
 
 def _broadcast(builder: Any, scalar: Any) -> Any:
     first = builder.insert_element(ir.Constant(FLOATS, None), scalar, INT(0))
-    return _shuffle(builder, first, first, [0] * W)
+    return emit_picks(builder, first, first, [0] * W)
 
 
 def _element(context: Any, builder: Any, signature: Any, args: Any) -> Any:
@@ -129,13 +131,13 @@ def _power_of_two(builder: Any, n: Any) -> Any:
 
 
 def _halves(builder: Any, a: Any, b: Any) -> Any:
-    return builder.fadd(*(_shuffle(builder, a, b, picks) for picks in _SIDES))
+    return builder.fadd(*(emit_picks(builder, a, b, picks) for picks in _SIDES))
 
 
 def _fold(builder: Any, a: Any, b: Any, width: int) -> Any:
     """Adds the lanes that are `width` apart. The sums of a go to the lower lane of each pair, and those of b above."""
-    kept = _shuffle(builder, a, b, [W + i if i & width else i for i in range(W)])
-    moved = _shuffle(builder, a, b, [W + i - width if i & width else i + width for i in range(W)])
+    kept = emit_picks(builder, a, b, [W + i if i & width else i for i in range(W)])
+    moved = emit_picks(builder, a, b, [W + i - width if i & width else i + width for i in range(W)])
     return builder.fadd(kept, moved)
 
 
@@ -161,7 +163,7 @@ def _through_bf16(builder: Any, a: Any) -> Any:
 
 def _largest(builder: Any, value: Any) -> Any:
     for width in (8, 4, 2, 1):
-        other = _shuffle(builder, value, value, [i ^ width for i in range(W)])
+        other = emit_picks(builder, value, value, [i ^ width for i in range(W)])
         value = builder.select(builder.fcmp_ordered(">", value, other), value, other)
     return value
 
@@ -236,7 +238,7 @@ def _narrow_bits(width: int, shift: int) -> tuple[Any, Any]:
 
 halves = _binary(_halves)  # the lanes of a summed down to eight, beside those of b
 # Puts the sums in the order of their rows, if `folding` has joined neighbouring rows first.
-unfolded = _unary(lambda builder, a: _shuffle(builder, a, a, [int(f"{i:04b}"[::-1], 2) for i in range(W)]))
+unfolded = _unary(lambda builder, a: emit_picks(builder, a, a, [int(f"{i:04b}"[::-1], 2) for i in range(W)]))
 round_half_away = _unary(lambda builder, z: emit_call(builder, "roundeven", _off_the_tie(builder, z)))
 power_of_two = _unary(_power_of_two)  # of whole numbers from -126 to 127
 floor = _unary(lambda builder, a: emit_call(builder, "floor", a))
@@ -326,18 +328,14 @@ def _byte_rows(builder: Any, data: Any, indices: Any) -> list[Any]:
     return [builder.bitcast(row, _BYTES.as_pointer()) for row in rows]
 
 
-def _picked(builder: Any, a: Any, b: Any, picks: list[int]) -> Any:
-    return builder.shuffle_vector(a, b, ir.Constant(ir.VectorType(INT, len(picks)), picks))
-
-
 @intrinsic
 def load_word(typing: Any, data: Any, indices: Any) -> Typed:
     """Gives each lane its byte of the rows at four `indices` of a `pointer`, the first as the lowest."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         rows = [builder.load(row, align=1) for row in _byte_rows(builder, *args)]
-        low, high = (_picked(builder, rows[i], rows[i + 1], list(range(2 * W))) for i in (0, 2))
-        return builder.bitcast(_picked(builder, low, high, [i // 4 + i % 4 * W for i in range(4 * W)]), FLOATS)
+        low, high = (emit_picks(builder, rows[i], rows[i + 1], list(range(2 * W))) for i in (0, 2))
+        return builder.bitcast(emit_picks(builder, low, high, [i // 4 + i % 4 * W for i in range(4 * W)]), FLOATS)
 
     return _lanes(data, indices), emit
 
@@ -349,7 +347,7 @@ def store_word(typing: Any, data: Any, indices: Any, value: Any) -> Typed:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         word = builder.bitcast(args[2], ir.VectorType(ir.IntType(8), 4 * W))
         for i, row in reversed(list(enumerate(_byte_rows(builder, *args[:2])))):
-            builder.store(_picked(builder, word, word, list(range(i, 4 * W, 4))), row, align=1)
+            builder.store(emit_picks(builder, word, word, list(range(i, 4 * W, 4))), row, align=1)
 
     return types.void(data, indices, value), emit
 
@@ -410,7 +408,7 @@ def total(typing: Any, a: Any) -> Typed:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         value = args[0]
         for width in (8, 4, 2, 1):
-            value = builder.fadd(value, _shuffle(builder, value, value, [i ^ width for i in range(W)]))
+            value = builder.fadd(value, emit_picks(builder, value, value, [i ^ width for i in range(W)]))
         return builder.extract_element(value, INT(0))
 
     return types.float32(a), emit
@@ -434,7 +432,7 @@ def half_totals(typing: Any, array: Any, index: Any) -> Typed:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         first = _element(context, builder, signature, args)
         upper, lower = (_folded(builder, first, row, 1, W // 2) for row in (0, W // 2))
-        return context.make_tuple(builder, both, [_shuffle(builder, upper, lower, picks) for picks in _SIDES])
+        return context.make_tuple(builder, both, [emit_picks(builder, upper, lower, picks) for picks in _SIDES])
 
     return both(array, index), emit
 

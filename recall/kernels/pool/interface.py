@@ -111,8 +111,13 @@ class Layer:
             views[name] = pool.view(like.dtype)[:, first : first + like.numel()]
         return views
 
+    @cached_property
+    def columns(self) -> tuple[Tensor, ...]:
+        """The matrices, if any, each transposed."""
+        return () if self.matrices is None else tuple(x.mT.contiguous() for x in self.matrices)
+
     def in_basis(self, tokens: Tokens) -> Tokens:
-        """Multiplies the keys and queries by the matrices, if any. A kernel would repeat that in every program."""
+        """Multiplies the keys and queries by the matrices, if any."""
         if self.matrices is None:
             return tokens
         both = torch.stack([tokens.keys, tokens.queries]).unflatten(2, (self.G, self.N))

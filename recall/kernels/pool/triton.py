@@ -12,9 +12,13 @@ from recall.kernels.pool.interface import Layer, Sequences, Tokens, Weights
 from recall.kernels.triton.call import noise_table, require_device
 from recall.kernels.triton.table import as_constants, device_table
 
+_PLANES = {"mamba2": 2, "delta": 3, "kda": 4}  # as in `triton_tokens`
+_WARP = 32  # threads
+_CHANNELS_OF_A_THREAD = 4  # at most; they share its loads of keys, and its counting
+_REGISTERS = 128  # of a thread, with which a multiprocessor holds 16 warps
+
 
 def scan(layer: Layer, weights: Weights, tokens: Tokens, sequences: Sequences, pool: Tensor, y: Tensor) -> None:
-    tokens = layer.in_basis(tokens)
     before = pool
     sources = sequences.sources
     if layer.format.window and not sequences.one_step:
@@ -23,17 +27,22 @@ def scan(layer: Layer, weights: Weights, tokens: Tokens, sequences: Sequences, p
     rows = (tokens.values, tokens.keys, tokens.queries, tokens.gates, tokens.betas, y)
     strides = tuple(0 if x is None else x.stride(0) for x in rows)
     gating = layer.gating
+    owners = layer.H if layer.rule == "kda" else layer.G
+    scratch = pool.new_empty(len(tokens.positions), owners, _PLANES[layer.rule], layer.N)
     launch(
         kernels.scan,
         layer,
         len(sources),
-        (rows, strides, tokens.positions, noise_table(layer.noise(tokens.positions))),
+        (rows, strides),
+        tokens.positions,
+        noise_table(layer.noise(tokens.positions)),
+        (scratch, *scratch.stride()[:2]),
         tuple(weights),
         (*gating.step_limits, gating.largest_beta, gating.lowest_log_decay),
+        layer.columns,
         (sequences.starts, sequences.counts, sources, sequences.kept, sequences.pages, sequences.pages.shape[1]),
         _addressed(layer, before),
         _addressed(layer, pool),
-        ONE_STEP=sequences.one_step,
     )
 
 
@@ -56,7 +65,7 @@ def _spread_sources(tokens: Tokens, sequences: Sequences, pool: Tensor) -> Tenso
     """Copies each sequence's state to all its pages, and returns one more copy for the kernel to read.
 
     The kernel then stores only what changes. A group's heads share the keys in a window, so over several tokens one
-    program would overwrite what another has yet to read.
+    program would overwrite those that another has yet to read.
     """
     words = pool.view(torch.int32)
     started = tokens.positions[sequences.starts.clamp_max(len(tokens.positions) - 1)] > 0
@@ -71,12 +80,13 @@ def _addressed(layer: Layer, pool: Tensor) -> tuple[tuple[Tensor, ...], tuple[in
     return parts, tuple(part.stride(0) for part in parts)
 
 
-def launch(kernel: Any, layer: Layer, sequences: int, *arguments: Any, **constants: bool) -> None:
-    """Starts a program for each sequence, head and block of channels."""
+def launch(kernel: Any, layer: Layer, sequences: int, *arguments: Any) -> None:
+    """Starts a program for each head of each sequence."""
     require_device(layer.order, kernel)
     sizes = (layer.H, layer.P, layer.G, layer.N)
     table, build, _ = device_table(layer.format, *sizes, layer.rule == "kda", layer.order.device)
-    grid = (sequences * layer.H, triton.cdiv(layer.P, build.BP))
-    options = {"S": as_constants(replace(build, CLOCK=0)), "enable_fp_fusion": False, "num_warps": build.WARPS}
+    channels = max(triton.next_power_of_2(layer.P), _WARP)
+    build = replace(build, BP=channels, WARPS=max(channels // (_WARP * _CHANNELS_OF_A_THREAD), 1), CLOCK=0)
+    options = {"S": as_constants(build), "enable_fp_fusion": False, "num_warps": build.WARPS, "maxnreg": _REGISTERS}
     with torch.cuda.device_of(table):
-        kernel[grid](*arguments, (layer.order, layer.scales), table, **constants, **options)
+        kernel[sequences * layer.H // layer.G, layer.G](*arguments, (layer.order, layer.scales), table, **options)

@@ -7,18 +7,18 @@ import triton
 import triton.language as tl
 
 from recall.kernels.triton import chunks
-from recall.kernels.triton.table import BY_HEAD, FP16, FP32, TIERED, Value
+from recall.kernels.triton.table import BF16, BY_HEAD, FP32, TIERED, Value
 from recall.state import formats, rounding
 
 _MIN_STEP = tl.constexpr(formats.MIN_STEP)
 _RESIDUAL_RANGE = tl.constexpr(float(rounding.RESIDUAL_RANGE))
-_NO_FRACTION = tl.constexpr(1.5 * 2**23)  # FP32 has only whole numbers around here
+NO_FRACTION = tl.constexpr(1.5 * 2**23)  # FP32 has only whole numbers around here
 
 
 @triton.jit
 def round_half_even(z: Value) -> Value:
     """Holds below 2**22, and never gives -0."""
-    return z + _NO_FRACTION - _NO_FRACTION
+    return z + NO_FRACTION - NO_FRACTION
 
 
 @triton.jit
@@ -50,40 +50,57 @@ def _total(x: Value, tile: Value, S: tl.constexpr) -> Value:
 
 
 @triton.jit
-def _refitted(h: Value, tile: Value, S: tl.constexpr) -> Value:
-    """Both sums are of whole numbers and exact, so their order is free."""
-    inverse = divided(tile.qmax, tl.maximum(_absmax(h, tile, S), _MIN_STEP))
-    fine = tl.broadcast_to(divided(tl.full([], _RESIDUAL_RANGE, tl.float32), tile.qmax + 1), inverse.shape)
-    z = h * spread(inverse, tile, S)
-    codes = round_half_even(z)
-    along = _total(codes * round_half_even((z - codes) * spread(fine, tile, S)), tile, S)
-    length = tl.maximum(_total(codes * codes, tile, S), 1.0)
-    return codes, divided(1 + divided(along, fine * length), inverse).to(tl.float16).to(tl.float32)
+def units(absmax: Value, qmax: Value) -> Value:
+    """Returns what takes a refitted tier's values to codes, and what takes their residuals to whole numbers."""
+    inverse = divided(qmax, tl.maximum(absmax, _MIN_STEP))
+    return inverse, divided(tl.full([], _RESIDUAL_RANGE, tl.float32), qmax + 1)
 
 
 @triton.jit
-def _by_absmax(h: Value, tile: Value, noise: Value, S: tl.constexpr) -> Value:
-    step = tl.maximum(divided(_absmax(h, tile, S), tile.qmax), _MIN_STEP)
+def fitted_scale(along: Value, length: Value, inverse: Value, fine: Value) -> Value:
+    """Takes the sums of the codes times their residuals, and of their squares."""
+    return divided(1 + divided(along, fine * tl.maximum(length, 1.0)), inverse).to(tl.float16).to(tl.float32)
+
+
+@triton.jit
+def _refitted(h: Value, tile: Value, S: tl.constexpr) -> Value:
+    """Both sums are of whole numbers and exact, so their order is free."""
+    inverse, fine = units(_absmax(h, tile, S), tile.qmax)
+    fine = tl.broadcast_to(fine, inverse.shape)
+    z = h * spread(inverse, tile, S)
+    codes = round_half_even(z)
+    along = _total(codes * round_half_even((z - codes) * spread(fine, tile, S)), tile, S)
+    return codes, fitted_scale(along, _total(codes * codes, tile, S), inverse, fine)
+
+
+@triton.jit
+def steps(absmax: Value, qmax: Value, S: tl.constexpr) -> Value:
+    """Returns the divisor and the stored scale of a tier that is not refitted."""
+    step = tl.maximum(divided(absmax, qmax), _MIN_STEP)
     scale = step.to(tl.float16).to(tl.float32)
     if S.STORED:
         step = tl.maximum(scale, _MIN_STEP)
-    z = divided(h, step[None, :])
+    return step, scale
+
+
+@triton.jit
+def by_step(h: Value, step: Value, qmax: Value, added: Value, S: tl.constexpr) -> Value:
+    """Returns the codes of such a tier. `added` is the sum of the noise's shares, if there is noise."""
+    z = divided(h, step)
     if S.NOISY:
-        of_channels, of_coordinates = noise
-        added = of_channels[None, :] + tl.load(of_coordinates + tile.n, tile.held, 0.0)[:, None]
         codes = tl.floor(z + (added - tl.floor(added)))
     else:
         whole = tl.floor(tl.abs(z))
         whole += (tl.abs(z) - whole >= 0.5).to(tl.float32)
         codes = tl.where(z < 0, -whole, whole)
-    return tl.minimum(tl.maximum(codes, -tile.qmax), tile.qmax), scale
+    return tl.minimum(tl.maximum(codes, -qmax), qmax)
 
 
 @triton.jit
-def _dense(h: Value, S: tl.constexpr) -> Value:
+def dense(h: Value, S: tl.constexpr) -> Value:
     if S.KIND == FP32:
         return h
-    elif S.KIND == FP16:
+    elif S.KIND != BF16:
         return h.to(tl.float16).to(tl.float32)
     else:  # by hand, because the interpreter's cast to BF16 does not round to even
         bits = h.to(tl.int32, bitcast=True)
@@ -97,8 +114,10 @@ def encoded(h: Value, tile: Value, noise: Value, S: tl.constexpr) -> Value:
         codes, scale = _refitted(h, tile, S)
         return chunks.with_floats(codes, scale, h, tile)
     elif S.KIND != TIERED:
-        return _dense(h, S), tl.full([S.BP], 1.0, tl.float32)
+        return dense(h, S), tl.full([S.BP], 1.0, tl.float32)
     elif S.REFIT:
         return _refitted(h, tile, S)
     else:
-        return _by_absmax(h, tile, noise, S)
+        step, scale = steps(_absmax(h, tile, S), tile.qmax, S)
+        added = noise[0][None, :] + tl.load(noise[1] + tile.n, tile.held, 0.0)[:, None] if S.NOISY else 0.0
+        return by_step(h, step[None, :], tile.qmax, added, S), scale

@@ -26,6 +26,23 @@ def _own_rows(rows: Value, own: Value, P: tl.constexpr) -> Value:
 
 
 @triton.jit
+def load_floats(at: Value, held: Value, S: tl.constexpr) -> Value:
+    if S.KIND == BF16:
+        return (tl.load(at, held, 0.0).to(tl.int16, bitcast=True).to(tl.int32) << 16).to(tl.float32, bitcast=True)
+    else:
+        return tl.load(at, held, 0.0).to(tl.float32)
+
+
+@triton.jit
+def store_floats(at: Value, values: Value, held: Value, S: tl.constexpr) -> None:
+    """Takes values that `rounding.dense` has rounded."""
+    if S.KIND == BF16:
+        tl.store(at, (values.to(tl.int32, bitcast=True) >> 16).to(tl.int16).to(tl.bfloat16, bitcast=True), held)
+    else:
+        tl.store(at, values.to(at.dtype.element_ty), held)
+
+
+@triton.jit
 def _code_before(bits: Value, end: Value, width: Value) -> Value:
     """Returns the code of `width` bits that ends before the bit `end`, as FP32."""
     return (bits << (32 - end) >> (32 - width)).to(tl.float32)
@@ -74,11 +91,8 @@ def unpack(rows: Value, tile: Value, own: Value, INDEX: tl.constexpr, S: tl.cons
     held = tile.held[:, None] & inside
     if S.KIND == BY_HEAD:
         return _unpack_chunks(stream, floats, tile, inside, S.P)
-    elif S.KIND == BF16:
-        words = tl.load(floats + n * S.P, held, 0.0).to(tl.int16, bitcast=True)
-        return (words.to(tl.int32) << 16).to(tl.float32, bitcast=True)
     elif S.KIND != TIERED:
-        return tl.load(floats + n * S.P, held, 0.0).to(tl.float32)
+        return load_floats(floats + n * S.P, held, S)
     else:
         if INDEX == 0 and S.WIDE > 0:
             codes = tl.load(stream + n * S.P, held, 0).to(tl.int8, bitcast=True).to(tl.float32)
@@ -157,11 +171,8 @@ def pack(
     held = tile.held[:, None] & inside
     if S.KIND == BY_HEAD:
         _pack_chunks(stream, floats, codes, scale, tile, inside, S.P)
-    elif S.KIND == BF16:
-        words = (codes.to(tl.int32, bitcast=True) >> 16).to(tl.int16)
-        tl.store(floats + n * S.P, words.to(tl.bfloat16, bitcast=True), held)
     elif S.KIND != TIERED:
-        tl.store(floats + n * S.P, codes.to(floats.dtype.element_ty), held)
+        store_floats(floats + n * S.P, codes, held, S)
     else:
         tl.store(floats + INDEX * S.P, scale.to(tl.float16)[None, :], inside)
         if INDEX == 0 and S.WIDE > 0:

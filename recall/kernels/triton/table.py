@@ -15,7 +15,17 @@ import triton.language as tl
 from torch import Tensor
 
 from recall.state.formats import StateFormat
-from recall.state.heads import FLOAT_WIDTH, MAX_TIERS, Head, Heads, code_bytes, float_count, live_count, spans
+from recall.state.heads import (
+    FLOAT_WIDTH,
+    MAX_TIERS,
+    Head,
+    Heads,
+    code_bits,
+    code_bytes,
+    float_count,
+    live_count,
+    spans,
+)
 from recall.state.kept import kept_by_format
 from recall.state.window import CHANNELS
 
@@ -29,11 +39,11 @@ _DEPTHS = 3  # that a kernel holds code for
 _ROWS_OF_TWO_WARPS = 128  # a larger tile would not fit their registers
 
 # A head's entry in the table starts with its own numbers,
-SIZE, LIVE, USED, LONGEST, HAS_FLOATS, KEY_COUNT = map(tl.constexpr, range(6))
+SIZE, LIVE, USED, LONGEST, HAS_FLOATS, KEY_COUNT, BITS = map(tl.constexpr, range(7))
 # goes on with where its part of each tensor of the state starts,
-CODE_AT, FLOAT_AT, UPDATE_AT, DECAY_AT, KEY_AT = map(tl.constexpr, range(6, 11))
+CODE_AT, FLOAT_AT, UPDATE_AT, DECAY_AT, KEY_AT = map(tl.constexpr, range(7, 12))
 # then with the layer's numbers, of which the first five are the sizes of those tensors,
-CODE_ROWS, FLOAT_ROWS, UPDATES, DECAYS, KEYS, WIDEST = map(tl.constexpr, range(11, 17))
+CODE_ROWS, FLOAT_ROWS, UPDATES, DECAYS, KEYS, WIDEST = map(tl.constexpr, range(12, 18))
 _NUMBERS = 2 * CHUNKS.value  # room for all of the above
 # and ends with the fields of `_Chunk` and NEXT, each for all of its chunks.
 FIRST, COUNT, WIDTH, START, STOP, BIT, FLOAT, NEXT = (tl.constexpr(_NUMBERS + CHUNKS.value * i) for i in range(8))
@@ -162,7 +172,7 @@ def _entries(heads: Heads, G: int, kda: bool, depths: list[int]) -> list[list[in
         size = 1 + depths.index(depth) if head else 0
         counts = _chunk_counts(head, depth)
         has_floats = any(width == FLOAT_WIDTH for _, width in head)
-        own = [size, lives[index], sum(counts), max(counts, default=0), has_floats, keys[group]]
+        own = [size, lives[index], sum(counts), max(counts, default=0), has_floats, keys[group], code_bits(head)]
         starts = [code_at[index], float_at[index], update_at[index], decay_at[index], key_at[group]]
         numbers = own + starts + of_layer
         entries.append(numbers + [0] * (_NUMBERS - len(numbers)) + _chunk_fields(head, depth))
