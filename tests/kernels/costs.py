@@ -35,10 +35,10 @@ class Compiled(NamedTuple):
     warps: int  # in the whole launch
 
 
-def published_layer(name, one_group=False):
-    """All groups cost the same, and the interpreter is slow."""
+def published_layer(name, heads=None):
+    """With `heads` it is one group of so many. All groups and all heads cost the same, and the interpreter is slow."""
     rule, (H, P, N, G) = PUBLISHED[name]
-    H, G = (H // G, 1) if one_group else (H, G)
+    H, G = (heads, 1) if heads else (H, G)
     return layer_of(rule, StateFormat(heads=(HEAD,) * H, size=N), (H, P, N, G), matrices=True)
 
 
@@ -96,6 +96,7 @@ def lines_run(work):
         return frame.f_code.co_filename.startswith(ours) and "tl" in frame.f_globals
 
     def trace(frame, event, _):
+        tl.static_range = unrolled  # the interpreter puts its own there at every call
         if event == "line" and not any(repeats):
             place = ""
             while frame:
@@ -105,10 +106,7 @@ def lines_run(work):
         return trace
 
     def enter(frame, *_):
-        if in_kernel(frame):
-            tl.static_range = unrolled  # the interpreter puts its own there at every call
-            return trace
-        return None
+        return trace if in_kernel(frame) else None
 
     earlier = sys.gettrace()
     sys.settrace(enter)

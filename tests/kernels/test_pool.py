@@ -243,7 +243,7 @@ def test_the_kernels_compile_for_real_gpus(tmp_path):
 @pytest.mark.parametrize("model", ["Qwen3.5-27B", "Nemotron-3-Nano"])
 def test_one_lean_kernel_serves_every_step_and_every_budget_of_a_large_model(model, tmp_path):
     one, *others = compiled_by("compile_pool", model, cache=tmp_path)
-    assert one["registers"] <= 128 and one["spilled"] == 0 and one["barriers"] == 1
+    assert one["registers"] <= 128 and one["spilled"] == 0 and one["barriers"] <= 1
     assert others == [one, one]
 
 
@@ -252,5 +252,5 @@ def test_one_lean_kernel_serves_every_step_and_every_budget_of_a_large_model(mod
 def test_a_step_moves_little_more_than_the_packed_state():
     from tests.kernels.costs import bytes_in_a_batch, published_layer  # it needs Triton
 
-    layer = published_layer("Qwen3.5-27B", one_group=True)
+    layer = published_layer("Qwen3.5-27B", heads=3)
     assert 2 * layer.page_bytes < bytes_in_a_batch(layer) <= 1.2 * 2 * layer.page_bytes

@@ -63,10 +63,11 @@ def stock_step(layer):
 
 
 def interpreted(name):
-    """Returns the bytes that both kernels move for a sequence, and the lines that a group of Recall's programs runs."""
-    layer, group = published_layer(name), published_layer(name, one_group=True)
+    """Returns the bytes that both kernels move for a sequence, and the lines that one of Recall's programs runs."""
+    layer = published_layer(name)
+    group = published_layer(name, heads=layer.H // layer.G)
     moved = [round(layer.G * bytes_in_a_batch(group)), moved_bytes(partial(stock_step, layer))]
-    return moved, lines_run(partial(decode, group))
+    return moved, lines_run(partial(decode, published_layer(name, heads=1)))
 
 
 def show(name, moved, lines):
@@ -76,7 +77,7 @@ def show(name, moved, lines):
         stock_step(layer)
     own, stock = (costs_of(*each) for each in found)
     rows = [
-        ("Recall", own, instructions_run(found[0][0], lines) * layer.G * own.warps // layer.H, layer.page_bytes),
+        ("Recall", own, instructions_run(found[0][0], lines) * own.warps, layer.page_bytes),
         ("vLLM", stock, stock.instructions * stock.warps, 2 * layer.H * layer.P * layer.N),  # it has no loop
     ]
     for (title, kernel, work, state), size in zip(rows, moved, strict=True):

@@ -95,7 +95,7 @@ def _loaded(at: Value, count: Value) -> Value:
 @triton.jit
 def column(numbers: Value, n: Value, tier: Value) -> Value:
     """Loads a number for each of a strip's coordinates, in every thread. Those past the tier are zero."""
-    at = numbers + n
+    at = numbers + n.to(tl.int64)
     left = tier.last - n
     if left >= ROWS:  # noqa: SIM108 - Triton has no such expression for tuples
         found = _loaded(at, None)
@@ -114,12 +114,15 @@ def _span(n: Value, tier: Value) -> Value:
 def _word(stream: Value, bit: Value, length: Value, own: Value, S: tl.constexpr) -> Value:
     """Returns up to 32 bits of each channel's stream, from the bit `_UNIT` on. Those past `length` are zero."""
     skipped = bit & 7
-    at = stream + (bit >> 3) * S.P + own.p
-    joined = tl.zeros([S.BP], tl.uint64)
-    for byte in tl.static_range(WORD + 1):
-        joined |= tl.load(at + byte * S.P, only_if(skipped + length > 8 * byte, own.inside)).to(tl.uint64) << 8 * byte
+    at = stream + (bit >> 3).to(tl.int64) * S.P + own.p
+    joined = tl.zeros([S.BP], tl.uint32)
+    for byte in tl.static_range(WORD):
+        joined += tl.load(at + byte * S.P, only_if(skipped + length > 8 * byte, own.inside)).to(tl.uint32) << 8 * byte
+    joined >>= skipped.to(tl.uint32)
+    if skipped + length > 32:
+        joined |= tl.load(at + WORD.value * S.P, own.inside).to(tl.uint32) << (31 - skipped).to(tl.uint32) << 1
     wanted = (1 << tl.minimum(tl.maximum(length, 0), 32).to(tl.uint64)) - 1
-    return ((joined >> skipped.to(tl.uint64)).to(tl.uint32) & wanted.to(tl.uint32)).to(tl.uint64) << _UNIT
+    return (joined & wanted.to(tl.uint32)).to(tl.uint64) << _UNIT
 
 
 @triton.jit
@@ -175,7 +178,7 @@ def _put(stream: Value, spare: Value, word: Value, bit: Value, length: Value, ow
     """
     skipped = bit & 7
     whole = skipped + length >> 3
-    at = stream + (bit >> 3) * S.P + own.p
+    at = stream + (bit >> 3).to(tl.int64) * S.P + own.p
     joined = word.to(tl.uint64) << skipped.to(tl.uint64) | spare.to(tl.uint64)
     for byte in tl.static_range(WORD):
         tl.store(at + byte * S.P, (joined >> 8 * byte).to(tl.uint8), only_if(byte < whole, own.inside))

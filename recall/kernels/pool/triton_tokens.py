@@ -52,7 +52,7 @@ def _in_basis(keys: Value, queries: Value, columns: Value, own: Value, S: tl.con
     STEP: tl.constexpr = _step_of(S.N)
     key = tl.zeros(m.shape, tl.float32)
     query = key
-    n = tl.full([], 0, tl.int32)
+    n = tl.full([], 0, tl.int64)  # with 32 bits, each load would work out its own address
     while n < S.N:
         at = (own.group * S.N + n) * S.N + m
         for i in tl.static_range(STEP):
