@@ -15,11 +15,11 @@ from benchmarks import delta, formats, hybrids, layers, llama_cpp, peers, ragged
 from benchmarks.formats import Formats
 from benchmarks.race import Race, run_race, timings_table
 from benchmarks.update import measure_updates, update_table
-from benchmarks.whole_model import PEER, WholeModel, speed_table, write_model
+from benchmarks.whole_model import PEER, WholeModel, speed_table, subjects
 from recall.display import say
 from recall.errors import InputError
 from recall.exports.export import read_export
-from recall.jobs.settings import BenchmarkRunSettings
+from recall.jobs.settings import BenchmarkRunSettings, LlamaCppSettings
 from recall.models.base import compute_dtype
 from recall.models.mamba2.model import Mamba2
 from recall.models.shape import Shape
@@ -104,23 +104,38 @@ def _hybrid_races(run_folder: RunFolder[BenchmarkRunSettings], state: Formats) -
 def _whole_model_races(
     run_folder: RunFolder[BenchmarkRunSettings], state: Formats, found: dict[str, str | None]
 ) -> Generator[Race]:
-    """Enters llama.cpp's version in `found`, or says why it is left out."""
+    """Enters the version of each build of llama.cpp in `found`, or says why it is left out."""
     settings, options = run_folder.settings, run_folder.settings.benchmark.llama_cpp
     assert options is not None
-    on_the_cpu, found[PEER] = run_folder.ranks.device.type == "cpu", None
-    if reason := llama_cpp.missing(options.folder) if on_the_cpu else "it is a peer on the CPU only":
+    if (
+        reason := _without_llama_cpp(options)
+        if run_folder.ranks.device.type == "cpu"
+        else "it is a peer on the CPU only"
+    ):
         say(f"{PEER} is left out: {reason}.")
+        found[PEER] = None
         return
-    peer, folder = llama_cpp.LlamaCpp(options.folder, torch.get_num_threads()), run_folder.root / ".whole_model"
-    try:
-        for dtype in options.dtypes:
-            write_model(folder / dtype, g := options.geometry, dtype)
-            both = WholeModel(folder / dtype, dtype, state.of(g.heads, g.state_size), peer)
-            found[PEER] = found[PEER] or peer.version(both.file)
-            run_folder.checks[f"agreement, {PEER} in {dtype}"] = receipt(run_folder.binding, error=both.agreement())
+    names = [f"{PEER} in {each or 'PATH'}" for each in options.folders] if options.folders[1:] else [PEER]
+    threads = torch.get_num_threads()
+    builds = {name: llama_cpp.LlamaCpp(each, threads) for name, each in zip(names, options.folders, strict=True)}
+    folder = run_folder.root / ".whole_model"
+    for subject in subjects(options):
+        try:
+            subject.write(folder)
+            both = WholeModel(folder, subject, state.of, builds)
+            for name, build in builds.items():
+                found[name] = found.get(name) or build.version(both.file)
+                error = both.agreement(name)
+                run_folder.checks[f"agreement, {name} {subject.checked}"] = receipt(run_folder.binding, error=error)
             yield from both.races(settings.benchmark.tokens, options)
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def _without_llama_cpp(options: LlamaCppSettings) -> str | None:
+    """Returns why llama.cpp cannot run. Every folder is looked into, so that a wrong one is refused at once."""
+    reasons = [llama_cpp.missing(folder) for folder in options.folders]
+    return next(filter(None, reasons), None)
 
 
 def _check(settings: BenchmarkRunSettings, base: Shape) -> None:
@@ -132,8 +147,8 @@ def _check(settings: BenchmarkRunSettings, base: Shape) -> None:
     if "llama_cpp" in options.parts:
         if options.llama_cpp is None:
             raise InputError("benchmark.llama_cpp is null; take llama_cpp out of benchmark.parts instead")
-        if llama_cpp.missing(options.llama_cpp.folder) is None:
-            sizes.append(options.llama_cpp.geometry.state_size)
+        if _without_llama_cpp(options.llama_cpp) is None:
+            sizes += [subject.state_size for subject in subjects(options.llama_cpp)]
     for size in sizes:
         settings.state.format(size)
         if settings.state.bits is not None and size != base.state_size:
@@ -171,7 +186,7 @@ def run(context: Context[BenchmarkRunSettings]) -> None:
         title = f"{machine['gpu'] or machine['processor']} ({machine['vectors']}), {machine['threads']} threads"
         tables = [
             timings_table(f"{title}; state {settings.state.name}", timings),
-            speed_table(found.get(PEER) or "", timings),
+            speed_table(found, timings),
             update_table(measured),
         ]
         filled = [table for table in tables if table.rows]

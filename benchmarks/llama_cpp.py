@@ -1,4 +1,4 @@
-"""llama.cpp as a peer: a Mamba-2 in its file format, and its programs that give logits and times."""
+"""llama.cpp as a peer: its programs that give logits and times."""
 
 import json
 import os
@@ -15,16 +15,14 @@ import torch
 from torch import Tensor
 
 from recall.errors import InputError
-from recall.models.mamba2.geometry import Geometry
-from recall.models.mamba2.model import Mamba2
 
 _TIMER, _LOGITS = "llama-batched-bench", "llama-debug"
 _INSTALL = (
     f"install it, for example with `conda install -c conda-forge 'llama.cpp=*=cpu*'`, and put {_TIMER} and {_LOGITS} "
     "on PATH or their folder in benchmark.llama_cpp.folder"
 )
-_BYTES = 256  # its tokenizer needs a token for each
 _LARGEST_BATCH = 2048
+_PAGE = 256  # it keeps the keys and values of a sequence for a multiple of so many tokens
 _WARM_UP = 16  # tokens that it reads as it starts
 
 
@@ -32,60 +30,13 @@ def missing(folder: str | None) -> str | None:
     """Returns why llama.cpp cannot run, and the cure. A `folder` that lacks its programs is refused."""
     if absent := [name for name in (_TIMER, _LOGITS) if _program(name, folder) is None]:
         if folder is not None:
-            raise InputError(f"benchmark.llama_cpp.folder is {folder}, which has no program {absent[0]}")
+            raise InputError(f"benchmark.llama_cpp names the folder {folder}, which has no program {absent[0]}")
         return f"it is not installed; {_INSTALL}"
     return None if find_spec("gguf") else "the package that writes its files is not installed; run: pip install gguf"
 
 
 def _program(name: str, folder: str | None) -> str | None:
     return shutil.which(name, path=folder and os.path.expanduser(folder))
-
-
-def _stored(name: str, x: Tensor, g: Geometry) -> Tensor:
-    """Returns a parameter in the shape and the terms that llama.cpp reads."""
-    if name.endswith("A_log"):
-        return -x.exp()[:, None]
-    if name.endswith(".D"):
-        return x[:, None]
-    if name.endswith("conv1d.weight"):
-        return x[:, 0]
-    return x.view(g.groups, -1) if name.endswith("mixer.norm.weight") else x
-
-
-def write_gguf(path: Path, model: Mamba2, dtype: torch.dtype) -> None:
-    """The projections and the embeddings are written in `dtype`, which is FP32 or BF16."""
-    import gguf
-
-    g, architecture = model.geometry, gguf.MODEL_ARCH.MAMBA2
-    writer = gguf.GGUFWriter(path, gguf.MODEL_ARCH_NAMES[architecture])
-    writer.add_context_length(2**20)
-    writer.add_embedding_length(g.d_model)
-    writer.add_feed_forward_length(0)
-    writer.add_head_count(g.heads)  # some builds size the input projection by it
-    writer.add_block_count(g.layers)
-    writer.add_ssm_conv_kernel(g.conv_width)
-    writer.add_ssm_inner_size(g.inner)
-    writer.add_ssm_state_size(g.state_size)
-    writer.add_ssm_time_step_rank(g.heads)
-    writer.add_ssm_group_count(g.groups)
-    writer.add_layer_norm_rms_eps(g.eps)
-    others = range(_BYTES, g.vocabulary)
-    writer.add_tokenizer_model("llama")
-    writer.add_token_list([*(f"<0x{byte:02X}>" for byte in range(_BYTES)), *(f"token{index}" for index in others)])
-    writer.add_token_types([gguf.TokenType.BYTE] * _BYTES + [gguf.TokenType.NORMAL] * len(others))
-    names = gguf.get_tensor_name_map(architecture, g.layers)
-    for name, parameter in model.named_parameters():
-        theirs = names.get_name(name.replace("dt_bias", "dt_proj.bias"), (".weight", ".bias"))
-        x = _stored(name, parameter.detach().float(), g)
-        assert theirs is not None
-        if dtype == torch.bfloat16 and Mamba2.in_compute_type(name):
-            writer.add_tensor(theirs, x.to(dtype).view(torch.uint8).numpy(), raw_dtype=gguf.GGMLQuantizationType.BF16)
-        else:
-            writer.add_tensor(theirs, x.contiguous().numpy())
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
 
 
 @dataclass(frozen=True)
@@ -125,7 +76,8 @@ class LlamaCpp:
 
     def _timed(self, file: Path, piece: int, sequences: int, prompt: int, steps: list[int]) -> Any:
         """Runs once for each of `steps`, and returns the last run's figures: the others warm it up."""
-        sizes = ("-c", _LARGEST_BATCH * sequences + prompt, "-b", max(_LARGEST_BATCH, piece), "-ub", piece)
+        room = ((prompt + max(steps)) // _PAGE + 1) * _PAGE * sequences
+        sizes = ("-c", room, "-b", max(_LARGEST_BATCH, piece), "-ub", piece)
         work = ("-npl", sequences, "-npp", prompt, "-ntg", ",".join(map(str, steps)))
         lines = self._on(file, _TIMER, *sizes, *work, "--output-format", "jsonl").stdout.splitlines()
         return json.loads([line for line in lines if line.startswith("{")][-1])

@@ -151,7 +151,7 @@ audit:
 
 benchmark:
   # what is timed: `shapes` is scans, layers and decoding; `formats` the run's state format beside `sq3p25`; `hybrids` a
-  # wrapped layer against the stock one; `llama_cpp` a whole Mamba-2; `ragged` a batch of unequal prompts; `updates` the
+  # wrapped layer against the stock one; `llama_cpp` whole models; `ragged` a batch of unequal prompts; `updates` the
   # adapter's training; and `busy` the same beside other processes
   parts: [shapes, formats, hybrids, llama_cpp, ragged, updates, busy]
   tokens: 512 # the length of a scan
@@ -166,9 +166,12 @@ benchmark:
   seconds: 5 # a race ends after this long, once it has had three rounds
   llama_cpp:
     folder: null # where llama.cpp's programs are; default: on PATH
-    # the shape of the model that both sides run
+    other_folders: [] # those of more builds; each row is then a multiple of the build that is fastest there
+    # the shape of the Mamba-2 that both sides run
     geometry: {layers: 24, d_model: 768, heads: 24, head_dim: 64, state_size: 128, groups: 1, vocabulary: 50288, tied: true}
     dtypes: [float32, bfloat16] # the types of its weights
+    # the shape of a Qwen3.5 that both sides also run, in FP32; null leaves it out
+    hybrid: {layers: 24, d_model: 1024, mlp: 3584, heads: 16, head_dim: 128, query_heads: 8, kv_heads: 2, attention_dim: 256, vocabulary: 248320}
     batches: [1, 8, 64] # the batch sizes of decoding
     pieces: [128, 512] # llama.cpp prefills at the faster of these micro-batches
 

@@ -80,12 +80,32 @@ class AuditSettings(Schema):
     replay: bool | Literal["last"]
 
 
+class QwenSizes(Schema):
+    """Every fourth layer attends, and the others have the gated delta rule."""
+
+    layers: int = Field(ge=4)
+    d_model: PositiveInt
+    mlp: PositiveInt
+    heads: PositiveInt
+    head_dim: PositiveInt  # which is also the size of the state
+    query_heads: PositiveInt
+    kv_heads: PositiveInt
+    attention_dim: PositiveInt
+    vocabulary: PositiveInt
+
+
 class LlamaCppSettings(Schema):
     folder: str | None
+    other_folders: list[str] = Field(default_factory=list)
     geometry: Geometry
+    hybrid: QwenSizes | None = None
     dtypes: list[Literal["float32", "bfloat16"]] = Field(min_length=1)
     batches: list[Annotated[int, Field(ge=1, le=256)]]  # llama.cpp holds no more sequences
     pieces: list[PositiveInt] = Field(min_length=1)
+
+    @property
+    def folders(self) -> list[str | None]:
+        return [*dict.fromkeys([self.folder, *self.other_folders])]
 
 
 class BenchmarkSettings(Schema):

@@ -30,6 +30,7 @@ RETIRED_KEYS = (
 
 # What a run did whose release lacked a key. Any other key that it lacks takes today's default.
 BEFORE_THEY_EXISTED: dict[str, Any] = {
+    "benchmark.llama_cpp.hybrid": None,
     "calibration.own_weight": 0.0,
     "calibration.piece": None,
     "checkpoint.keep": "all",

@@ -6,11 +6,13 @@ import numpy as np
 import pytest
 import torch
 
-from benchmarks import floor, llama_cpp, whole_model
+from benchmarks import floor, gguf_files, llama_cpp, whole_model
 from benchmarks.llama_cpp import LlamaCpp
 from recall.errors import InputError, ProofError
 from recall.files.source import Source
+from recall.jobs.settings import QwenSizes
 from recall.models.base import load_base
+from recall.models.hf.model import Hybrid
 from recall.models.mamba2.geometry import Geometry
 from recall.models.mamba2.initialization import fresh_model
 from recall.models.variant import EXACT
@@ -23,13 +25,21 @@ ASKED += [f"benchmark.llama_cpp.geometry.{key}={getattr(SHAPE, key)}" for key in
 ASKED += [
     f"benchmark.llama_cpp.geometry.{key}={getattr(SHAPE, key)}" for key in ("head_dim", "state_size", "vocabulary")
 ]
-ASKED += ["benchmark.llama_cpp.batches=[16]"]
+ASKED += ["benchmark.llama_cpp.batches=[16]", "benchmark.llama_cpp.hybrid=null"]
+SIZES = {"layers": 4, "d_model": 32, "mlp": 64, "heads": 2, "head_dim": 32, "query_heads": 2, "kv_heads": 1}
+SIZES |= {"attention_dim": 64, "vocabulary": 4096}
+WITH_HYBRID = [*ASKED[:-1], *(f"benchmark.llama_cpp.hybrid.{key}={size}" for key, size in SIZES.items())]
 installed = pytest.mark.skipif(llama_cpp.missing(None) is not None, reason="needs llama.cpp on PATH")
 
 
-def shaken(seed=0):
+def opened(folder, subject):
+    return whole_model.WholeModel(folder, subject, lambda *_: S16, {"llama.cpp": LlamaCpp(None, 1)})
+
+
+def shaken(model=None):
     """No two parameters are alike, and none is at a value that would hide it."""
-    model, generator = fresh_model(SHAPE, seed, "plain", []).requires_grad_(False), torch.Generator().manual_seed(seed)
+    model = model or fresh_model(SHAPE, 0, "plain", []).requires_grad_(False)
+    generator = torch.Generator().manual_seed(0)
     for parameter in model.parameters():
         parameter += 0.1 * torch.randn(parameter.shape, generator=generator)
     return model
@@ -48,10 +58,10 @@ class StandIn(LlamaCpp):
         return ids, model.logits(model(ids[None], EXACT).hidden)[0, -1] * (1 + self.error)
 
     def prefill_seconds(self, file, tokens, piece):
-        return {2: 0.5, 4: 0.25, 8: 1.0}[piece]
+        return {2: 0.5, 4: 0.25, 8: 1.0}[piece] / (4 if self.folder == "reads_fast" else 1)
 
     def decoding_seconds(self, file, batch, steps):
-        return 0.5 * steps
+        return 0.5 * steps / (4 if self.folder == "decodes_fast" else 1)
 
 
 @pytest.fixture
@@ -74,6 +84,30 @@ def test_the_peer_runs_at_its_best_and_the_multiples_follow(tiny, tmp_path, stan
     assert (found["peers"]["llama.cpp"], found["updates"]) == ("of a test", [])
     assert "Tokens a second" in out
     assert not (tmp_path / "out/.whole_model").exists()
+
+
+def test_each_row_is_a_multiple_of_its_fastest_build(tiny, tmp_path, stand_in):
+    builds = ["benchmark.llama_cpp.folder=reads_fast", "benchmark.llama_cpp.other_folders=[decodes_fast]"]
+    tiny(*WITH_HYBRID, *builds, "benchmark.llama_cpp.dtypes=[float32]").ok()
+    found = report(tmp_path / "out")
+    ours = [row for row in found["timings"] if row["work"] == "Recall"]
+    rows = whole_model.speed_table(found["peers"], found["timings"]).rows
+    assert [row[0].split()[1] for row in rows] == ["model", "model", "hybrid", "hybrid"]
+    for row, own, theirs in zip(rows, ours, [8 / 0.25, 16 / 0.125] * 2, strict=True):
+        assert row[-2] == f"{own['tokens_a_second'] / theirs:.2f}"
+    assert len(found["checks"]) == 2 * 2
+
+
+def test_the_prompt_is_exact_as_in_a_server(tiny, stand_in, monkeypatch):
+    formats, generate = set(), whole_model.Model.generate
+
+    def noted(model, *arguments):
+        formats.add(model.state)
+        return generate(model, *arguments)
+
+    monkeypatch.setattr(whole_model.Model, "generate", noted)
+    tiny(*ASKED).ok()
+    assert [(format.exact_prompt, format.tiered) for format in formats] == [(True, True)]
 
 
 def test_other_logits_are_not_timed(tiny, tmp_path, stand_in, monkeypatch):
@@ -100,7 +134,7 @@ def test_a_program_that_fails_is_quoted(tmp_path):
 
 def test_the_file_holds_every_weight_in_its_type(tmp_path):
     model = shaken()
-    llama_cpp.write_gguf(tmp_path / "model.gguf", model, torch.bfloat16)
+    gguf_files.write_mamba2(tmp_path / "model.gguf", model, torch.bfloat16)
     stored = {x.name: x for x in gguf.GGUFReader(tmp_path / "model.gguf").tensors}
     assert sum(x.n_elements for x in stored.values()) == SHAPE.parameters
     mixer, projection = model.backbone.layers[1].mixer, stored["blk.1.ssm_in.weight"]
@@ -110,8 +144,9 @@ def test_the_file_holds_every_weight_in_its_type(tmp_path):
 
 
 def test_recall_races_with_its_own_sums_on_weights_as_narrow_as_the_peers(tmp_path):
-    whole_model.write_model(tmp_path / "model", SHAPE, "bfloat16")
-    model = whole_model.WholeModel(tmp_path / "model", "bfloat16", S16, LlamaCpp(None, 1)).base.model
+    subject = whole_model.mamba2(SHAPE, "bfloat16")
+    subject.write(tmp_path / "model")
+    model = opened(tmp_path / "model", subject).base.model
     assert (model.own_sums, model.head.weight.dtype, model.head.dtype) == (True, torch.bfloat16, torch.float32)
 
 
@@ -122,14 +157,27 @@ def test_the_floor_reads_every_byte(threads):
 @installed
 def test_llama_cpp_gives_the_same_logits_but_not_for_other_weights(tmp_path, tokenizer):
     shaken().save(tmp_path, tokenizer)
-    both = whole_model.WholeModel(tmp_path, "float32", S16, LlamaCpp(None, 1))
-    llama_cpp.write_gguf(both.file, shaken(), torch.float32)
-    both.agreement()
+    both = opened(tmp_path, whole_model.mamba2(SHAPE, "float32"))
+    gguf_files.write_mamba2(both.file, shaken(), torch.float32)
+    both.agreement("llama.cpp")
     other = shaken()
     other.geometry = replace(SHAPE, eps=1e-3)
-    llama_cpp.write_gguf(both.file, other, torch.float32)
+    gguf_files.write_mamba2(both.file, other, torch.float32)
     with pytest.raises(ProofError, match=r"Recall and llama\.cpp disagree"):
-        both.agreement()
+        both.agreement("llama.cpp")
+
+
+@installed
+def test_llama_cpp_gives_a_hybrids_logits_but_not_for_other_decays(tmp_path, tokenizer):
+    sizes = QwenSizes(**SIZES)
+    Hybrid(shaken(whole_model.random_qwen(sizes))).save(tmp_path, tokenizer)
+    both, stock = opened(tmp_path, whole_model.qwen(sizes)), shaken(whole_model.random_qwen(sizes))
+    gguf_files.write_qwen(both.file, stock)
+    both.agreement("llama.cpp")
+    stock.model.layers[0].linear_attn.A_log -= 1
+    gguf_files.write_qwen(both.file, stock)
+    with pytest.raises(ProofError, match=r"Recall and llama\.cpp disagree"):
+        both.agreement("llama.cpp")
 
 
 @installed
