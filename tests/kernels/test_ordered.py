@@ -32,11 +32,10 @@ def test_a_product_has_one_order_whatever_its_shape_threads_and_stored_type(thre
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 def test_the_packed_product_has_the_same_order(threads, dtype, monkeypatch):
-    monkeypatch.setattr(ordered, "_pays_to_pack", lambda *_: True)
-    monkeypatch.setattr(ordered, "multiply", None)
+    monkeypatch.setattr(ordered, "product_kernel", lambda *_: ordered.multiply_packed)
     draw, generator = random.Random(0), torch.Generator().manual_seed(0)
-    for M in range(6, 40):
-        N, K = draw.randint(16, 70), 16 * draw.choice([1, 2, 3, 17])
+    for M in [*range(6, 40), 131]:
+        N, K = draw.randint(16, 170), 16 * draw.choice([1, 2, 3, 17, 48, 100])
         x = torch.randn(M, K, generator=generator).half().float()
         weight = torch.randn(N * K + 1, generator=generator).half().to(dtype)[1:].view(N, K)
         assert torch.equal(ordered.linear(x, weight), in_the_stated_order(x, weight)), (M, N, K)

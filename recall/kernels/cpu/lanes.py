@@ -37,7 +37,7 @@ class _LanesType(types.Type):
         super().__init__(name="Lanes")
 
 
-_lanes = _LanesType()
+LANES = _LanesType()
 
 
 @register_model(_LanesType)
@@ -81,9 +81,18 @@ def emit_picks(builder: Any, a: Any, b: Any, picks: list[int]) -> Any:
     return builder.shuffle_vector(a, b, ir.Constant(ir.VectorType(INT, len(picks)), picks))
 
 
-def _broadcast(builder: Any, scalar: Any) -> Any:
+def emit_broadcast(builder: Any, scalar: Any) -> Any:
     first = builder.insert_element(ir.Constant(FLOATS, None), scalar, INT(0))
     return emit_picks(builder, first, first, [0] * W)
+
+
+def never_unroll(branch: Any) -> None:
+    """Marks the loop that a branch closes. Such a mark has to name itself first."""
+    module = branch.module
+    rule = module.add_metadata(["llvm.loop.unroll.disable"])
+    mark = module.add_metadata([f"loop {len(module.metadata)}"])
+    mark.operands = (mark, rule)
+    branch.set_metadata("llvm.loop", mark)
 
 
 def _element(context: Any, builder: Any, signature: Any, args: Any) -> Any:
@@ -96,21 +105,21 @@ def _element(context: Any, builder: Any, signature: Any, args: Any) -> Any:
 
 def _unary(emit: Callable[..., Any]) -> Any:
     def typed(typing: Any, a: Any) -> Typed:
-        return _lanes(_lanes), lambda context, builder, signature, args: emit(builder, *args)
+        return LANES(LANES), lambda context, builder, signature, args: emit(builder, *args)
 
     return intrinsic(typed)
 
 
 def _binary(emit: Callable[..., Any]) -> Any:
     def typed(typing: Any, a: Any, b: Any) -> Typed:
-        return _lanes(_lanes, _lanes), lambda context, builder, signature, args: emit(builder, *args)
+        return LANES(LANES, LANES), lambda context, builder, signature, args: emit(builder, *args)
 
     return intrinsic(typed)
 
 
 def _operator(symbol: Any, instruction: str) -> None:
     apply = _binary(lambda builder, a, b: getattr(builder, instruction)(a, b))
-    overload(symbol)(lambda a, b: (lambda a, b: apply(a, b)) if a == b == _lanes else None)
+    overload(symbol)(lambda a, b: (lambda a, b: apply(a, b)) if a == b == LANES else None)
 
 
 _operator(operator.add, "fadd")
@@ -186,10 +195,10 @@ def _on_bits(instruction: str) -> Any:
     def typed(typing: Any, a: Any, number: Any) -> Typed:
         def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
             scalar = builder.bitcast(context.cast(builder, args[1], number, types.int32), ir.FloatType())
-            operands = (builder.bitcast(x, INTS) for x in (args[0], _broadcast(builder, scalar)))
+            operands = (builder.bitcast(x, INTS) for x in (args[0], emit_broadcast(builder, scalar)))
             return builder.bitcast(getattr(builder, instruction)(*operands), FLOATS)
 
-        return _lanes(a, number), emit
+        return LANES(a, number), emit
 
     return intrinsic(typed)
 
@@ -207,10 +216,10 @@ def _funnel(name: str) -> Any:
     def typed(typing: Any, high: Any, low: Any, number: Any) -> Typed:
         def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
             scalar = builder.bitcast(context.cast(builder, args[2], number, types.int32), ir.FloatType())
-            operands = [builder.bitcast(x, INTS) for x in (*args[:2], _broadcast(builder, scalar))]
+            operands = [builder.bitcast(x, INTS) for x in (*args[:2], emit_broadcast(builder, scalar))]
             return builder.bitcast(_call_llvm(builder, f"{name}.v{W}i32", INTS, *operands), FLOATS)
 
-        return _lanes(high, low, number), emit
+        return LANES(high, low, number), emit
 
     return intrinsic(typed)
 
@@ -223,7 +232,7 @@ def _narrow_bits(width: int, shift: int) -> tuple[Any, Any]:
         def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
             return _load_bits(builder, _element(context, builder, signature, args), width, shift)
 
-        return _lanes(array, index), emit
+        return LANES(array, index), emit
 
     def typed_store(typing: Any, array: Any, index: Any, value: Any) -> Typed:
         def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
@@ -265,13 +274,13 @@ smaller = _binary(lambda builder, a, b: builder.select(builder.fcmp_ordered("<",
 @intrinsic
 def multiply_add(typing: Any, a: Any, b: Any, c: Any) -> Typed:
     """a * b + c, fused where the machine can. Not for the state, whose rounding order is fixed."""
-    return _lanes(a, b, c), lambda context, builder, signature, args: emit_call(builder, "fmuladd", *args)
+    return LANES(a, b, c), lambda context, builder, signature, args: emit_call(builder, "fmuladd", *args)
 
 
 @intrinsic
 def fused(typing: Any, a: Any, b: Any, c: Any) -> Typed:
     """a * b + c with one rounding, on every machine."""
-    return _lanes(a, b, c), lambda context, builder, signature, args: emit_call(builder, "fma", *args)
+    return LANES(a, b, c), lambda context, builder, signature, args: emit_call(builder, "fma", *args)
 
 
 @intrinsic
@@ -290,17 +299,17 @@ def seldom_any(typing: Any, a: Any) -> Typed:
 @intrinsic
 def splat(typing: Any, value: Any) -> Typed:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return _broadcast(builder, context.cast(builder, args[0], value, types.float32))
+        return emit_broadcast(builder, context.cast(builder, args[0], value, types.float32))
 
-    return _lanes(value), emit
+    return LANES(value), emit
 
 
 @intrinsic
 def splat_at(typing: Any, array: Any, index: Any) -> Typed:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return _broadcast(builder, builder.load(_element(context, builder, signature, args)))
+        return emit_broadcast(builder, builder.load(_element(context, builder, signature, args)))
 
-    return _lanes(array, index), emit
+    return LANES(array, index), emit
 
 
 @intrinsic
@@ -308,7 +317,7 @@ def load(typing: Any, array: Any, index: Any) -> Typed:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return emit_load(builder, _element(context, builder, signature, args), array.dtype)
 
-    return _lanes(array, index), emit
+    return LANES(array, index), emit
 
 
 @intrinsic
@@ -337,7 +346,7 @@ def load_word(typing: Any, data: Any, indices: Any) -> Typed:
         low, high = (emit_picks(builder, rows[i], rows[i + 1], list(range(2 * W))) for i in (0, 2))
         return builder.bitcast(emit_picks(builder, low, high, [i // 4 + i % 4 * W for i in range(4 * W)]), FLOATS)
 
-    return _lanes(data, indices), emit
+    return LANES(data, indices), emit
 
 
 @intrinsic
@@ -360,6 +369,12 @@ def pointer(typing: Any, array: Any) -> Typed:
         return context.make_array(array)(context, builder, args[0]).data
 
     return types.CPointer(array.dtype)(array), emit
+
+
+@intrinsic
+def offset(typing: Any, array: Any, index: Any) -> Typed:
+    """A `pointer` to `array[index]`."""
+    return types.CPointer(array.dtype)(array, index), _element
 
 
 @intrinsic
@@ -421,13 +436,13 @@ def row_totals(typing: Any, array: Any, index: Any) -> Typed:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return _folded(builder, _element(context, builder, signature, args), 0, 1, W)
 
-    return _lanes(array, index), emit
+    return LANES(array, index), emit
 
 
 @intrinsic
 def half_totals(typing: Any, array: Any, index: Any) -> Typed:
     """For 16 rows that `halves(a, b)` made, returns the `row_totals` of the rows a and of the rows b."""
-    both = types.UniTuple(_lanes, 2)
+    both = types.UniTuple(LANES, 2)
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         first = _element(context, builder, signature, args)

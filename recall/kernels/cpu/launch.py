@@ -38,11 +38,19 @@ _AUTOMATIC_THREADING = ("comprehension", "reduction", "inplace_binop", "setitem"
 
 
 @_allocating
-def aligned_zeros(size: int) -> Array:
+def aligned_empty(size: int) -> Array:
     """FP32 that starts on a cache line. Numba's own start on half of one, which splits every 16-lane access."""
-    room = np.zeros(size + 16, np.float32)
+    room = np.empty(size + 16, np.float32)
     first = (64 - signed(room.ctypes.data) % 64) // 4
     return room[first : first + size]
+
+
+@_allocating
+def aligned_zeros(size: int) -> Array:
+    room = aligned_empty(size)
+    for i in range(size):
+        room[i] = 0
+    return room
 
 
 @cache

@@ -13,11 +13,12 @@ from torch.autograd.function import once_differentiable
 
 from recall.kernels.cpu import activation
 from recall.kernels.cpu.lanes import Lanes, W, load, multiply_add, splat, splat_at, store
-from recall.kernels.cpu.launch import Array, inner, launch, signed, threaded, untraced
-from recall.kernels.linear.packed_products import ROWS, multiply_packed
+from recall.kernels.cpu.launch import Array, Kernel, inner, launch, signed, threaded, untraced
+from recall.kernels.linear.packed_products import multiply_packed
 from recall.kernels.linear.products import WIDE, multiply
 
 _SIGMOID, _SOFTPLUS, _EXP = range(3)
+_PACKED_ROWS = 32  # from so many rows on, the tiles win back the time that packing takes
 _SLAB = 2**22  # elements of a weight that backward copies at a time
 
 
@@ -26,19 +27,15 @@ def takes(x: Tensor) -> bool:
     return x.is_cpu and x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
 
 
-def _pays_to_pack(M: int, N: int, K: int) -> bool:
-    """Returns whether to pack. With few registers, the plain product waits for the cache once x has outgrown it."""
-    return not WIDE and M >= 32 and N >= 512 and M * K >= 2**18
+def product_kernel(M: int, N: int) -> Kernel:
+    """Returns the faster kernel for M by N outputs. Both take the same arguments, and give the same bits."""
+    return multiply_packed if not WIDE and M >= _PACKED_ROWS and N >= 2 * W else multiply
 
 
 def _product(rows: Tensor, weight: Tensor) -> Tensor:
-    M = len(rows)
     N, K = weight.shape
-    out = rows.new_empty(M, N)
-    if _pays_to_pack(M, N, K):
-        launch(multiply_packed, rows, weight, out, rows.new_empty(M + ROWS, K), K, torch.get_num_threads())
-    else:
-        launch(multiply, rows, weight, out, K, torch.get_num_threads())
+    out = rows.new_empty(len(rows), N)
+    launch(product_kernel(len(rows), N), rows, weight, out, K, torch.get_num_threads())
     return out
 
 

@@ -23,38 +23,38 @@ def _totals(builder: Any, sums: list[Any]) -> list[Any]:
 
 
 def tile(rows: int, columns: int, lines: int) -> Any:
-    """Returns an intrinsic `(x, weight, out, (m, n, N, K), (ahead, step))` that fills `rows` by `columns` outputs.
+    """Returns an intrinsic `(x, weight, out, (m, n, gap, N, K), (ahead, step))` that fills `rows` by `columns` outputs.
 
-    They start at row `m` and column `n`. For each 16 of K it also asks for `lines` cache lines of the weight, from the
-    element `ahead` on and `step` elements apart.
+    They start at row `m` and column `n`, and the columns are `gap` apart. For each 16 of K it also asks for a cache line
+    `ahead` of the start of each of its first `lines` rows of the weight, and `ahead` then grows by `step`.
     """
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         x, weight, out = (context.make_array(signature.args[i])(context, builder, args[i]).data for i in range(3))
-        (m, n, N, K), (ahead, step) = (cgutils.unpack_tuple(builder, each) for each in args[3:])
+        (m, n, gap, N, K), (ahead, step) = (cgutils.unpack_tuple(builder, each) for each in args[3:])
 
         def starts(data: Any, first: Any, count: int, stride: Any) -> list[Any]:
-            return [builder.gep(data, [builder.mul(builder.add(first, _INDEX(i)), stride)]) for i in range(count)]
+            return [builder.gep(data, [builder.add(first, builder.mul(_INDEX(i), stride))]) for i in range(count)]
 
-        inputs = starts(x, m, rows, K)
-        weights = starts(weight, n, columns, K)
+        inputs = starts(x, builder.mul(m, K), rows, K)
+        weights = starts(weight, builder.mul(n, K), columns, builder.mul(gap, K))
         sums = [cgutils.alloca_once_value(builder, ir.Constant(FLOATS, None)) for _ in range(rows * columns)]
-        coming = cgutils.alloca_once_value(builder, builder.gep(weight, [ahead]))
+        coming = cgutils.alloca_once_value(builder, ahead)
         with cgutils.for_range_slice(builder, _INDEX(0), K, _INDEX(W)) as (at, _):
             values = [emit_load(builder, builder.gep(row, [at]), types.float32) for row in inputs]
             for j, row in enumerate(weights):
                 factor = emit_load(builder, builder.gep(row, [at]), signature.args[1].dtype)
                 for value, each in zip(values, sums[j::columns], strict=True):
                     builder.store(emit_call(builder, "fmuladd", value, factor, builder.load(each)), each)
-            for _ in range(lines):
-                emit_prefetch(builder, builder.load(coming))
-                builder.store(builder.gep(builder.load(coming), [step]), coming)
+            for row in weights[:lines]:
+                emit_prefetch(builder, builder.gep(row, [builder.load(coming)]))
+            builder.store(builder.add(builder.load(coming), step), coming)
         totals = iter(_totals(builder, [builder.load(each) for each in sums]))
-        for row in starts(builder.gep(out, [n]), m, rows, N):
-            for j in range(columns):
-                builder.store(next(totals), builder.gep(row, [INT(j)]))
+        for row in starts(out, builder.mul(m, N), rows, N):
+            for address in starts(row, n, columns, gap):
+                builder.store(next(totals), address)
 
     def typed(typing: Any, x: Any, weight: Any, out: Any, place: Any, prefetch: Any) -> Typed:
-        return types.void(x, weight, out, types.UniTuple(types.int64, 4), types.UniTuple(types.int64, 2)), emit
+        return types.void(x, weight, out, types.UniTuple(types.int64, 5), types.UniTuple(types.int64, 2)), emit
 
     return intrinsic(typed)

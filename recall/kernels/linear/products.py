@@ -13,12 +13,36 @@ from recall.kernels.linear.product_tiles import tile
 
 WIDE = "+avx512f" in cpu_features()  # it has 32 registers of 16 lanes, and other machines have room for 8
 _BLOCK = (96 if WIDE else 64) * 1024  # elements of x that stay in the second-level cache while the weight passes by
-_AHEAD = 4096  # bytes of the weight between the end of a tile and what it asks for
+_AHEAD = 512  # bytes between what a single stripe reads and what it asks for
 
 
-def _tiled(rows: int, columns: int, lines: int) -> Kernel:
-    """Returns what fills one thread's share of the columns. A last tile moves back to overlap the one before it."""
-    fill = tile(rows, columns, lines)
+def _streamed(rows: int, columns: int) -> Kernel:
+    """Returns what fills one thread's share of the columns for few rows, when the time goes into reading the weight.
+
+    Each column of a tile runs through its own stretch of the weight, because a core fetches more from several places
+    than from one. The stretches overlap by what is left over, and so does a last stripe with the one before it.
+    """
+    fill = tile(rows, columns, columns)
+
+    def share(x: Array, weight: Array, out: Array, K: int, part: int, parts: int) -> None:
+        M = x.size // K
+        N = weight.size // K
+        gap = N // columns
+        count = N - gap * (columns - 1)
+        stripes = (M + rows - 1) // rows
+        step = (W + stripes - 1) // stripes  # the stripes ask for the next tile between them
+        for n in range(count * part // parts, count * (part + 1) // parts):
+            ahead = K if stripes > 1 else _AHEAD // weight.itemsize
+            for stripe in range(stripes):
+                fill(x, weight, out, (min(stripe * rows, M - rows), n, gap, N, K), (ahead, step))
+                ahead += step * (K // W)
+
+    return inner(share)
+
+
+def _blocked(rows: int, columns: int) -> Kernel:
+    """Returns the same for many rows. A last tile moves back to overlap the one before it."""
+    fill = tile(rows, columns, 1)
 
     def share(x: Array, weight: Array, out: Array, K: int, part: int, parts: int) -> None:
         M = x.size // K
@@ -29,23 +53,23 @@ def _tiled(rows: int, columns: int, lines: int) -> Kernel:
         for block in range(blocks):
             first = stripes * block // blocks
             last = stripes * (block + 1) // blocks
-            step = columns * W // (lines * max(last - first, 1))  # the stripes ask for the next tile between them
+            step = columns * W // max(last - first, 1)
             for index in range(tiles * part // parts, tiles * (part + 1) // parts):
-                n = min(index * columns, N - columns)
-                ahead = (n + columns) * K + _AHEAD // weight.itemsize
+                ahead = columns * K
                 for stripe in range(first, last):
-                    fill(x, weight, out, (min(stripe * rows, M - rows), n, N, K), (ahead, step))
-                    ahead += step * lines * (K // W)
+                    place = (min(stripe * rows, M - rows), min(index * columns, N - columns), 1, N, K)
+                    fill(x, weight, out, place, (ahead, step))
+                    ahead += step * (K // W)
 
     return inner(share)
 
 
-_single = _tiled(1, 1, 1)
-_one_row = _tiled(1, 2, 2)
-_two_rows = _tiled(2, 4, 4) if WIDE else _tiled(2, 2, 2)
-_four_rows = _tiled(4, 4, 4) if WIDE else _two_rows
-_eight_rows = _tiled(8, 3, 3) if WIDE else _two_rows
-_many_rows = _tiled(4, 6, 1) if WIDE else _tiled(2, 3, 1)
+_single = _streamed(1, 1)
+_one_row = _streamed(1, 4)
+_two_rows = _streamed(2, 4 if WIDE else 3)
+_four_rows = _streamed(4, 4) if WIDE else _two_rows
+_eight_rows = _streamed(8, 3) if WIDE else _two_rows
+_many_rows = _blocked(4, 6) if WIDE else _blocked(2, 3)
 
 
 @threaded

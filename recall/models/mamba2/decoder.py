@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from recall.kernels.cpu.launch import Array, Kernel, flat, launching
-from recall.kernels.linear.products import multiply
+from recall.kernels.linear.ordered import product_kernel
 from recall.kernels.mamba2.cpu_mixer import add_and_norm, after_scan, before_scan
 from recall.kernels.stepper import Stepper
 from recall.models.mamba2.cache import LayerCache, Mamba2Cache
@@ -67,6 +67,9 @@ class Decoder:
         g = self.geometry
         return g.heads, g.head_dim, g.groups, g.state_size
 
+    def _product(self, x: Tensor, weight: Tensor, out: Tensor) -> KernelCall:
+        return _call(product_kernel(*out.shape), x, weight, out, x.shape[1], self.threads)
+
     def _add_and_norm(self, earlier: Mixer | None, norm: Norm) -> KernelCall:
         """Adds the output of the `earlier` mixer, if there is one, to the residual."""
         change = _or_empty(None if earlier is None else self.change)
@@ -81,7 +84,7 @@ class Decoder:
         constants = (taps, conv_bias, mixer.dt_bias, -mixer.A_log.exp(), limits, *self._tables(mixer.index))
         bias = _or_empty(mixer.in_proj.bias)
         return [
-            _call(multiply, self.normed, mixer.in_proj.weight, self.projected, g.d_model, self.threads),
+            self._product(self.normed, mixer.in_proj.weight, self.projected),
             _call(before_scan, self.projected, bias, history, *constants, *self.scanned[:-1], self._sizes),
         ]
 
@@ -91,7 +94,7 @@ class Decoder:
         constants = (mixer.D, *self._adapter(mixer.index), mixer.norm.weight)
         return [
             _call(after_scan, y, self.projected, self.normed, *constants, self.gated, g.eps, self._sizes),
-            _call(multiply, self.gated, mixer.out_proj.weight, self.change, g.inner, self.threads),
+            self._product(self.gated, mixer.out_proj.weight, self.change),
         ]
 
     def _tables(self, index: int) -> tuple[Tensor, Tensor]:
