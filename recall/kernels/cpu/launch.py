@@ -16,7 +16,10 @@ import numba
 import numpy as np
 import numpy.typing as npt
 import torch
+from llvmlite import ir
+from numba.core import cgutils
 from numba.core.caching import FunctionCache, NullCache
+from numba.extending import intrinsic
 from torch import Tensor
 
 from recall.errors import InputError
@@ -37,9 +40,29 @@ _WORDS = {torch.float16: torch.int16, torch.bfloat16: torch.uint16}
 _AUTOMATIC_THREADING = ("comprehension", "reduction", "inplace_binop", "setitem", "numpy")
 
 
+@intrinsic
+def _align_stack(typing: Any) -> Any:
+    """Starts the frame of the function that it is inlined into on a cache line.
+
+    LLVM otherwise leaves the vectors that it spills wherever a thread's stack happens to stand. In some processes and
+    threads they then straddle cache lines, which makes a scan 40% slower.
+    """
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        slot = cgutils.alloca_once(builder, ir.IntType(8))
+        slot.align = 64
+        builder.asm(ir.FunctionType(ir.VoidType(), [slot.type]), "", "r", [slot], side_effect=True)
+
+    return numba.void(), emit
+
+
 @_allocating
 def aligned_empty(size: int) -> Array:
-    """FP32 that starts on a cache line. Numba's own start on half of one, which splits every 16-lane access."""
+    """FP32 that starts on a cache line. Numba's own start on half of one, which splits every 16-lane access.
+
+    Every kernel that has more vectors than registers takes its room from here, so this also aligns its stack.
+    """
+    _align_stack()
     room = np.empty(size + 16, np.float32)
     first = (64 - signed(room.ctypes.data) % 64) // 4
     return room[first : first + size]
