@@ -31,8 +31,7 @@ class AdapterLayer(nn.Module):
         """y is [batch, T, H, P] and v the mixer's input. Returns the new y, and gate logits [batch, T]."""
         V, g, w, b = self.deployed(y.dtype)
         logit = ops.linear(v, w[None], b).float()
-        mixed = ops.across_heads(y, V)
-        return y + (ops.sigmoid(logit).to(y.dtype) * g)[..., None] * mixed, logit[..., 0]
+        return ops.adapted(y, V, g, logit), logit[..., 0]
 
 
 def _new_layers(geometry: LayerSizes, router_bias: float, kind: str, seed: int) -> list[nn.Module]:

@@ -42,6 +42,20 @@ def _in_its_modes(method: Callable[Concatenate["Model", P], R]) -> Callable[Conc
     return call
 
 
+def _side_by_side(parts: Iterator[Tensor], T: int) -> Tensor:
+    """Joins the logits of passes over `T` tokens as they come, so that they are never held twice."""
+    done = 0
+    for part in parts:
+        if part.shape[1] == T:
+            whole = part
+            continue
+        if not done:
+            whole = part.new_empty(len(part), T, part.shape[2])
+        whole[:, done : done + part.shape[1]] = part
+        done += part.shape[1]
+    return whole
+
+
 class Model:
     """Made by `recall.load`. No call changes it, so threads may share one."""
 
@@ -171,12 +185,8 @@ class Model:
             raise InputError(f"the cache holds {cache.batch_size} sequences, but ids has {len(ids)}")
         if prompt_end is not None and cache.geometry.recurrent:
             cache.states[0].require_prompt_end(prompt_end)
-        logits = torch.empty(*ids.shape, model.geometry.vocabulary, device=ids.device)
         reader = Reader(model, self._uncut)
-        done = 0
-        for hidden in self._advance(reader, ids, cache):
-            logits[:, done : done + hidden.shape[1]] = model.logits(hidden)
-            done += hidden.shape[1]
+        logits = _side_by_side(map(model.logits, self._advance(reader, ids, cache)), ids.shape[1])
         failed = failed_rows(logits)
         report_overflow("row", failed, len(ids), reader.cause, "and the logits there are NaN")
         logits[failed] = torch.nan

@@ -6,7 +6,7 @@ import torch
 from recall import RecallError, StateFormat, scan
 from recall.errors import NumericalError
 from recall.kernels.cpu import lanes, launch
-from recall.kernels.cpu.blocks import bounds_of, four_carries, store_four
+from recall.kernels.cpu.blocks import WHOLE, bounds_of, raised_code
 from recall.kernels.cpu.lanes import W
 from recall.kernels.mamba2 import chunked
 from recall.state.formats import FP32, S16
@@ -136,20 +136,17 @@ def test_an_x86_without_fp16_instructions_gets_an_error_not_an_abort(monkeypatch
 
 
 @numba.njit
-def _differing_carries(steps, halves):
+def _differing_codes(steps, halves):
     """Of the 15 floats around each step times each half, how many the two ways of rounding disagree on."""
-    values, found, differing = np.zeros(4 * W, np.float32), np.empty(4 * W, np.float32), 0.0
+    values, differing = np.zeros(W, np.float32), 0.0
     for at in range(0, len(steps), W):
         step = lanes.load(steps, at)
-        scale = lanes.through_fp16(step)
-        for index, half in enumerate(halves):
-            row = index % 4 * W  # the other three rows are far from a tie, so this one alone must raise the doubt
-            values[:] = 0
+        for half in halves:
             for offset in range(-7, 8):
-                lanes.store(values, row, step * lanes.splat(half))
-                values.view(np.int32)[row : row + W] += offset
-                store_four(found, 0, four_carries(values, 0, bounds_of(step), scale))
-                gap = lanes.load(found, row) - lanes.round_half_away(lanes.load(values, row) / step) * scale
+                lanes.store(values, 0, step * lanes.splat(half))
+                values.view(np.int32)[:] += offset
+                found = raised_code(lanes.load(values, 0), bounds_of(step)) - lanes.splat(WHOLE)
+                gap = found - lanes.round_half_away(lanes.load(values, 0) / step)
                 differing += lanes.total(lanes.absolute(gap)) != 0
     return differing
 
@@ -159,4 +156,4 @@ def test_rounding_without_a_division_is_exact_at_every_tie():
     mantissas = np.concatenate([np.random.default_rng(0).integers(0, 2**23, 2**14), np.arange(-64, 64) % 2**23])
     for exponent in (107, 127, 141):
         steps = (mantissas + (exponent << 23)).astype(np.int32).view(np.float32)
-        assert _differing_carries(steps, np.arange(-127, 127) + 0.5) == 0
+        assert _differing_codes(steps, np.arange(-127, 127) + 0.5) == 0

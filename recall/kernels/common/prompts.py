@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from recall.kernels.cpu import converting
 from recall.kernels.interface import Inputs, Recurrence, Scanned
 from recall.state.formats import FP32
 from recall.state.noise import draw
@@ -55,11 +56,7 @@ def read_prompts(recurrence: Recurrence, inputs: Inputs, state: State, counts: l
     outputs: list[Tensor] = []
     for starts, stops in pairwise(zip(*table, strict=True)):
         begun = any(position + start > 0 for position, start in zip(positions, starts, strict=True))
-        start = State.zeros(FP32, state.shape, state.floats.device)
-        if way.unrounded is not None and not outputs:
-            start = replace(start, floats=way.unrounded.flatten(1, 2))
-        elif begun:
-            start = replace(start, floats=state.last_rounded().flatten(1, 2))
+        start = _exact(way.unrounded if not outputs else None, state, begun)
         (y, exact, in_range), link = recurrence.piece(_taken(inputs, starts, stops), start, link)
         way.unrounded = exact.dense_values()
         state = _stored(way.unrounded, state, starts, stops)
@@ -67,6 +64,15 @@ def read_prompts(recurrence: Recurrence, inputs: Inputs, state: State, counts: l
         finite = finite & in_range & state.floats.isfinite().all()
         outputs.append(y)
     return Prompted(Scanned(_in_order(outputs, table), state, finite), link)
+
+
+def _exact(unrounded: Tensor | None, state: State, begun: bool) -> State:
+    """Returns the FP32 state that a piece starts from: the `unrounded` one if there is one."""
+    if unrounded is None and not begun:
+        return State.zeros(FP32, state.shape, state.floats.device)
+    if unrounded is None:
+        unrounded = converting.last_rounded(state) if converting.takes(state) else state.last_rounded()
+    return State(FP32, state.H, state.N, state.codes[:, :0], unrounded.flatten(1, 2))
 
 
 def _bounds(position: int, count: int, piece: int | None) -> list[int]:
@@ -108,14 +114,16 @@ def _stored(values: Tensor, state: State, starts: tuple[int, ...], stops: tuple[
     noise = None
     if format.noisy:
         last = state.position + torch.tensor(stops, device=values.device) - 1
-        noise = draw(format, last, 1, H, P).at(0)
-    rounded = encode(values.transpose(2, 3), format, noise)
+        noise = draw(format, last, 1, H, P)
+    if converting.takes(state):
+        codes, floats = converting.encoded(values, state, noise)
+    else:
+        rounded = encode(values.transpose(2, 3), format, None if noise is None else noise.at(0))
+        codes, floats = rounded.codes, rounded.floats
     read = [start < stop for start, stop in zip(starts, stops, strict=True)]
-    if all(read):
-        return replace(state, codes=rounded.codes, floats=rounded.floats)
-    chosen = torch.tensor(read, device=values.device)[:, None, None]
-    codes = torch.where(chosen, rounded.codes, state.codes)
-    floats = torch.where(chosen, rounded.floats, state.floats)
+    if not all(read):
+        chosen = torch.tensor(read, device=values.device)[:, None, None]
+        codes, floats = torch.where(chosen, codes, state.codes), torch.where(chosen, floats, state.floats)
     return replace(state, codes=codes, floats=floats)
 
 

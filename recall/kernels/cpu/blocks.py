@@ -18,7 +18,6 @@ from recall.kernels.cpu.lanes import (
     W,
     absolute,
     bits_and,
-    bits_or,
     bits_xor,
     floor,
     fused,
@@ -136,9 +135,9 @@ def code(value: Lanes, divisor: Lanes, qmax: int, kind: int, drawn: Drawn, n: in
 
 
 @inner
-def fours_end(tier: Tier) -> int:
-    """Returns up to which coordinate a tier is rounded by `four_codes`, which knows the published rule only."""
-    return tier.last - (tier.last - tier.first) % 4 if tier.kind == TIERED and _FMA else tier.first
+def guesses(tier: Tier) -> bool:
+    """Returns whether `raised_code` serves a tier. It knows the published rule only."""
+    return tier.kind == TIERED and _FMA
 
 
 @inner
@@ -148,42 +147,16 @@ def bounds_of(divisor: Lanes) -> Bounds:
 
 
 @inner
-def _guess(h: Array, n: int, bounds: Bounds, doubt: Lanes) -> tuple[Lanes, Lanes]:
-    low = fused(load(h, n * W), bounds[1], splat(WHOLE))
-    high = fused(load(h, n * W), bounds[2], splat(WHOLE))
-    return low, bits_or(doubt, bits_xor(low, high))
-
-
-@inner
-def _divided(h: Array, n: int, bounds: Bounds) -> Lanes:
-    return round_half_away(load(h, n * W) / bounds[0]) + splat(WHOLE)
-
-
-@inner
-def four_codes(h: Array, n: int, bounds: Bounds) -> Four:
-    """Returns `round_half_away(value / divisor) + WHOLE` for the coordinates from `n` on, mostly without dividing.
+def raised_code(value: Lanes, bounds: Bounds) -> Lanes:
+    """Returns `round_half_away(value / divisor) + WHOLE`, mostly without dividing.
 
     A rounded quotient lies strictly between the value's products with the two bounds. So if both products round to
     one whole number, that is the code. They differ for about one code in 100,000.
     """
-    a, doubt = _guess(h, n, bounds, splat(0))
-    b, doubt = _guess(h, n + 1, bounds, doubt)
-    c, doubt = _guess(h, n + 2, bounds, doubt)
-    d, doubt = _guess(h, n + 3, bounds, doubt)
-    if seldom_any(doubt):
-        a = _divided(h, n, bounds)
-        b = _divided(h, n + 1, bounds)
-        c = _divided(h, n + 2, bounds)
-        d = _divided(h, n + 3, bounds)
-    return a, b, c, d
-
-
-@inner
-def four_carries(h: Array, n: int, bounds: Bounds, scale: Lanes) -> Four:
-    """Returns those codes times the scale."""
-    a, b, c, d = four_codes(h, n, bounds)
-    shift = scale * splat(-WHOLE)  # exact: a scale has 11 bits
-    return fused(a, scale, shift), fused(b, scale, shift), fused(c, scale, shift), fused(d, scale, shift)
+    raised = fused(value, bounds[1], splat(WHOLE))
+    if seldom_any(bits_xor(raised, fused(value, bounds[2], splat(WHOLE)))):
+        raised = round_half_away(value / bounds[0]) + splat(WHOLE)
+    return raised
 
 
 @inner
@@ -207,17 +180,32 @@ def noise_of(noise: Array, shape: Shape, spec: HeadSpec, place: Place, t: int) -
 
 
 @inner
+def round_codes(h: Array, tier: Tier, drawn: Drawn, carry: Array, to: int) -> None:
+    """Is `round_block` for one tier that has codes, and whose scale is not refitted."""
+    first, last, _, qmax, kind, at = tier
+    divisor = load(h, at)
+    scale = load(h, at + W)
+    if guesses(tier):
+        bounds = bounds_of(divisor)
+        shift = scale * splat(-WHOLE)  # exact: a scale has 11 bits
+        for n in range(first, last):
+            store(carry, to + n * W, fused(raised_code(load(h, n * W), bounds), scale, shift))
+    elif kind == NOISY:
+        for n in range(first, last):
+            store(carry, to + n * W, code(load(h, n * W), divisor, qmax, NOISY, drawn, n) * scale)
+    else:
+        for n in range(first, last):
+            store(carry, to + n * W, code(load(h, n * W), divisor, qmax, CLAMPED, drawn, n) * scale)
+
+
+@inner
 def round_block(h: Array, spec: HeadSpec, drawn: Drawn, carry: Array, to: int) -> None:
     """Stores the rounded coordinates of `h` in `carry`, from position `to`."""
     for index in range(spec.tiers):
         tier = tier_of(spec, index)
-        _, last, _, qmax, kind, at = tier
-        first = fours_end(tier)
-        divisor = load(h, at)
-        scale = load(h, at + W)
-        for n in range(tier.first, first, 4):
-            store_four(carry, to + n * W, four_carries(h, n, bounds_of(divisor), scale))
+        first, last, _, _, kind, at = tier
         if kind == REFIT:
+            scale = load(h, at + W)
             for n in range(first, last):
                 store(carry, to + n * W, load(h, n * W) * scale)
         elif kind == FP32:
@@ -229,12 +217,8 @@ def round_block(h: Array, spec: HeadSpec, drawn: Drawn, carry: Array, to: int) -
         elif kind == BF16:
             for n in range(first, last):
                 store(carry, to + n * W, through_bf16(load(h, n * W)))
-        elif kind == NOISY:
-            for n in range(first, last):
-                store(carry, to + n * W, code(load(h, n * W), divisor, qmax, NOISY, drawn, n) * scale)
         else:
-            for n in range(first, last):
-                store(carry, to + n * W, code(load(h, n * W), divisor, qmax, CLAMPED, drawn, n) * scale)
+            round_codes(h, tier, drawn, carry, to)
 
 
 @inner

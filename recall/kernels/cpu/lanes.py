@@ -288,9 +288,8 @@ def seldom_any(typing: Any, a: Any) -> Typed:
     """Whether any bit is set. The code is laid out for the case that none is."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        each = builder.icmp_unsigned("!=", builder.bitcast(args[0], INTS), _every(0))
-        mask = ir.IntType(W)
-        found = builder.icmp_unsigned("!=", builder.bitcast(each, mask), mask(0))
+        whole = ir.IntType(32 * W)
+        found = builder.icmp_unsigned("!=", builder.bitcast(args[0], whole), whole(0))
         return _call_llvm(builder, "expect.i1", found.type, found, found.type(0))
 
     return types.boolean(a), emit

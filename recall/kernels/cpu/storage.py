@@ -59,7 +59,7 @@ def _unpack_floats(h: Array, floats: Array, tier: Tier, at: int, P: int) -> None
 
 
 @inner
-def _unpack(h: Array, spare: Array, where: Array, spec: HeadSpec, P: int, place: Place) -> None:
+def unpack(h: Array, spare: Array, where: Array, spec: HeadSpec, P: int, place: Place) -> None:
     b, _, p = place
     codes, floats = _rows_of(where, b)
     float_at = spec.first_float * P + p
@@ -90,7 +90,7 @@ def begin(
     phases, u, key, decay = waiting
     _, _, H, P, G, N = shape
     b, head, p = place
-    _unpack(h, spare, where, spec, P, place)
+    unpack(h, spare, where, spec, P, place)
     if spec.window == 1:
         return
     end = (b + 1) * (spec.window - 1)

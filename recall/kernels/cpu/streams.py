@@ -7,7 +7,7 @@ A bytewise head needs no words: its codes go straight between the block and thei
 tier whose scale is not refitted, so only here are codes still to be worked out as they are put.
 """
 
-from recall.kernels.cpu.blocks import WHOLE, Drawn, bounds_of, code, four_codes, fours_end, store_four
+from recall.kernels.cpu.blocks import WHOLE, Bounds, Drawn, bounds_of, code, guesses, raised_code, store_four
 from recall.kernels.cpu.lanes import (
     Lanes,
     W,
@@ -112,32 +112,33 @@ def _byte_of(low: Lanes, high: Lanes) -> Lanes:
 
 
 @inner
-def put_in_bytes(h: Array, codes: Array, tier: Tier, drawn: Drawn, at: int, P: int) -> None:
-    """Rounds the tier, and stores its codes from the byte `at` on."""
+def _low_bits(h: Array, n: int, tier: Tier, bounds: Bounds, drawn: Drawn, guessed: bool) -> Lanes:
+    """Returns the code of coordinate `n` in the lowest bits of each lane."""
+    value = load(h, n * W)
+    return raised_code(value, bounds) if guessed else as_bits(code(value, bounds[0], tier.qmax, tier.kind, drawn, n))
+
+
+@inner
+def _put_bytes(h: Array, codes: Array, tier: Tier, drawn: Drawn, at: int, P: int, guessed: bool) -> None:
+    """`guessed` is a constant, so each way has its own loops."""
     bounds = bounds_of(load(h, tier.at))
-    middle = fours_end(tier)
     if tier.width == 8:
-        for n in range(tier.first, middle, 4):
-            a, b, c, d = four_codes(h, n, bounds)
-            store_byte(codes, at, a)
-            store_byte(codes, at + P, b)
-            store_byte(codes, at + 2 * P, c)
-            store_byte(codes, at + 3 * P, d)
-            at += 4 * P
-        for n in range(middle, tier.last):
-            store(codes, at, code(load(h, n * W), bounds[0], tier.qmax, tier.kind, drawn, n))
+        for n in range(tier.first, tier.last):
+            store_byte(codes, at, _low_bits(h, n, tier, bounds, drawn, guessed))
             at += P
         return
-    for n in range(tier.first, middle, 4):
-        a, b, c, d = four_codes(h, n, bounds)
-        store_byte(codes, at, _byte_of(a, b))
-        store_byte(codes, at + P, _byte_of(c, d))
-        at += 2 * P
-    for n in range(middle, tier.last - 1, 2):
-        low = code(load(h, n * W), bounds[0], tier.qmax, tier.kind, drawn, n)
-        high = code(load(h, (n + 1) * W), bounds[0], tier.qmax, tier.kind, drawn, n + 1)
-        store_byte(codes, at, _byte_of(as_bits(low), as_bits(high)))
+    for n in range(tier.first, tier.last - 1, 2):
+        low = _low_bits(h, n, tier, bounds, drawn, guessed)
+        store_byte(codes, at, _byte_of(low, _low_bits(h, n + 1, tier, bounds, drawn, guessed)))
         at += P
     if (tier.last - tier.first) % 2:
-        low = code(load(h, (tier.last - 1) * W), bounds[0], tier.qmax, tier.kind, drawn, tier.last - 1)
-        store_byte(codes, at, bits_and(as_bits(low), 0xF))
+        store_byte(codes, at, bits_and(_low_bits(h, tier.last - 1, tier, bounds, drawn, guessed), 0xF))
+
+
+@inner
+def put_in_bytes(h: Array, codes: Array, tier: Tier, drawn: Drawn, at: int, P: int) -> None:
+    """Rounds the tier, and stores its codes from the byte `at` on."""
+    if guesses(tier):
+        _put_bytes(h, codes, tier, drawn, at, P, True)
+    else:
+        _put_bytes(h, codes, tier, drawn, at, P, False)

@@ -75,7 +75,14 @@ def _forward(
 
 @threaded
 def _backward(
-    x: Array, history: Array, weight: Array, dz: Array, dx: Array, dweight: Array, shape: tuple[int, ...]
+    x: Array,
+    history: Array,
+    weight: Array,
+    slope: Array,
+    dout: Array,
+    dx: Array,
+    dweight: Array,
+    shape: tuple[int, ...],
 ) -> None:
     T, channels, taps, half = shape
     rows = x.size // channels
@@ -87,11 +94,11 @@ def _backward(
             for c in range(0, channels, W):
                 back = splat(0)
                 for ahead in range(min(taps, T - t)):
-                    later = load(dz, (row + ahead) * channels + c)
+                    later = load(slope, (row + ahead) * channels + c) * load(dout, (row + ahead) * channels + c)
                     back = multiply_add(load(weight, (taps - 1 - ahead) * channels + c), later, back)
                 store(dx, row * channels + c, back)
                 if dweight.size:
-                    here = load(dz, row * channels + c)
+                    here = load(slope, row * channels + c) * load(dout, row * channels + c)
                     for tap in range(taps):
                         value = _input(x, history, (T, channels, taps, half), b, t - taps + 1 + tap, c)
                         at = (tile * taps + tap) * channels + c
@@ -114,8 +121,7 @@ class _Convolve(torch.autograd.Function):
     def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
         x, history, weight, slope = ctx.saved_tensors
         tiles = -(-x.shape[0] * x.shape[1] // _TILE) if ctx.needs_input_grad[2] else 0
-        dz = (slope * dout).contiguous()
         dx = torch.empty_like(x)
         dweight = x.new_zeros(tiles, *weight.shape)
-        launch(_backward, x, history, weight, dz, dx, dweight, ctx.shape)
-        return dx, None, dweight.sum(0), dz.sum((0, 1)) if ctx.needs_input_grad[3] else None
+        launch(_backward, x, history, weight, slope, dout.contiguous(), dx, dweight, ctx.shape)
+        return dx, None, dweight.sum(0), (slope * dout).sum((0, 1)) if ctx.needs_input_grad[3] else None

@@ -6,18 +6,16 @@ They are built from the same lanes as the fused decoding step, which therefore g
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from numba import prange
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from recall.kernels.cpu import activation
-from recall.kernels.cpu.lanes import Lanes, W, load, multiply_add, splat, splat_at, store
+from recall.kernels.cpu.activation import sigmoid
+from recall.kernels.cpu.lanes import Lanes, W, load, multiply_add, splat, splat_at, store, total
 from recall.kernels.cpu.launch import Array, Kernel, inner, launch, signed, threaded, untraced
 from recall.kernels.linear.packed_products import multiply_packed
 from recall.kernels.linear.products import WIDE, multiply
 
-_SIGMOID, _SOFTPLUS, _EXP = range(3)
 _PACKED_ROWS = 32  # from so many rows on, the tiles win back the time that packing takes
 _SLAB = 2**22  # elements of a weight that backward copies at a time
 
@@ -44,6 +42,8 @@ def _back(dout: Tensor, weight: Tensor) -> Tensor:
     # Recall's product beats torch's only with wide vectors, and on enough rows to pay for transposing.
     if WIDE and len(dout) >= 128 and len(weight) % W == 0 and weight.numel() <= _SLAB:
         return _product(dout.contiguous(), weight.T.contiguous())
+    if weight.dtype == dout.dtype:
+        return dout @ weight
     dx = dout.new_zeros(len(dout), weight.shape[1])
     count = _SLAB // weight.shape[1]
     for columns, slab in zip(dout.split(count, dim=1), weight.split(count), strict=True):
@@ -74,57 +74,8 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return out if bias is None else out + bias
 
 
-@threaded
-def _apply(x: Array, function: int) -> None:
-    for item in prange(x.size // W):
-        at = signed(item) * W
-        if function == _SIGMOID:
-            store(x, at, activation.sigmoid(load(x, at)))
-        elif function == _SOFTPLUS:
-            store(x, at, activation.softplus(load(x, at)))
-        else:
-            store(x, at, activation.exp(load(x, at)))
-
-
-class _Elementwise(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, function: int) -> Tensor:
-        padded = F.pad(x.flatten(), (0, W - x.numel() % W))
-        launch(_apply, padded, function)
-        out = padded[: x.numel()].view(x.shape)
-        ctx.function = function
-        ctx.save_for_backward(x if function == _SOFTPLUS else out)
-        return out
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, dout: Tensor) -> tuple[Tensor, None]:
-        (kept,) = ctx.saved_tensors
-        if ctx.function == _EXP:
-            return dout * kept, None
-        if ctx.function == _SOFTPLUS:
-            return dout * kept.sigmoid(), None
-        return dout * (kept * (1 - kept)), None
-
-
-@untraced
-def sigmoid(x: Tensor) -> Tensor:
-    return _Elementwise.apply(x, _SIGMOID)
-
-
-@untraced
-def softplus(x: Tensor) -> Tensor:
-    return _Elementwise.apply(x, _SOFTPLUS)
-
-
-@untraced
-def exp(x: Tensor) -> Tensor:
-    """x is at most 0."""
-    return _Elementwise.apply(x, _EXP)
-
-
 @inner
-def mixture(y: Array, at: int, matrix: Array, head: int, H: int, P: int) -> Lanes:
+def _mixture(y: Array, at: int, matrix: Array, head: int, H: int, P: int) -> Lanes:
     """Returns the sum of 16 channels over all heads, weighted by a row of `matrix`. The first head's are at `at`."""
     out = splat(0)
     for other in range(H):
@@ -132,38 +83,65 @@ def mixture(y: Array, at: int, matrix: Array, head: int, H: int, P: int) -> Lane
     return out
 
 
+@inner
+def adapt_token(y: Array, first: int, matrix: Array, gains: Array, logit: Lanes, out: Array, P: int) -> None:
+    """Is `adapted` for the token at `first`."""
+    gate = sigmoid(logit)
+    for head in range(gains.size):
+        for p in range(0, P, W):
+            change = gate * splat_at(gains, head) * _mixture(y, first + p, matrix, head, gains.size, P)
+            store(out, first + head * P + p, load(y, first + head * P + p) + change)
+
+
 @threaded
-def _mix(y: Array, matrix: Array, out: Array, H: int, P: int) -> None:
-    for item in prange(y.size // (H * P)):
-        first = signed(item) * H * P
+def _adapt(y: Array, matrix: Array, gains: Array, logits: Array, out: Array) -> None:
+    width = y.size // logits.size
+    for item in prange(logits.size):
+        adapt_token(y, signed(item) * width, matrix, gains, splat_at(logits, signed(item)), out, width // gains.size)
+
+
+@threaded
+def _adapt_back(
+    y: Array, back: Array, logits: Array, dout: Array, dy: Array, dlogits: Array, by_head: Array, H: int
+) -> None:
+    """`back` is the transposed matrix with its gains. `by_head` [2, H, tokens, P] gets the gated dout, and y."""
+    tokens = logits.size
+    P = y.size // (tokens * H)
+    for item in prange(tokens):
+        token = signed(item)
+        gate = sigmoid(splat_at(logits, token))
+        along = splat(0)
         for head in range(H):
             for p in range(0, P, W):
-                store(out, first + head * P + p, mixture(y, first + p, matrix, head, H, P))
+                at = (token * H + head) * P + p
+                mixed = _mixture(dout, token * H * P + p, back, head, H, P)
+                store(dy, at, multiply_add(gate, mixed, load(dout, at)))
+                along = multiply_add(mixed, load(y, at), along)
+                store(by_head, (head * tokens + token) * P + p, gate * load(dout, at))
+                store(by_head, ((H + head) * tokens + token) * P + p, load(y, at))
+        dlogits[token] = total(along * gate * (splat(1) - gate))
 
 
-def _mixed(y: Tensor, matrix: Tensor) -> Tensor:
-    out = y.new_empty(y.shape)
-    launch(_mix, y.contiguous(), matrix.contiguous(), out, *y.shape[2:])
-    return out
-
-
-class _AcrossHeads(torch.autograd.Function):
+class _Adapted(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, y: Tensor, matrix: Tensor) -> Tensor:
-        ctx.save_for_backward(y, matrix)
-        return _mixed(y, matrix)
+    def forward(ctx: Any, *inputs: Tensor) -> Tensor:
+        out = torch.empty_like(inputs[0])
+        launch(_adapt, *inputs, out)
+        ctx.save_for_backward(*inputs)
+        return out
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
-        y, matrix = ctx.saved_tensors
-        for_y, for_matrix = ctx.needs_input_grad
-        by_head = (x.movedim(2, 0).flatten(1).contiguous() for x in (dout, y))
-        dy = _mixed(dout, matrix.T) if for_y else None
-        dmatrix = _product(*by_head) if for_matrix else None
-        return dy, dmatrix
+        y, matrix, gains, logits = ctx.saved_tensors
+        H = len(gains)
+        dy, dlogits, by_head = torch.empty_like(y), torch.empty_like(logits), y.new_empty(2, H, y.numel() // H)
+        back = (gains[:, None] * matrix).T.contiguous()
+        launch(_adapt_back, y, back, logits, dout.contiguous(), dy, dlogits, by_head, H)
+        of_both = _product(*by_head)  # the gradient to the matrix times its gains
+        return dy, gains[:, None] * of_both, (matrix * of_both).sum(1), dlogits
 
 
 @untraced
-def across_heads(y: Tensor, matrix: Tensor) -> Tensor:
-    return _AcrossHeads.apply(y, matrix)
+def adapted(y: Tensor, matrix: Tensor, gains: Tensor, logits: Tensor) -> Tensor:
+    return _Adapted.apply(*(x.contiguous() for x in (y, matrix, gains, logits)))

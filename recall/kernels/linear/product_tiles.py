@@ -25,8 +25,8 @@ def _totals(builder: Any, sums: list[Any]) -> list[Any]:
 def tile(rows: int, columns: int, lines: int) -> Any:
     """Returns an intrinsic `(x, weight, out, (m, n, gap, N, K), (ahead, step))` that fills `rows` by `columns` outputs.
 
-    They start at row `m` and column `n`, and the columns are `gap` apart. For each 16 of K it also asks for a cache line
-    `ahead` of the start of each of its first `lines` rows of the weight, and `ahead` then grows by `step`.
+    They start at row `m` and column `n`, and the columns are `gap` apart. For each 16 of K it also asks for the
+    line `ahead` of the start of each of its first `lines` rows of the weight, and `ahead` then grows by `step`.
     """
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:

@@ -20,10 +20,7 @@ class Operations(Protocol):
     """What this module does in torch's order of sums, and `linear.ordered` in Recall's own."""
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor: ...
-    def across_heads(self, y: Tensor, matrix: Tensor) -> Tensor: ...
-    def sigmoid(self, x: Tensor) -> Tensor: ...
-    def softplus(self, x: Tensor) -> Tensor: ...
-    def exp(self, x: Tensor) -> Tensor: ...
+    def adapted(self, y: Tensor, matrix: Tensor, gains: Tensor, logits: Tensor) -> Tensor: ...
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -51,10 +48,10 @@ def softplus(x: Tensor) -> Tensor:
     return torch.where(x > _SOFTPLUS_LINEAR, x, x.clamp_max(_SOFTPLUS_LINEAR).exp().log1p())
 
 
-def exp(x: Tensor) -> Tensor:
-    return x.exp()
+def adapted(y: Tensor, matrix: Tensor, gains: Tensor, logits: Tensor) -> Tensor:
+    """Adds to y [batch, T, H, P] the mixtures of its heads that the rows of `matrix` [H, H] give.
 
-
-def across_heads(y: Tensor, matrix: Tensor) -> Tensor:
-    """Returns, for y [batch, T, H, P], the mixtures of its heads that the rows of `matrix` [H, H] give."""
-    return linear(y.transpose(2, 3), matrix).transpose(2, 3)
+    Each is scaled by its head's gain, and by the sigmoid of its token's logit [batch, T, 1].
+    """
+    mixed = linear(y.transpose(2, 3), matrix).transpose(2, 3)
+    return y + (sigmoid(logits).to(y.dtype) * gains)[..., None] * mixed

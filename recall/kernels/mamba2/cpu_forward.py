@@ -1,7 +1,8 @@
 """Mamba-2's forward kernel, on the blocks of `cpu.blocks`.
 
-One token's rounding happens inside the next token's update, so a token makes a single pass over its block. Under a
-window, that pass is a product and two multiply-adds for each element, and rounding has passes of its own.
+One token's rounding happens as the next token begins. Where it takes one operation, it is part of the pass that updates
+the block. Working out codes has a pass of its own, because the two together would not fit in the registers. Under a
+window, the update is a product and two multiply-adds for each element.
 """
 
 import numpy as np
@@ -9,16 +10,13 @@ from numba import prange
 
 from recall.kernels.cpu.blocks import (
     Drawn,
-    bounds_of,
-    code,
     copy_block,
-    four_carries,
-    fours_end,
     last_rounding,
     measure_block,
     noise_of,
     rescale,
     round_block,
+    round_codes,
     round_update,
     starts_window,
 )
@@ -41,10 +39,8 @@ from recall.kernels.cpu.launch import Array, aligned_zeros, inner, signed, threa
 from recall.kernels.cpu.storage import begin, pack
 from recall.kernels.cpu.table import (
     BF16,
-    CLAMPED,
     FP16,
     FP32,
-    NOISY,
     REFIT,
     SPAN,
     TIERED,
@@ -66,57 +62,30 @@ Token = tuple[Lanes, Lanes, int, int]  # u, the decay, where B and C start, and 
 
 
 @inner
-def _write(
-    h: Array, inputs: Inputs, token: Token, n: int, carry: Lanes, sums: Sums, y: Array | None, carries: Array | None
-) -> Sums:
-    _, _, B, C, _, _ = inputs
-    x, a, shared, slot = token
-    out, absmax = sums
-    new = a * carry + x * splat_at(B, shared + n)
-    store(h, n * W, new)
-    if y is not None:
-        out = out + new * splat_at(C, shared + n)
-    if carries is not None:
-        store(carries, (slot + n) * W, carry)
-    return out, larger_magnitude(new, absmax)
-
-
-@inner
 def _update(
-    h: Array,
-    inputs: Inputs,
-    kind: int,
-    tier: Tier,
-    token: Token,
-    drawn: Drawn,
-    out: Lanes,
-    y: Array | None,
-    carries: Array | None,
+    h: Array, inputs: Inputs, kind: int, tier: Tier, token: Token, out: Lanes, y: Array | None, carries: Array | None
 ) -> Sums:
     """One token over one tier, whose carry is rounded as `kind` says. That is a constant, so each has its own loop."""
-    first, last, _, qmax, _, at = tier
-    sums = (out, splat(0))
-    divisor = load(h, at)
-    scale = load(h, at + W)
-    if kind == TIERED:
-        first = fours_end(tier)
-        bounds = bounds_of(divisor)
-        for n in range(tier.first, first, 4):
-            a, b, c, d = four_carries(h, n, bounds, scale)
-            sums = _write(h, inputs, token, n, a, sums, y, carries)
-            sums = _write(h, inputs, token, n + 1, b, sums, y, carries)
-            sums = _write(h, inputs, token, n + 2, c, sums, y, carries)
-            sums = _write(h, inputs, token, n + 3, d, sums, y, carries)
-    for n in range(first, last):
+    _, _, B, C, _, _ = inputs
+    x, a, shared, slot = token
+    absmax = splat(0)
+    scale = load(h, tier.at + W)
+    for n in range(tier.first, tier.last):
         carry = load(h, n * W)
         if kind == FP16:
             carry = through_fp16(carry)
         elif kind == BF16:
             carry = through_bf16(carry)
-        elif kind != FP32:
-            carry = code(carry, divisor, qmax, kind, drawn, n) * scale
-        sums = _write(h, inputs, token, n, carry, sums, y, carries)
-    return sums
+        elif kind == REFIT:
+            carry = carry * scale
+        new = a * carry + x * splat_at(B, shared + n)
+        store(h, n * W, new)
+        if y is not None:
+            out = out + new * splat_at(C, shared + n)
+        if carries is not None:
+            store(carries, (slot + n) * W, carry)
+        absmax = larger_magnitude(new, absmax)
+    return out, absmax
 
 
 @inner
@@ -136,22 +105,18 @@ def _rounding_token(
     for index in range(spec.tiers):
         tier = tier_of(spec, index)
         if tier.kind == FP32 or (tier.kind < TIERED and not rounds):
-            out, _ = _update(h, inputs, FP32, tier, token, drawn, out, y, carries)
+            out, _ = _update(h, inputs, FP32, tier, token, out, y, carries)
         elif tier.kind == FP16:
-            out, _ = _update(h, inputs, FP16, tier, token, drawn, out, y, carries)
+            out, _ = _update(h, inputs, FP16, tier, token, out, y, carries)
         elif tier.kind == BF16:
-            out, _ = _update(h, inputs, BF16, tier, token, drawn, out, y, carries)
+            out, _ = _update(h, inputs, BF16, tier, token, out, y, carries)
         else:
-            if not rounds:
-                out, absmax = _update(h, inputs, FP32, tier, token, drawn, out, y, carries)
-            elif tier.kind == TIERED:
-                out, absmax = _update(h, inputs, TIERED, tier, token, drawn, out, y, carries)
-            elif tier.kind == REFIT:
-                out, absmax = _update(h, inputs, REFIT, tier, token, drawn, out, y, carries)
-            elif tier.kind == CLAMPED:
-                out, absmax = _update(h, inputs, CLAMPED, tier, token, drawn, out, y, carries)
+            if rounds and tier.kind == REFIT:
+                out, absmax = _update(h, inputs, REFIT, tier, token, out, y, carries)
             else:
-                out, absmax = _update(h, inputs, NOISY, tier, token, drawn, out, y, carries)
+                if rounds:
+                    round_codes(h, tier, drawn, h, 0)
+                out, absmax = _update(h, inputs, FP32, tier, token, out, y, carries)
             scales = scales + rescale(h, tier, absmax, spec)
     return out, scales
 

@@ -6,13 +6,12 @@ convolution and the norm. An empty array stands for a part that the layer does n
 
 from numba import prange
 
-from recall.kernels.cpu.activation import exp, sigmoid, softplus
-from recall.kernels.cpu.lanes import W, larger, load, multiply_add, smaller, splat, splat_at, store, through_fp16, total
+from recall.kernels.cpu.activation import sigmoid
+from recall.kernels.cpu.lanes import W, load, multiply_add, splat, splat_at, store, through_fp16, total
 from recall.kernels.cpu.launch import Array, inner, signed, threaded
 from recall.kernels.linear.norm import norm_group
-from recall.kernels.linear.ordered import mixture
-
-Sizes = tuple[int, int, int, int]  # H, P, G, N
+from recall.kernels.linear.ordered import adapt_token
+from recall.kernels.mamba2.cpu_inputs import Sizes, fill_inputs
 
 
 @inner
@@ -63,15 +62,18 @@ def before_scan(
     history: Array,
     conv_weight: Array,
     conv_bias: Array,
+    basis: Array,
     dt_bias: Array,
     A: Array,
-    dt_limits: Array,
+    D: Array,
+    limits: Array,
     order: Array,
-    basis: Array,
+    room: Array,
     u: Array,
     decay: Array,
     B: Array,
     C: Array,
+    skip: Array,
     sizes: Sizes,
 ) -> None:
     """Fills the scan's inputs from the input projection's z, xBC and dt. It leaves xBC convolved."""
@@ -83,32 +85,22 @@ def before_scan(
         for i in range(bias.size):
             projected[b * width + i] += bias[i]
         _convolve(projected, x, history, conv_weight, conv_bias, b)
-        for head in range(H):
-            dt = softplus(splat_at(projected, (b + 1) * width - H + head) + splat_at(dt_bias, head))
-            dt = smaller(splat_at(dt_limits, 1), larger(splat_at(dt_limits, 0), dt))
-            decay[b * H + head] = total(exp(dt * splat_at(A, head))) / W  # the lanes are equal, so this is exact
-            for p in range(head * P, (head + 1) * P, W):
-                store(u, b * H * P + p, dt * load(projected, x + p))
-        for group in range(G):
+        given = (projected, x, projected, (b + 1) * width - H)
+        fill_inputs(b, given, (dt_bias, A, D, limits, order), room, (u, decay, B, C, skip), (H, P, G, N))
+        for group in range(G if basis.size else 0):
             key = x + H * P + group * N
-            query = x + H * P + (G + group) * N
             to = (b * G + group) * N
             for n in range(N):
-                if basis.size:
-                    B[to + n] = _dot(projected, key, basis, (2 * group * N + n) * N, N)
-                    C[to + n] = _dot(projected, query, basis, ((2 * group + 1) * N + n) * N, N)
-                else:
-                    source = order[group * N + n]
-                    B[to + n] = projected[key + source]
-                    C[to + n] = projected[query + source]
+                B[to + n] = _dot(projected, key, basis, (2 * group * N + n) * N, N)
+                C[to + n] = _dot(projected, key + G * N, basis, ((2 * group + 1) * N + n) * N, N)
 
 
 @threaded
 def after_scan(
     y: Array,
+    skip: Array,
     projected: Array,
     v: Array,
-    D: Array,
     mix: Array,
     gains: Array,
     router: Array,
@@ -118,7 +110,7 @@ def after_scan(
     eps: float,
     sizes: Sizes,
 ) -> None:
-    """Adds D * x to the scan's output, applies the adapter, and fills `out` with the gated norm of that."""
+    """Adds `skip` to the scan's output, applies the adapter, and fills `out` with the gated norm of that."""
     H, P, G, N = sizes
     width = 2 * H * P + 2 * G * N + H
     group_width = H * P // G
@@ -126,15 +118,10 @@ def after_scan(
         b = signed(item)
         first = b * H * P
         read = y if mix.size else out
-        for head in range(H):
-            for p in range(head * P, (head + 1) * P, W):
-                skipped = splat_at(D, head) * load(projected, b * width + H * P + p)
-                store(read, first + p, load(y, first + p) + skipped)
+        for at in range(first, first + H * P, W):
+            store(read, at, load(y, at) + load(skip, at))
         if mix.size:
-            gate = sigmoid(splat(_dot(v, b * router.size, router, 0, router.size)) + splat_at(router_bias, 0))
-            for head in range(H):
-                for p in range(0, P, W):
-                    change = gate * splat_at(gains, head) * mixture(y, first + p, mix, head, H, P)
-                    store(out, first + head * P + p, load(y, first + head * P + p) + change)
+            logit = splat(_dot(v, b * router.size, router, 0, router.size)) + splat_at(router_bias, 0)
+            adapt_token(y, first, mix, gains, logit, out, P)
         for at in range(0, H * P, group_width):
             norm_group(out, projected, weight, out, (first + at, b * width + at, group_width), eps)

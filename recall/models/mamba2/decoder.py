@@ -1,6 +1,5 @@
 """Decoding one token on a CPU, as a list of kernel calls that is made once for a cache."""
 
-import math
 from typing import Any, NamedTuple
 
 import torch
@@ -8,6 +7,7 @@ from torch import Tensor
 
 from recall.kernels.cpu.launch import Array, Kernel, flat, launching
 from recall.kernels.linear.ordered import product_kernel
+from recall.kernels.mamba2.cpu_inputs import new_room
 from recall.kernels.mamba2.cpu_mixer import add_and_norm, after_scan, before_scan
 from recall.kernels.stepper import Stepper
 from recall.models.mamba2.cache import LayerCache, Mamba2Cache
@@ -47,6 +47,8 @@ class Decoder:
         self.normed = torch.empty(batch, g.d_model)
         self.projected = torch.empty(batch, g.inner + g.conv_channels + g.heads)
         self.scanned: list[Array] = [flat(torch.empty(batch, n)) for n in (g.inner, g.heads, keys, keys, g.inner)]
+        self.room = new_room(batch, g.heads)
+        self.skip = torch.empty(batch, g.inner)
         self.gated = torch.empty(batch, g.inner)
         self.change = torch.empty(batch, g.d_model)  # what a layer adds to the residual, but for its bias
 
@@ -80,30 +82,22 @@ class Decoder:
         g = self.geometry
         taps = mixer.conv1d.weight[:, 0].T
         conv_bias = mixer.conv1d.bias if g.conv_bias else torch.zeros(g.conv_channels)
-        limits = torch.tensor([g.dt_min, math.inf if g.dt_max is None else g.dt_max])
-        constants = (taps, conv_bias, mixer.dt_bias, -mixer.A_log.exp(), limits, *self._tables(mixer.index))
+        basis = _or_empty(self.variant.tables[mixer.index] if self.variant.has_matrices else None)  # type: ignore[index]
+        constants = (taps, conv_bias, basis, *mixer.constants(self.variant), self.room)
         bias = _or_empty(mixer.in_proj.bias)
         return [
             self._product(self.normed, mixer.in_proj.weight, self.projected),
-            _call(before_scan, self.projected, bias, history, *constants, *self.scanned[:-1], self._sizes),
+            _call(before_scan, self.projected, bias, history, *constants, *self.scanned[:-1], self.skip, self._sizes),
         ]
 
     def _after_scan(self, mixer: Mixer) -> list[KernelCall]:
         g = self.geometry
         y = self.scanned[-1]
-        constants = (mixer.D, *self._adapter(mixer.index), mixer.norm.weight)
+        constants = (*self._adapter(mixer.index), mixer.norm.weight)
         return [
-            _call(after_scan, y, self.projected, self.normed, *constants, self.gated, g.eps, self._sizes),
+            _call(after_scan, y, self.skip, self.projected, self.normed, *constants, self.gated, g.eps, self._sizes),
             self._product(self.gated, mixer.out_proj.weight, self.change),
         ]
-
-    def _tables(self, index: int) -> tuple[Tensor, Tensor]:
-        """Returns a layer's permutations and its basis, of which the basis counts unless it is empty."""
-        tables = self.variant.tables
-        if tables is not None and not tables.is_floating_point():
-            return tables[index].long(), _or_empty(None)
-        identity = torch.arange(self.geometry.state_size).repeat(self.geometry.groups)
-        return identity, _or_empty(None if tables is None else tables[index])
 
     def _adapter(self, index: int) -> list[Tensor]:
         adapter = self.variant.adapter

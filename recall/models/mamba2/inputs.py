@@ -16,14 +16,12 @@ Limits = tuple[float, float]  # of dt
 _NO_LIMITS = (0, float("inf"))
 
 
-def scan_inputs(
-    variant: Variant, index: int, limits: Limits, tensors: Inputs, ops: rowwise.Operations = rowwise
-) -> Inputs:
+def scan_inputs(variant: Variant, index: int, limits: Limits, tensors: Inputs) -> Inputs:
     """Returns the tensors of `scan` in layer `index`.
 
     `tensors` are x [batch, T, H, P], dt [batch, T, H] before its bias, B and C [batch, T, G, N], that bias, and A.
     """
-    reference = partial(_in_torch, variant, index, limits, ops)
+    reference = partial(_in_torch, variant, index, limits)
     if not on_triton(tensors[0]):
         return reference(*tensors)
     from recall.kernels.mamba2 import triton_inputs  # Triton is optional
@@ -32,13 +30,13 @@ def scan_inputs(
     return untraced(triton_inputs.scan_inputs)(reference, table, limits, tensors)
 
 
-def _in_torch(variant: Variant, index: int, limits: Limits, ops: rowwise.Operations, *tensors: Tensor) -> Inputs:
+def _in_torch(variant: Variant, index: int, limits: Limits, *tensors: Tensor) -> Inputs:
     x, dt, B, C, bias, rates = (tensor.float() for tensor in tensors)
-    dt = ops.softplus(dt + bias)
+    dt = rowwise.softplus(dt + bias)
     if limits != _NO_LIMITS:
         dt = dt.clamp(*limits)
-    B, C = variant.arrange(index, B, C, ops)
-    return dt[..., None] * x, ops.exp(dt * rates), B, C
+    B, C = variant.arrange(index, B, C)
+    return dt[..., None] * x, (dt * rates).exp(), B, C
 
 
 def with_skip(y: Tensor, D: Tensor, x: Tensor) -> Tensor:

@@ -5,19 +5,23 @@ products are those of `kernels.linear.ordered`: all activations are FP32, and th
 """
 
 import math
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
 
 from recall.kernels.common.prompts import PromptPass
+from recall.kernels.interface import Inputs
 from recall.kernels.linear import ordered, rowwise
 from recall.kernels.linear.convolution import convolve
 from recall.kernels.linear.norm import rms_norm
+from recall.kernels.mamba2 import cpu_inputs
 from recall.kernels.scan import step_in_place, unchecked_scan
 from recall.models.mamba2.cache import LayerCache
 from recall.models.mamba2.geometry import Geometry
-from recall.models.mamba2.inputs import scan_inputs, with_skip
+from recall.models.mamba2.inputs import Limits, scan_inputs, with_skip
 from recall.models.mamba2.trace import Mamba2Trace
 from recall.models.variant import Variant
 
@@ -67,10 +71,40 @@ class Mixer(nn.Module):
         changes = variant.lora(self.index, "in_proj", v).split(widths, dim=-1)
         return [part + change for part, change in zip(parts, changes, strict=True)]
 
-    def forward(self, v: Tensor, variant: Variant, past: LayerCache, mask: Tensor | None) -> LayerOutput:
+    @property
+    def _limits(self) -> Limits:
         g = self.geometry
+        return g.dt_min, math.inf if g.dt_max is None else g.dt_max
+
+    def _inputs(self, xBC: Tensor, dt: Tensor, variant: Variant) -> tuple[Inputs, Callable[[Tensor], Tensor]]:
+        """Returns the tensors of the scan on xBC's device, and what adds D x to its output."""
+        g = self.geometry
+        home = xBC.device
+        x, B, C = xBC.split([g.inner, g.groups * g.state_size, g.groups * g.state_size], dim=-1)
+        x = x.unflatten(2, (g.heads, g.head_dim))
+        B, C = (part.unflatten(2, (g.groups, g.state_size)) for part in (B, C))
+        projected = (x, dt.to(home), B, C, self.dt_bias.to(home), -self.A_log.to(home).exp())
+        return scan_inputs(variant, self.index, self._limits, projected), partial(with_skip, D=self.D.to(home), x=x)
+
+    def constants(self, variant: Variant) -> tuple[Tensor, ...]:
+        """Returns the `Constants` of `cpu_inputs`. Under a basis, their order leaves B and C as they are."""
+        g = self.geometry
+        order = torch.arange(g.groups * g.state_size).view(g.groups, -1)
+        if variant.tables is not None and not variant.tables.is_floating_point():
+            order = order[:, :1] + variant.tables[self.index]
+        return self.dt_bias, -self.A_log.exp(), self.D, torch.tensor(self._limits), order
+
+    def _own_inputs(self, xBC: Tensor, dt: Tensor, variant: Variant) -> tuple[Inputs, Callable[[Tensor], Tensor]]:
+        """Is `_inputs` in Recall's own order of sums."""
+        g = self.geometry
+        sizes = (g.heads, g.head_dim, g.groups, g.state_size)
+        u, decay, B, C, skip = cpu_inputs.scan_inputs(xBC, dt.contiguous(), self.constants(variant), sizes)
+        if variant.has_matrices:
+            B, C = variant.arrange(self.index, B, C, ordered)
+        return (u, decay, B, C), skip.add
+
+    def forward(self, v: Tensor, variant: Variant, past: LayerCache, mask: Tensor | None) -> LayerOutput:
         state = past.state
-        batch, T, _ = v.shape
         ops: rowwise.Operations = rowwise
         if self.own_sums and ordered.takes(v):
             ops = ordered
@@ -83,12 +117,7 @@ class Mixer(nn.Module):
             state = state.after(-(~mask).sum(1).to(home))
 
         xBC, history = convolve(xBC, past.history.to(v.device), self.conv1d.weight[:, 0].T, self.conv1d.bias)
-        x, B, C = xBC.to(home).split([g.inner, g.groups * g.state_size, g.groups * g.state_size], dim=-1)
-        x = x.view(batch, T, g.heads, g.head_dim)
-        B, C = (part.view(batch, T, g.groups, g.state_size) for part in (B, C))
-        limits = (g.dt_min, math.inf if g.dt_max is None else g.dt_max)
-        projected = (x, dt.to(home), B, C, self.dt_bias.to(home), -self.A_log.to(home).exp())
-        u, decay, B, C = scan_inputs(variant, self.index, limits, projected, ops)
+        (u, decay, B, C), add_skip = (self._own_inputs if ops is ordered else self._inputs)(xBC.to(home), dt, variant)
         if mask is not None:
             real = mask.to(home)[..., None]
             u = u * real[..., None]
@@ -99,7 +128,7 @@ class Mixer(nn.Module):
         else:
             y, state, finite = unchecked_scan(u, decay, B, C, state, way=PromptPass(variant.prompt_piece))
         trace = Mamba2Trace(u, decay, B, C, y)
-        y = with_skip(y, self.D.to(home), x).to(v.dtype)
+        y = add_skip(y).to(v.dtype)
         gate_logits = None
         if variant.adapter is not None:
             y, gate_logits = variant.adapter.layer(self.index)(y, v.to(home), ops)

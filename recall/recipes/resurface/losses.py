@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from recall.kernels.linear.distillation import losses
 from recall.models.head import Head
 from recall.objectives.head import Terms
 
@@ -12,12 +13,8 @@ def distillation(targets: Tensor, teacher_hidden: Tensor, head: Head) -> Terms:
     """Returns the terms `prose_ce` and `kl`, which is KL(teacher || student) at temperature 1."""
 
     def terms(logits: Tensor, rows: slice) -> dict[str, Tensor]:
-        student = logits.log_softmax(-1)
-        teacher = head(teacher_hidden[rows]).log_softmax(-1)
-        return {
-            "prose_ce": F.nll_loss(student, targets[rows], reduction="sum"),
-            "kl": (teacher.exp() * (teacher - student)).sum(),
-        }
+        prose_ce, kl = losses(logits, head(teacher_hidden[rows]), targets[rows])
+        return {"prose_ce": prose_ce, "kl": kl}
 
     return terms
 
