@@ -29,7 +29,7 @@ def readout_energies(pieces: Iterable[Piece], signs: Signs) -> Tensor:
 
     def energy(piece: Piece, dy: Tensor) -> Tensor:
         probe = signs.like(dy) * dy.square().mean().sqrt()
-        return (piece.trace.state_rows(probe, piece.start) * piece.trace.C[0].transpose(0, 1)).square().sum(1)
+        return (piece.trace.state_rows(probe, piece.start).double() * piece.trace.C[0].transpose(0, 1)).square().sum(1)
 
     return summed_by_layer((piece.layer, energy(piece, dy)) for piece, dy in scored(pieces))
 
@@ -84,7 +84,7 @@ def _probed_rows(piece: Piece, dy: Tensor, signs: Signs) -> Tensor:
 
     state = piece.trace.state_rows(like(dy), piece.start)
     gradient = piece.trace.gradient_rows(dy, like)
-    return torch.stack([state, gradient])
+    return torch.stack([state, gradient]).double()
 
 
 def _total_variance(moments: Tensor) -> Tensor:

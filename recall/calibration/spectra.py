@@ -32,15 +32,22 @@ def spectral_sums(pieces: Iterable[Piece], signs: Signs, tables: Tensor) -> Tens
     def sums(piece: Piece, dy: Tensor) -> Tensor:
         heads = piece.trace.by_head()
         basis = tables[piece.layer]
-        state = in_basis(heads.state_rows(signs.like(dy), piece.start), basis, written=True).square()
-        gradient = in_basis(heads.gradient_rows(dy, signs.like), basis, written=False).square()
-        read = in_basis(heads.C[0].transpose(0, 1), basis, written=False).square()
-        size = (state * gradient.sum(-1, keepdim=True)).sum(1)
-        worth = (gradient * state.sum(-1, keepdim=True)).sum(1)
-        loss = (state * read * dy[0].square().sum(-1).T[..., None]).sum(1)
+        state = in_basis(heads.state_rows(signs.like(dy), piece.start), basis, written=True).square_()
+        gradient = in_basis(heads.gradient_rows(dy, signs.like), basis, written=False).square_()
+        read = in_basis(piece.trace.C[0].transpose(0, 1), basis, written=False).square_()
+        size = _over_tokens(state, gradient.sum(-1))
+        worth = _over_tokens(gradient, state.sum(-1))
+        state.unflatten(0, (len(read), -1)).mul_(read[:, None])
+        loss = _over_tokens(state, dy[0].square().sum(-1).T)
         return torch.stack([size, worth, loss]) / dy.shape[3]
 
     return summed_by_layer((piece.layer, sums(piece, dy)) for piece, dy in scored(pieces))
+
+
+def _over_tokens(x: Tensor, weights: Tensor) -> Tensor:
+    """Returns the FP64 sum of x [H, T, N] with `weights` [H, T]. They are scaled first, so that no product underflows."""
+    largest = weights.amax(1, keepdim=True).clamp_min(torch.finfo(weights.dtype).tiny)
+    return ((weights / largest)[:, None] @ x)[:, 0].double() * largest
 
 
 def head_spectra(sums: Tensor) -> list[Spectrum]:
@@ -60,4 +67,4 @@ def damage(error: Tensor, dy: Tensor) -> Tensor:
 
 def damage_given(error: Tensor, worth: Tensor) -> Tensor:
     """Is `damage`, given |dy|^2 as `worth` [1, T, H]."""
-    return (error.double().square().mean(-1) * worth).sum((0, 1))
+    return (torch.linalg.vector_norm(error, dim=-1).double().square() * worth).sum((0, 1)) / error.shape[-1]

@@ -115,4 +115,4 @@ def _gradient(name: str, first: DeltaTrace, second: DeltaTrace, start: State | N
     """
     both = DeltaTrace(*(torch.stack(pair, dim=2).flatten(1, 2) for pair in zip(first, second, strict=True)))
     leaf = getattr(both, name).requires_grad_()
-    return torch.autograd.grad(both.rerun(FP32, start)[0], leaf, both.y)[0][0].transpose(0, 1).double()
+    return torch.autograd.grad(both.rerun(FP32, start)[0], leaf, both.y)[0][0].transpose(0, 1)

@@ -42,12 +42,12 @@ def basis_shape(shape: tuple[int, int, int], rule: Rule, rotated: bool = False) 
 
 def in_basis(rows: Tensor, basis: Tensor, written: bool) -> Tensor:
     """Returns vectors [H, T, N] in one layer's basis. They are either `written` to the state, or read it."""
-    groups = rows.double().unflatten(0, (len(basis), -1))
+    groups = rows.unflatten(0, (len(basis), -1))
     if basis.ndim == 4:
-        return (groups @ basis[:, None, 0 if written else -1].double().mT).flatten(0, 1)
+        return (groups @ basis[:, None, 0 if written else -1].to(rows.dtype).mT).flatten(0, 1)
     order, scales = basis[:, :, None, None].unbind(1)
     permuted = groups.gather(3, order.long().expand_as(groups))
-    factors = scales.double() ** (1 if written else -1)
+    factors = scales.to(rows.dtype) ** (1 if written else -1)
     return (permuted * factors).flatten(0, 1)
 
 

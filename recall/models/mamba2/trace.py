@@ -1,4 +1,4 @@
-"""The trace of a Mamba-2 scan, and the measurements that calibration takes from the scan's own backward pass."""
+"""The trace of a Mamba-2 scan, and the measurements that calibration takes from it."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -9,11 +9,11 @@ from torch import Tensor
 from recall.kernels.scan import scan
 from recall.models.variant import Variant
 from recall.state.formats import FP32, StateFormat
-from recall.state.packing import PromptEnd, State
+from recall.state.packing import PromptEnd, State, encode
 
 
 class Mamba2Trace(NamedTuple):
-    """A `Trace`. The gradient of C mixes the state's rows, and that of B the rows of the state's gradient."""
+    """A `Trace`."""
 
     u: Tensor
     decay: Tensor
@@ -38,14 +38,23 @@ class Mamba2Trace(NamedTuple):
         return self._replace(B=B, C=C)
 
     def state_rows(self, probe: Tensor, start: State | None = None) -> Tensor:
-        return self._carried_gradients(self.u, probe, start)[1]
+        transposed = None if start is None else encode(start.decode().transpose(2, 3), FP32)
+        return _carried_rows(self.u, self.decay, self.B, probe, transposed)
 
     def gradient_rows(self, dy: Tensor, like: Callable[[Tensor], Tensor]) -> Tensor:
-        return self._carried_gradients(like(self.u), dy)[0]
+        """The state's gradient is itself such a state. It runs back in time, and is written with dy and C."""
+        values, decay, C, probe = (x.flip(1) for x in (dy, self.decay.roll(-1, 1), self.C, like(self.u)))
+        return _carried_rows(values, decay, C, probe).flip(1)
 
-    def _carried_gradients(self, u: Tensor, dy: Tensor, start: State | None = None) -> tuple[Tensor, Tensor]:
-        """Returns those of B and C, without what a token adds to its own output, which no rounding touches."""
-        B, C = (x.clone().requires_grad_() for x in (self.B, self.C))
-        dB, dC = torch.autograd.grad(scan(u, self.decay, B, C, FP32, start)[0], [B, C], dy)
-        direct = (u * dy).sum(-1).unflatten(2, (B.shape[2], -1)).sum(-1, keepdim=True)
-        return (dB - direct * self.C)[0].transpose(0, 1).double(), (dC - direct * self.B)[0].transpose(0, 1).double()
+
+def _carried_rows(u: Tensor, decay: Tensor, B: Tensor, probe: Tensor, start: State | None = None) -> Tensor:
+    """Returns [G, T, N]: the rows of the state, summed with `probe`, by a scan of the transposed state.
+
+    It leaves out what a token adds itself, which no rounding touches.
+    """
+    G = B.shape[2]
+    heads = u.shape[2] // G
+    read, _ = scan(B.repeat_interleave(heads, dim=2) if heads > 1 else B, decay, u, probe, FP32, start)
+    direct = torch.linalg.vecdot(u, probe).unflatten(2, (G, heads)).sum(-1, keepdim=True)
+    rows = read.unflatten(2, (G, heads)).sum(3) if heads > 1 else read
+    return rows.addcmul_(direct, B, value=-1)[0].transpose(0, 1)
