@@ -1,10 +1,12 @@
 import math
 import random
 
+import numba
 import pytest
 import torch
 import torch.nn.functional as F
 
+from recall.kernels.cpu import activation, lanes
 from recall.kernels.linear import ordered, rowwise
 from tests.kernels.test_token_operations import assert_agree, leaves
 
@@ -52,9 +54,26 @@ def test_a_product_has_torchs_gradients(rows, outputs, wide, monkeypatch):
     assert_agree(ordered.linear(x, narrow), F.linear(x, narrow.float()), [x])
 
 
-def test_mixing_heads_matches_torch():
-    inputs = leaves((2, 5, 6, 32), (6, 6))
-    assert_agree(ordered.across_heads(*inputs), rowwise.across_heads(*inputs), inputs)
+@pytest.mark.parametrize(("heads", "channels"), [(6, 32), (1, 16), (40, 16)])
+def test_the_adapter_matches_torch(heads, channels):
+    inputs = leaves((2, 5, heads, channels), (heads, heads), (heads,), (2, 5, 1))
+    assert_agree(ordered.adapted(*inputs), rowwise.adapted(*inputs), inputs)
+
+
+@numba.njit
+def _apply(x, function):
+    for at in range(0, len(x), lanes.W):
+        value = lanes.load(x, at)
+        if function == "sigmoid":
+            lanes.store(x, at, activation.sigmoid(value))
+        else:
+            lanes.store(x, at, activation.exp(value) if function == "exp" else activation.softplus(value))
+
+
+def activated(function, x):
+    padded = F.pad(x, (0, -len(x) % lanes.W)).clone()
+    _apply(padded.numpy(), function)
+    return padded[: len(x)]
 
 
 @pytest.mark.parametrize(
@@ -62,12 +81,10 @@ def test_mixing_heads_matches_torch():
 )
 def test_the_activations_are_right_to_a_few_last_bits(name, exact, high):
     x = torch.linspace(-79, high, 100_003)
-    assert (getattr(ordered, name)(x) / exact(x.double()) - 1).abs().max() < 4e-7
-    x = torch.linspace(-9, min(high, 9), 37).requires_grad_()
-    assert_agree(getattr(ordered, name)(x), exact(x), [x])
+    assert (activated(name, x) / exact(x.double()) - 1).abs().max() < 4e-7
 
 
 def test_the_exponential_keeps_its_ends():
     x = torch.tensor([0.0, -0.0, -80, -1e30, -math.inf, math.nan])
-    assert ordered.exp(x).nan_to_num(7).tolist() == [1, 1, 0, 0, 0, 7]
-    assert ordered.softplus(torch.tensor([math.inf, -math.inf, math.nan])).nan_to_num(7, 9).tolist() == [9, 0, 7]
+    assert activated("exp", x).nan_to_num(7).tolist() == [1, 1, 0, 0, 0, 7]
+    assert activated("softplus", torch.tensor([math.inf, -math.inf, math.nan])).nan_to_num(7, 9).tolist() == [9, 0, 7]

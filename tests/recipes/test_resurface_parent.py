@@ -123,7 +123,7 @@ def test_changed_code_continues_only_if_it_reproduces_the_probe(parent, tiny, mo
     tiny("parent=first", "out=same").ok()
     recorded = read_document(tmp_path / "same/resurface_more/stage.json", "stage")["binding"]["parent.changed"]
     assert list(recorded) == ["code.kernels"]
-    softplus = ordered.softplus
-    monkeypatch.setattr(ordered, "softplus", lambda x: softplus(x) * 1.0001)
+    adapted = ordered.adapted
+    monkeypatch.setattr(ordered, "adapted", lambda *inputs: adapted(*inputs) * 1.0001)
     tiny("parent=first", "out=different").refused("no longer reproduces the parent's probe output")
     assert not (tmp_path / "different/resurface_more").exists()

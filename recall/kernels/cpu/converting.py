@@ -45,7 +45,9 @@ def _launch(values: Tensor, like: State, rows: dict[str, Tensor], noise: Noise |
     batch, H, P, N = like.shape
     memory = StateMemory.of_tensors(like, rows)
     sizes = (batch, 1, H, P, 1, N)
-    launch(_convert, values, memory.where, noise_table(noise), memory.table.numbers, sizes, packs, torch.get_num_threads())
+    launch(
+        _convert, values, memory.where, noise_table(noise), memory.table.numbers, sizes, packs, torch.get_num_threads()
+    )
 
 
 def encoded(values: Tensor, like: State, noise: Noise | None) -> tuple[Tensor, Tensor]:
