@@ -25,7 +25,7 @@ order:
   pairs: 1 # the pairs of a case and a segment, for each rank and update
   fresh: false # draw a new case of the benchmark for every pair, in place of passes over the training split
 router_bias: -4.0 # the first value of `router_b`
-logit_chunk: 64 # the tokens whose logits exist at once
+logit_chunk: 64 # the tokens whose logits exist at once; a Mamba-2 on a CPU takes more while they fit in 4 MiB
 # run each layer again in backward, which changes no bit; default: when the activations would pass 256 MiB
 recompute: null
 teacher_cache_mib: 512 # memory for the teacher's outputs on prose that comes round again, which changes no bit

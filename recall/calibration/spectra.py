@@ -45,7 +45,7 @@ def spectral_sums(pieces: Iterable[Piece], signs: Signs, tables: Tensor) -> Tens
 
 
 def _over_tokens(x: Tensor, weights: Tensor) -> Tensor:
-    """Returns the FP64 sum of x [H, T, N] with `weights` [H, T]. They are scaled first, so that no product underflows."""
+    """Returns the FP64 sum of x [H, T, N] with `weights` [H, T], which are scaled so that no product underflows."""
     largest = weights.amax(1, keepdim=True).clamp_min(torch.finfo(weights.dtype).tiny)
     return ((weights / largest)[:, None] @ x)[:, 0].double() * largest
 

@@ -8,6 +8,8 @@ from torch import Tensor
 
 from recall.kernels.linear import ordered
 
+_FEW_LOGITS = 2**20
+
 
 class Head(NamedTuple):
     """The logits are `(hidden @ weight.T + bias) * scale`, in FP32. A `cap` makes them `cap * tanh(logits / cap)`."""
@@ -26,6 +28,13 @@ class Head(NamedTuple):
     def dtype(self) -> torch.dtype:
         """The type that the model computes in."""
         return torch.float32 if self.own_sums else self.weight.dtype
+
+    def rows_at_once(self, chunk: int) -> int:
+        """Returns the tokens whose logits are made together, where `chunk` bounds their memory.
+
+        Recall's own sums give the same logits in any chunk, so there a small vocabulary is not cut finer than pays.
+        """
+        return max(chunk, _FEW_LOGITS // len(self.weight)) if self.own_sums else chunk
 
     def __call__(self, hidden: Tensor) -> Tensor:
         linear = ordered.linear if self.own_sums and ordered.takes(hidden) else F.linear

@@ -51,6 +51,7 @@ def over_head(
     A term without a weight is only logged.
     """
     means: dict[str, Tensor] = {}
+    chunk = head.rows_at_once(chunk)
     weight, bias = head.weight, head.bias
     matrix = weight.detach().requires_grad_(weight.requires_grad)
     offsets = None if bias is None else bias.detach().requires_grad_(bias.requires_grad)

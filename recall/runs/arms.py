@@ -165,7 +165,8 @@ def _case_works(
 
 
 def _works(run_folder: RunFolder[RunSettings], base: Base, eval_set: EvalSet, variant: Variant) -> Iterator[Work]:
-    options, chunk = run_folder.settings.evaluation, run_folder.settings.training.logit_chunk
+    options = run_folder.settings.evaluation
+    chunk = base.model.head.rows_at_once(run_folder.settings.training.logit_chunk)
 
     def one(measure: Callable[..., Record], *arguments: object) -> list[Record]:
         return [measure(base.model, variant, *arguments, chunk)]

@@ -179,7 +179,7 @@ class Batch:
 
     def logits(self) -> Tensor:
         """Returns [batch, tokenizer's size] for the next tokens. The head may have rows of padding beyond."""
-        return self.base.model.logits(self.hidden)[:, : self.base.tokenizer.size]
+        return self.base.model.logits(self.hidden[:, None])[:, 0, : self.base.tokenizer.size]
 
     def advance(self, tokens: list[int]) -> None:
         self.hidden = self._read([[token] for token in tokens], self.cache)

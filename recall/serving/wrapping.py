@@ -27,6 +27,7 @@ from recall.models.hf.hooks import Keywords, attach
 from recall.models.hf.passes import PASS, Pass
 from recall.models.hf.selfcheck import check_against_stock
 from recall.models.hf.shape import recurrent_sizes
+from recall.models.hf.step_products import StepProducts
 from recall.models.hf.weights import align, has_trained_peft, is_quantized, text_tensors
 from recall.models.modes import default_modes
 from recall.models.overflow import SequenceOverflowError
@@ -51,7 +52,7 @@ class _Wrapping:
 
     variants: dict[torch.device, Variant]  # copied to each device as a layer there first asks for it
     variant_stamp: str
-    handles: list[RemovableHandle] = field(default_factory=list)
+    handles: list[RemovableHandle | StepProducts] = field(default_factory=list)
     own_forward: Any = None  # what the decoder had in place of its class's, as accelerate gives it one
     had_kernels: list[Any] = field(default_factory=list)  # the models whose hub kernels were turned off
     weights_stamp: str | None = None  # taken at the first pass, and again after training
@@ -259,6 +260,7 @@ def wrap(
         parts.decoder.register_forward_pre_hook(wrapping.begin, with_kwargs=True),
         parts.decoder.register_state_dict_pre_hook(_warn_of_saving),
         *attach(parts),
+        StepProducts.give(model),
     ]
     setattr(parts.decoder, _WRAPPING, wrapping)
     # torch.compile does not look at hooks before it reuses a stock model's graph, but it does look at `forward`.

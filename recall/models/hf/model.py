@@ -18,6 +18,7 @@ from recall.models.hf.passes import PASS, Pass
 from recall.models.hf.recomputing import maybe_recomputed
 from recall.models.hf.selfcheck import check_against_stock
 from recall.models.hf.shape import HybridShape, shape_of
+from recall.models.hf.step_products import StepProducts
 from recall.models.hf.stock import StockModel
 from recall.models.hf.weights import text_tensors
 from recall.models.interface import Output
@@ -30,6 +31,7 @@ class Hybrid(StockModel):
     """A model with recurrent layers of a family that Recall packs. Each forward pass brings its own variant."""
 
     geometry: HybridShape
+    hands_weights_to_numpy = True  # on a CPU, which matters to FSDP
 
     def __init__(self, stock: Any, companions: Mapping[str, bytes] = MappingProxyType({})) -> None:
         super().__init__(stock, companions)
@@ -37,6 +39,7 @@ class Hybrid(StockModel):
         self.geometry = shape_of(self.parts, stock.get_output_embeddings())
         check_against_stock(self.parts)
         attach(self.parts)
+        StepProducts.give(stock)
         for place, layer in enumerate(self.parts.decoder.layers):
             layer.forward = partial(maybe_recomputed, layer.forward, place)
 
