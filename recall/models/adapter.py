@@ -28,10 +28,13 @@ class AdapterLayer(nn.Module):
         return [master.half().to(dtype) for master in (self.V_read, self.g_read, self.router_w, self.router_b)]
 
     def forward(self, y: Tensor, v: Tensor, ops: rowwise.Operations = rowwise) -> tuple[Tensor, Tensor]:
-        """y is [batch, T, H, P] and v the mixer's input. Returns the new y, and gate logits [batch, T]."""
+        """y is [batch, T, H, P] and v the mixer's input. Returns the new y, and gate logits [batch, T].
+
+        y may be of the last tokens alone.
+        """
         V, g, w, b = self.deployed(y.dtype)
         logit = ops.linear(v, w[None], b).float()
-        return ops.adapted(y, V, g, logit), logit[..., 0]
+        return ops.adapted(y, V, g, logit if y.shape[1] == v.shape[1] else logit[:, -y.shape[1] :]), logit[..., 0]
 
 
 def _new_layers(geometry: LayerSizes, router_bias: float, kind: str, seed: int) -> list[nn.Module]:

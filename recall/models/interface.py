@@ -143,3 +143,8 @@ class RecurrentModel(LanguageModel):
         `mask` is False on padding, which may only come before a sequence's first token. `traced` returns what
         every scan saw, and makes the output differentiable in it even if all weights are frozen.
         """
+
+    def ending(self, count: int, ids: Tensor, variant: Variant, *args: Any, **kwargs: Any) -> Output:
+        """Is a forward pass that returns the hidden states of the last `count` tokens, and may skip the others'."""
+        output: Output = self(ids, variant, *args, **kwargs)
+        return output._replace(hidden=output.hidden[:, -count:])

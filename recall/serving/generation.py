@@ -42,11 +42,13 @@ class Reader:
     variant: Variant
     cause: str = NOT_FINITE  # why a sequence's logits are not finite, for the message that names it
 
-    def read(self, ids: Tensor, cache: Cache, mask: Tensor | None = None) -> Iterator[Tensor]:
+    def read(self, ids: Tensor, cache: Cache, mask: Tensor | None = None, ends: bool = False) -> Iterator[Tensor]:
+        """With `ends`, only the last token of each pass is sure to be among its hidden states."""
         failed: list[int] = []
+        run = partial(self.model.ending, 1) if ends else self.model
         for tokens, real in passes(self.variant, ids, cache, mask):
             try:
-                hidden = self.model(tokens, self.variant, cache, real).hidden
+                hidden = run(tokens, self.variant, cache, real).hidden
             except SequenceOverflowError as overflow:
                 self.cause = str(overflow)
                 failed = sorted({*failed, *overflow.rows})
@@ -153,7 +155,7 @@ class Batch:
 
     def _read(self, ids: list[list[int]], cache: Cache, mask: Tensor | None = None) -> Tensor:
         """Advances `cache`, and returns the hidden states of the last tokens."""
-        for hidden in self.reader.read(torch.tensor(ids, device=self.base.model.head.device), cache, mask):
+        for hidden in self.reader.read(torch.tensor(ids, device=self.base.model.head.device), cache, mask, ends=True):
             last = hidden[:, -1]
         return last
 

@@ -140,7 +140,7 @@ def test_logits_that_are_not_finite_fail_their_own_sequence_alone(planted, monke
     model = Model(*planted("mamba2"))
     expected = model.generate([[11]], 1, temperature=1.0)
     logits = Mamba2.logits
-    monkeypatch.setattr(Mamba2, "logits", lambda *given: logits(*given) * torch.tensor([[1], [torch.nan]]))
+    monkeypatch.setattr(Mamba2, "logits", lambda *given: logits(*given) * torch.tensor([[[1]], [[torch.nan]]]))
     with pytest.warns(RuntimeWarning, match="prompt 2 failed.*logits are not finite"):
         assert model.generate([[11], [12]], 1, temperature=1.0) == [*expected, None]
 

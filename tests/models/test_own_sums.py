@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 import recall
 from recall.errors import NumericalError
 from recall.models.mamba2.model import Mamba2
+from recall.models.overflow import SequenceOverflowError
 from recall.models.variant import Variant
 from recall.runs.context import Context
 from recall.state.formats import FP32
@@ -121,3 +122,38 @@ def test_the_order_is_bound_and_goes_with_an_export(finished, tiny, recall_cli, 
     for run, order in ((finished, "recall"), (tmp_path / "more", None)):
         assert report(run)["binding"].get("numerics.sums") == order
         assert recall.load(run / "resurface_more/export")._base.model.own_sums == bool(order)
+
+
+@pytest.mark.parametrize("changes", [{}, OPTIONS])
+@pytest.mark.parametrize("count", [1, 3, 70])
+def test_an_ending_has_the_bits_and_the_gradient_of_the_whole_pass(count, changes):
+    model, ids = own(random_model(**changes)), random_ids(2, 70)
+    variant, rows = full_variant(model, "sq3p25"), []
+    whole = model(ids, variant)
+    model.backbone.layers[-1].register_forward_hook(lambda *given: rows.append(given[2].out.shape[1]))
+    ending = model.ending(count, ids, variant)
+    assert rows == [count]
+    assert torch.equal(ending.hidden, whole.hidden[:, -count:])
+    assert torch.equal(torch.stack(ending.gate_logits), torch.stack(whole.gate_logits))
+    masters = list(variant.adapter.parameters())
+    gradients = [torch.autograd.grad(x.hidden[:, -count:].sum(), masters) for x in (ending, whole)]
+    assert max(map(relative_error, *gradients)) < 2e-3  # they pass through FP16
+
+
+@pytest.mark.parametrize("layer", [0, -1])
+@torch.no_grad()
+def test_an_ending_names_the_sequence_whose_early_token_overflowed(layer):
+    """The state has forgotten that token by the end, so only its own output shows the sequence."""
+    model, ids = own(random_model()), random_ids(3, 40)
+    mixer, variant = model.backbone.blocks[layer].mixer, full_variant(model, "sq3p25")
+    inputs = mixer._own_inputs
+
+    def with_huge_query(*given):
+        (u, decay, B, C), add_skip = inputs(*given)
+        C[1, 2] = torch.inf
+        return (u, decay, B, C), add_skip
+
+    mixer._own_inputs = with_huge_query
+    with pytest.raises(SequenceOverflowError) as caught:
+        model.ending(1, ids, variant, model.new_cache(variant, 3))
+    assert caught.value.rows == [1]

@@ -44,11 +44,11 @@ Operands = tuple[Array, Array, Array, int]  # a stripe, a panel, the weights tha
 def _square(builder: Any, rows: list[Any]) -> list[Any]:
     """Transposes four vectors of eight, in each of their halves."""
 
-    def both_halves(a: Any, b: Any, picks: list[int]) -> Any:
-        return emit_picks(builder, a, b, [*picks, *(pick + 4 for pick in picks)])
+    def both_halves(pair: list[Any], picks: list[int]) -> Any:
+        return emit_picks(builder, pair[0], pair[1], [*picks, *(pick + 4 for pick in picks)])
 
-    pairs = [[both_halves(*rows[i : i + 2], [j, 8 + j, j + 1, 9 + j]) for i in (0, 2)] for j in (0, 2)]
-    return [both_halves(*pair, [j, j + 1, 8 + j, 9 + j]) for pair in pairs for j in (0, 2)]
+    pairs = [[both_halves(rows[i : i + 2], [j, 8 + j, j + 1, 9 + j]) for i in (0, 2)] for j in (0, 2)]
+    return [both_halves(pair, [j, j + 1, 8 + j, 9 + j]) for pair in pairs for j in (0, 2)]
 
 
 @intrinsic

@@ -82,7 +82,8 @@ class Decoder:
         g = self.geometry
         taps = mixer.conv1d.weight[:, 0].T
         conv_bias = mixer.conv1d.bias if g.conv_bias else torch.zeros(g.conv_channels)
-        basis = _or_empty(self.variant.tables[mixer.index] if self.variant.has_matrices else None)  # type: ignore[index]
+        tables = self.variant.tables
+        basis = _or_empty(tables[mixer.index] if tables is not None and self.variant.has_matrices else None)
         constants = (taps, conv_bias, basis, *mixer.constants(self.variant), self.room)
         bias = _or_empty(mixer.in_proj.bias)
         return [

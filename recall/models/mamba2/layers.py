@@ -34,6 +34,10 @@ class LayerOutput(NamedTuple):
     trace: Mamba2Trace
 
 
+def _ending(x: Tensor, last: int | None) -> Tensor:
+    return x if last is None or last == x.shape[1] else x[:, -last:]
+
+
 class Norm(nn.Module):
     def __init__(self, width: int, eps: float, groups: int = 1) -> None:
         super().__init__()
@@ -60,12 +64,13 @@ class Mixer(nn.Module):
         self.norm = Norm(g.inner, g.eps, g.groups)
         self.out_proj = nn.Linear(g.inner, g.d_model, bias=g.bias)
 
-    def _project(self, v: Tensor, variant: Variant, ops: rowwise.Operations) -> list[Tensor]:
-        """z, xBC and dt by one product each, which leaves each contiguous."""
+    def _project(self, v: Tensor, variant: Variant, ops: rowwise.Operations, last: int | None) -> list[Tensor]:
+        """z, xBC and dt by one product each, which leaves each contiguous. z is of the `last` tokens."""
         g = self.geometry
         widths = [g.inner, g.conv_channels, g.heads]
         biases = self.in_proj.bias.split(widths) if g.bias else [None] * 3
-        parts = [ops.linear(v, w, b) for w, b in zip(self.in_proj.weight.split(widths), biases, strict=True)]
+        each = zip((_ending(v, last), v, v), self.in_proj.weight.split(widths), biases, strict=True)
+        parts = [ops.linear(*arguments) for arguments in each]
         if variant.lora is None:
             return parts
         changes = variant.lora(self.index, "in_proj", v).split(widths, dim=-1)
@@ -101,16 +106,19 @@ class Mixer(nn.Module):
         u, decay, B, C, skip = cpu_inputs.scan_inputs(xBC, dt.contiguous(), self.constants(variant), sizes)
         if variant.has_matrices:
             B, C = variant.arrange(self.index, B, C, ordered)
-        return (u, decay, B, C), skip.add
+        return (u, decay, B, C), lambda y: y + _ending(skip, y.shape[1])
 
-    def forward(self, v: Tensor, variant: Variant, past: LayerCache, mask: Tensor | None) -> LayerOutput:
+    def forward(
+        self, v: Tensor, variant: Variant, past: LayerCache, mask: Tensor | None, last: int | None = None
+    ) -> LayerOutput:
+        """With `last`, the output is of so many tokens, unless the scan overflows: all then show which sequence did."""
         state = past.state
         ops: rowwise.Operations = rowwise
         if self.own_sums and ordered.takes(v):
             ops = ordered
         else:
             v = v.to(self.in_proj.weight.dtype)
-        z, xBC, dt = self._project(v, variant, ops)
+        z, xBC, dt = self._project(v, variant, ops, last)
         home = past.history.device  # of the cache and the variant, where the scan runs; the weights may be elsewhere
         if mask is not None:  # leading padding leaves the history and the state at zero, and takes no position
             xBC = xBC * mask[..., None]
@@ -127,8 +135,10 @@ class Mixer(nn.Module):
             y, state, finite = step_in_place("mamba2", (u, decay, B, C), state)
         else:
             y, state, finite = unchecked_scan(u, decay, B, C, state, way=PromptPass(variant.prompt_piece))
+        if last is not None and not finite:
+            return self.forward(v, variant, past, mask)
         trace = Mamba2Trace(u, decay, B, C, y)
-        y = add_skip(y).to(v.dtype)
+        y = add_skip(_ending(y, last)).to(v.dtype)
         gate_logits = None
         if variant.adapter is not None:
             y, gate_logits = variant.adapter.layer(self.index)(y, v.to(home), ops)
@@ -145,9 +155,11 @@ class Block(nn.Module):
         self.norm = Norm(geometry.d_model, geometry.eps)
         self.mixer = Mixer(geometry, index, own_sums)
 
-    def forward(self, residual: Tensor, variant: Variant, past: LayerCache, mask: Tensor | None) -> LayerOutput:
-        mixed = self.mixer(self.norm(residual), variant, past, mask)
-        return mixed._replace(out=residual + mixed.out)
+    def forward(
+        self, residual: Tensor, variant: Variant, past: LayerCache, mask: Tensor | None, last: int | None = None
+    ) -> LayerOutput:
+        mixed = self.mixer(self.norm(residual), variant, past, mask, last)
+        return mixed._replace(out=_ending(residual, mixed.out.shape[1]) + mixed.out)
 
 
 class Backbone(nn.Module):

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -91,8 +92,9 @@ class Mamba2(RecurrentModel):
         recompute: bool = False,
         prompt_end: PromptEnd = 0,
         traced: bool = False,
+        last: int | None = None,
     ) -> Output:
-        """The cache is advanced layer by layer, so it is never held twice."""
+        """The cache is advanced layer by layer, so it is never held twice. `last` is for `ending`."""
         assert cache is None or isinstance(cache, Mamba2Cache)
         recompute = recompute or self.must_recompute
         residual = self.backbone.embeddings(ids)
@@ -113,13 +115,14 @@ class Mamba2(RecurrentModel):
         clock = None if cache else new_clock(variant.format, len(ids), ids.device, prompt_end)
         gate_logits = []
         traces = list[Trace]()
-        finite = []
+        finite = list[bool | Tensor]()
         for index, block in enumerate(self.backbone.layers):
             if cache is None:
                 past = LayerCache.zeros(self.geometry, variant, index, len(ids), ids.device, clock)
             else:
                 past = replace(cache.layers[index], in_place=in_place)
-            inputs = (residual, variant, past, mask)
+            shortens = last is not None and index == self.geometry.layers - 1 and all(finite)
+            inputs = (residual, variant, past, mask, last if shortens else None)
             mixed = checkpoint(block, *inputs, use_reentrant=False) if recompute else block(*inputs)
             residual = mixed.out
             if cache is not None:
@@ -137,10 +140,19 @@ class Mamba2(RecurrentModel):
         _require_finite_sequences(finite, variant, hidden, cache)
         return Output(hidden, gate_logits, traces)
 
+    def ending(self, count: int, ids: Tensor, variant: Variant, *args: Any, **kwargs: Any) -> Output:
+        """In Recall's own sums, the last layer reads out those tokens alone, which changes none of their bits."""
+        shortens = self._has_own_kernels(self.backbone.norm_f.weight, variant)
+        return super().ending(count, ids, variant, *args, **kwargs, last=count if shortens else None)
+
+    def _has_own_kernels(self, x: Tensor, variant: Variant) -> bool:
+        """Returns whether activations like `x` meet nothing but Recall's own kernels."""
+        plain = variant.lora is None and (variant.adapter is None or variant.adapter.kind == RESURFACE)
+        return self.own_sums and ordered.takes(x) and plain
+
     def _decodes(self, embedded: Tensor, variant: Variant, cache: Mamba2Cache) -> bool:
         """Returns whether a `Decoder` can make this pass. It gives the same bits, with less work in Python."""
-        plain = variant.lora is None and (variant.adapter is None or variant.adapter.kind == RESURFACE)
-        fused = self.own_sums and ordered.takes(embedded) and plain and can_step(cache.layers[0].state)
+        fused = self._has_own_kernels(embedded, variant) and can_step(cache.layers[0].state)
         return fused and self.placement is None and embedded.shape[1] == 1 and not torch.is_grad_enabled()
 
     def _decode(self, embedded: Tensor, variant: Variant, cache: Mamba2Cache) -> Tensor:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 
 import torch
 from lightning import LightningModule
@@ -81,8 +82,10 @@ class Student(TrainingModule[list[CaseAndProse]]):
     def configure_model(self) -> None:
         """Lightning's FSDP2 strategy shards here. The base was sharded as it was loaded, and the adapter is small."""
 
-    def forward(self, ids: Tensor, prompt_end: int = 0) -> Output:
-        return self.base.model(ids, self.variant, recompute=bool(self.settings.recompute), prompt_end=prompt_end)
+    def forward(self, ids: Tensor, prompt_end: int = 0, last: int | None = None) -> Output:
+        model = self.base.model
+        run = model if last is None else partial(model.ending, last)
+        return run(ids, self.variant, recompute=bool(self.settings.recompute), prompt_end=prompt_end)
 
     def totals(self) -> dict[str, int]:
         return {"updates": super().totals()["updates"]} | self.order.totals(self.progress.updates)
@@ -99,8 +102,8 @@ class Student(TrainingModule[list[CaseAndProse]]):
 
     def _answer_loss(self, example: Example) -> Loss:
         tokens, first = example.tokens.to(self.ranks.device), example.prompt_length
-        output = self(tokens[None, :-1], first)
-        loss = self._over_head(output.hidden[0, first - 1 :], cross_entropy("answer_ce", tokens[first:]), "answer_ce")
+        output = self(tokens[None, :-1], first, len(tokens) - first)
+        loss = self._over_head(output.hidden[0], cross_entropy("answer_ce", tokens[first:]), "answer_ce")
         return loss._replace(
             terms={**loss.terms, **openness("gate_recall", output.gate_logits)}, tokens=len(tokens) - 1
         )
