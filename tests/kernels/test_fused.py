@@ -1,13 +1,17 @@
 """The CPU kernels that stand in for several of torch's operations, each against those operations."""
 
 import math
+import platform
 import random
 
+import numba
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 
 from recall.kernels.cpu import converting
+from recall.kernels.cpu.launch import aligned_zeros
 from recall.kernels.linear import distillation
 from recall.kernels.mamba2 import cpu_inputs
 from recall.state.formats import StateFormat
@@ -80,3 +84,11 @@ def test_the_kernel_rounds_and_reads_a_state_as_torch_does(threads):
         assert torch.equal(codes, expected.codes), format
         assert torch.equal(floats, expected.floats), format
         assert torch.equal(converting.last_rounded(expected), expected.last_rounded()), format
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="reads x86 assembly")
+@pytest.mark.parametrize(("allocate", "aligned"), [(aligned_zeros, True), (np.zeros, False)])
+def test_a_kernel_that_takes_aligned_room_aligns_its_stack(allocate, aligned):
+    kernel = numba.njit(lambda size: allocate(size))
+    kernel(16)
+    assert ("$-64, %rsp" in kernel.inspect_asm(kernel.signatures[0])) == aligned

@@ -31,7 +31,6 @@ class Hybrid(StockModel):
     """A model with recurrent layers of a family that Recall packs. Each forward pass brings its own variant."""
 
     geometry: HybridShape
-    hands_weights_to_numpy = True  # on a CPU, which matters to FSDP
 
     def __init__(self, stock: Any, companions: Mapping[str, bytes] = MappingProxyType({})) -> None:
         super().__init__(stock, companions)

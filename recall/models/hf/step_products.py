@@ -1,4 +1,4 @@
-"""Recall's own product in a hybrid's linear layers, for a step of decoding in FP32 on a CPU.
+"""Recall's own product in a hybrid's linear layers, for a step of decoding in FP32 on a CPU, without gradients.
 
 A step has few rows, for which torch's product reads the weights at a third to a half of the memory's speed. Longer
 passes keep torch's product, and with it the bits of every stored probe.
@@ -10,8 +10,10 @@ from functools import partial
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.dlpack import from_dlpack
 
 from recall.kernels.cpu.lanes import W
+from recall.kernels.interface import needs_gradients
 from recall.kernels.linear import ordered
 
 
@@ -19,8 +21,11 @@ def _forward(layer: nn.Linear, x: Tensor) -> Tensor:
     weight = layer.weight
     is_step = not torch.compiler.is_compiling() and x.ndim == 3 and x.shape[1] == 1 and len(x) > 0
     plain = type(weight) in (nn.Parameter, Tensor) and weight.is_cpu and weight.dtype == torch.float32
-    own = is_step and plain and x.shape[2] == weight.shape[1] and ordered.takes(x)
-    return (ordered.linear if own else F.linear)(x, weight, layer.bias)
+    fits = is_step and plain and x.shape[2] == weight.shape[1] and ordered.takes(x)
+    if not fits or needs_gradients((x, weight)):
+        return F.linear(x, weight, layer.bias)
+    # The same memory under another tensor: once NumPy has seen the weight itself, FSDP can no longer free it.
+    return ordered.linear(x, from_dlpack(weight.detach()), layer.bias)
 
 
 @dataclass(frozen=True)

@@ -179,7 +179,8 @@ def _budget_export(base_folder, **options):
     return "export"
 
 
-OF_A_PASS = ("transformers", "kernels/scan.py", "models/hf/hooks.py", "models/hf/model.py")  # and not of a layer
+OF_STOCK = ("transformers", "models/hf/step_products.py")  # which passes a GPU's linear layers on to torch
+OF_A_PASS = ("kernels/scan.py", "models/hf/hooks.py", "models/hf/model.py")  # and not of a layer
 ONE_HEAD = {
     "qwen3_5_text": {"linear_num_key_heads": 1, "linear_num_value_heads": 1},
     "bamba": {"hidden_size": 8, "mamba_n_heads": 1, "mamba_d_head": 16, "mamba_n_groups": 1},
@@ -213,8 +214,8 @@ def test_a_hybrids_step_takes_two_kernels_a_layer_in_place_and_one_wait_in_all(n
             with gpus.counting() as counts:
                 found = logits(ids[:, 3:])
             assert counts.kernels == {"prepare": 2, "step": 2}
-            assert sum(x for place, x in counts.launches.items() if place not in OF_A_PASS) == 2 * launches
-            assert sum(counts.launches[place] for place in OF_A_PASS[1:]) <= 8
+            assert sum(x for place, x in counts.launches.items() if place not in OF_STOCK + OF_A_PASS) == 2 * launches
+            assert sum(counts.launches[place] for place in OF_A_PASS) <= 8
             assert counts.waits == {"kernels/scan.py": 1}
             assert stock_cache.get_recurrent_state(0) is row
             assert relative_error(found.cpu(), expected) < 1e-5

@@ -29,6 +29,10 @@ def test_a_step_has_the_same_bits_in_any_batch_and_a_longer_pass_has_torchs(hold
 def test_a_step_that_the_product_cannot_take_is_torchs():
     layer, x = torch.nn.Linear(32, 8), torch.ones(2, 1, 32)
     StepProducts.give(layer)
+    with torch.enable_grad():
+        assert torch.equal(torch.autograd.grad(layer(x).sum(), layer.weight)[0], torch.full((8, 32), 2.0))
+    layer(x)
+    assert layer.weight.untyped_storage().resizable()
     assert layer(x[:0]).shape == (0, 1, 8)
     with pytest.raises(RuntimeError, match="cannot be multiplied"):
         layer(x[..., :16])
