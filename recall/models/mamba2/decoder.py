@@ -64,11 +64,6 @@ class Decoder:
             earlier = mixer
         self.layers[-1].after.append(self._add_and_norm(earlier, backbone.norm_f))
 
-    @property
-    def _sizes(self) -> tuple[int, int, int, int]:
-        g = self.geometry
-        return g.heads, g.head_dim, g.groups, g.state_size
-
     def _product(self, x: Tensor, weight: Tensor, out: Tensor) -> KernelCall:
         return _call(product_kernel(*out.shape), x, weight, out, x.shape[1], self.threads)
 
@@ -88,7 +83,7 @@ class Decoder:
         bias = _or_empty(mixer.in_proj.bias)
         return [
             self._product(self.normed, mixer.in_proj.weight, self.projected),
-            _call(before_scan, self.projected, bias, history, *constants, *self.scanned[:-1], self.skip, self._sizes),
+            _call(before_scan, self.projected, bias, history, *constants, *self.scanned[:-1], self.skip, mixer.sizes),
         ]
 
     def _after_scan(self, mixer: Mixer) -> list[KernelCall]:
@@ -96,7 +91,7 @@ class Decoder:
         y = self.scanned[-1]
         constants = (*self._adapter(mixer.index), mixer.norm.weight)
         return [
-            _call(after_scan, y, self.skip, self.projected, self.normed, *constants, self.gated, g.eps, self._sizes),
+            _call(after_scan, y, self.skip, self.projected, self.normed, *constants, self.gated, g.eps, mixer.sizes),
             self._product(self.gated, mixer.out_proj.weight, self.change),
         ]
 

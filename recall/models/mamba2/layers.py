@@ -77,6 +77,11 @@ class Mixer(nn.Module):
         return [part + change for part, change in zip(parts, changes, strict=True)]
 
     @property
+    def sizes(self) -> cpu_inputs.Sizes:
+        g = self.geometry
+        return g.heads, g.head_dim, g.groups, g.state_size
+
+    @property
     def _limits(self) -> Limits:
         g = self.geometry
         return g.dt_min, math.inf if g.dt_max is None else g.dt_max
@@ -101,9 +106,7 @@ class Mixer(nn.Module):
 
     def _own_inputs(self, xBC: Tensor, dt: Tensor, variant: Variant) -> tuple[Inputs, Callable[[Tensor], Tensor]]:
         """Is `_inputs` in Recall's own order of sums."""
-        g = self.geometry
-        sizes = (g.heads, g.head_dim, g.groups, g.state_size)
-        u, decay, B, C, skip = cpu_inputs.scan_inputs(xBC, dt.contiguous(), self.constants(variant), sizes)
+        u, decay, B, C, skip = cpu_inputs.scan_inputs(xBC, dt.contiguous(), self.constants(variant), self.sizes)
         if variant.has_matrices:
             B, C = variant.arrange(self.index, B, C, ordered)
         return (u, decay, B, C), lambda y: y + _ending(skip, y.shape[1])
